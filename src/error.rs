@@ -1,0 +1,93 @@
+//! The crate's one error type.
+
+use std::path::{Path, PathBuf};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message names the file, line or tensor, and what was expected.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file could not be read or written.
+    #[error("{}: {source}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The operating system's error.
+        source: std::io::Error,
+    },
+    /// A file does not hold what it should.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong, and where in the file.
+        problem: String,
+    },
+    /// A setting changes the arithmetic in a way that is not implemented.
+    #[error("{}: `{setting}` is {value}, which is not supported; {supported}", path.display())]
+    #[non_exhaustive]
+    Unsupported {
+        /// The file that holds the setting.
+        path: PathBuf,
+        /// The setting's name.
+        setting: String,
+        /// Its value.
+        value: String,
+        /// What would be accepted.
+        supported: String,
+    },
+    /// A file could not be fetched from the hub.
+    #[error("{id}: {problem}")]
+    #[non_exhaustive]
+    Download {
+        /// The repository's id.
+        id: String,
+        /// What happened, and what to do.
+        problem: String,
+    },
+    /// An argument does not fit the model, the prompt or the machine.
+    #[error("{0}")]
+    Input(String),
+    /// Input is past one of the [limits](crate::limits).
+    #[error("{what} is {found}, and the limit is {limit}")]
+    #[non_exhaustive]
+    Limit {
+        /// The quantity.
+        what: String,
+        /// Its value.
+        found: u64,
+        /// The most that is accepted.
+        limit: u64,
+    },
+    /// A result holds NaN or infinity, so that it cannot be ranked or sampled from.
+    #[error(
+        "{0} came out as NaN or infinity: the weights or an intervention hold one, or overflow"
+    )]
+    NotFinite(String),
+}
+
+impl Error {
+    /// For `map_err` on an operation on `path`.
+    pub(crate) fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self + '_ {
+        |source| Self::Io { path: path.into(), source }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
+        Self::File { path: path.into(), problem: problem.to_string() }
+    }
+}
+
+/// Returns [`Error::Input`] with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)+) => {{
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::Error::Input(format!($($message)+)));
+        }
+    }};
+}
+pub(crate) use ensure;

@@ -1,0 +1,37 @@
+//! The most that the crate accepts. Input past a limit is refused before memory is set aside for it.
+
+use std::{fs::File, io::Read, path::Path};
+
+use crate::{Error, Result};
+
+/// Bytes in a `config.json` or a shard index.
+pub const CONFIG_BYTES: usize = 16 << 20;
+/// Bytes in a `tokenizer.json`.
+pub const TOKENIZER_BYTES: usize = 128 << 20;
+/// Bytes in a task file.
+pub const TASK_BYTES: usize = 64 << 20;
+/// Prompts in a task.
+pub const PROMPTS: usize = 200_000;
+
+/// Refuses `found` if it is past `limit`.
+pub(crate) fn check(what: impl std::fmt::Display, found: usize, limit: usize) -> Result<()> {
+    if found <= limit {
+        return Ok(());
+    }
+    Err(Error::Limit { what: what.to_string(), found: found as u64, limit: limit as u64 })
+}
+
+/// Reads a UTF-8 file of at most `limit` bytes, less its byte-order mark.
+pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
+    let what = format!("the size of {} in bytes", path.display());
+    let file = File::open(path).map_err(Error::io(path))?;
+    check(&what, file.metadata().map_err(Error::io(path))?.len() as usize, limit)?;
+    // A pipe states no size, so the read is bounded as well.
+    let mut bytes = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    check(&what, bytes.len(), limit)?;
+    let text = std::str::from_utf8(&bytes).map_err(|error| {
+        Error::file(path, format!("not UTF-8 text ({error}); save it as UTF-8"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
