@@ -3,6 +3,7 @@
 mod checkpoint;
 mod engine;
 mod error;
+pub mod kernels;
 pub mod limits;
 
 pub use engine::Example;

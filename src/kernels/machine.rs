@@ -1,0 +1,66 @@
+//! Loops that show what the machine can do at best, to hold the kernels against.
+
+use std::hint::black_box;
+
+use rayon::prelude::*;
+
+use super::{
+    Kernels,
+    simd::{Job, LANES, Simd, prefetch},
+};
+
+impl Kernels {
+    /// Has every thread of the pool run `steps` rounds of independent multiply-adds on registers,
+    /// and returns the number of floating-point operations. Time it to find the machine's peak.
+    pub fn multiply_adds(&self, steps: u32) -> u64 {
+        rayon::broadcast(|_| self.backend.run(MultiplyAdds(steps))).iter().sum()
+    }
+
+    /// Sums `values` on every thread of the pool, 64 bytes a step. Time it on a slice much larger
+    /// than the caches to find the memory bandwidth.
+    pub fn stream(&self, values: &[f32]) -> f32 {
+        values.par_chunks(1 << 20).map(|part| self.backend.run(Stream(part))).collect::<Vec<_>>().iter().sum()
+    }
+}
+
+struct MultiplyAdds(u32);
+
+impl Job for MultiplyAdds {
+    type Output = u64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> u64 {
+        // As many chains as the tile has rows: enough to cover the latency on every port.
+        let mut sums = [simd.splat(0.0); 12];
+        for sum in &mut sums[..S::TILE_ROWS] {
+            *sum = simd.splat(black_box(1.0));
+        }
+        let (a, b) = (simd.splat(black_box(0.5)), simd.splat(black_box(1e-9)));
+        for _ in 0..self.0 {
+            for sum in &mut sums[..S::TILE_ROWS] {
+                *sum = a.mul_add(b, *sum);
+            }
+        }
+        for sum in &sums[..S::TILE_ROWS] {
+            black_box(sum.sum());
+        }
+        u64::from(self.0) * (2 * S::TILE_ROWS * LANES) as u64
+    }
+}
+
+struct Stream<'a>(&'a [f32]);
+
+impl Job for Stream<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f32 {
+        let (lines, rest) = self.0.as_chunks();
+        let mut sum = simd.load_part(rest, 0.0);
+        for line in lines {
+            prefetch(std::ptr::from_ref(line).wrapping_add(64));
+            sum = sum + simd.load(line);
+        }
+        sum.sum()
+    }
+}

@@ -1,0 +1,110 @@
+//! AVX2 with FMA and F16C: a vector is two registers.
+
+use std::arch::x86_64::{__m128i, __m256, _CMP_LT_OQ, _mm256_cvtph_ps};
+
+use bytemuck::cast;
+
+use super::{Job, LANES, Line, Simd};
+
+pulp::simd_type! {
+    pub(in crate::kernels) struct Avx2 {
+        sse2: "sse2",
+        avx: "avx",
+        avx2: "avx2",
+        fma: "fma",
+        f16c: "f16c",
+    }
+}
+
+/// Methods that are one intrinsic on each half.
+macro_rules! on_halves {
+    ($($method:ident($($arg:ident),+) = $set:ident.$intrinsic:ident;)*) => {$(
+        #[inline(always)]
+        fn $method(self, $($arg: Self::Reg),+) -> Self::Reg {
+            [self.$set.$intrinsic($($arg[0]),+), self.$set.$intrinsic($($arg[1]),+)]
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    type Reg = [__m256; 2];
+    // 12 accumulators, 2 registers of weights and 2 of broadcasts fill the 16.
+    const TILE_ROWS: usize = 6;
+    const TILE_VECTORS: usize = 1;
+
+    #[inline(never)]
+    fn run<J: Job>(self, job: J) -> J::Output {
+        self.vectorize(
+            #[inline(always)]
+            || job.run(self),
+        )
+    }
+
+    on_halves! {
+        add(a, b) = avx._mm256_add_ps;
+        sub(a, b) = avx._mm256_sub_ps;
+        mul(a, b) = avx._mm256_mul_ps;
+        div(a, b) = avx._mm256_div_ps;
+        mul_add(a, b, c) = fma._mm256_fmadd_ps;
+        and(a, b) = avx._mm256_and_ps;
+        xor(a, b) = avx._mm256_xor_ps;
+    }
+
+    #[inline(always)]
+    fn broadcast(self, x: f32) -> Self::Reg {
+        [self.avx._mm256_set1_ps(x); 2]
+    }
+
+    #[inline(always)]
+    fn shl(self, [low, high]: Self::Reg, bits: i32) -> Self::Reg {
+        let bits = self.sse2._mm_cvtsi32_si128(bits);
+        cast([self.avx2._mm256_sll_epi32(cast(low), bits), self.avx2._mm256_sll_epi32(cast(high), bits)])
+    }
+
+    #[inline(always)]
+    fn if_less(self, a: Self::Reg, b: Self::Reg, yes: Self::Reg, no: Self::Reg) -> Self::Reg {
+        let (avx, mut out) = (self.avx, no);
+        for i in 0..2 {
+            out[i] = avx._mm256_blendv_ps(no[i], yes[i], avx._mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i]));
+        }
+        out
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: [u16; LANES]) -> Self::Reg {
+        let [low, high]: [__m128i; 2] = cast(halves);
+        // SAFETY: `self` exists only where `Avx2::try_new` found F16C.
+        unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] }
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, halves: [u16; LANES]) -> Self::Reg {
+        let [low, high]: [__m128i; 2] = cast(halves);
+        let words = [self.avx2._mm256_cvtepu16_epi32(low), self.avx2._mm256_cvtepu16_epi32(high)];
+        self.shl(cast(words), 16)
+    }
+
+    /// Works on 8 rows by 4 lanes at a time. Rows `i` and `i + 4` share a register, which the
+    /// loads arrange for free, so that no shuffle has to cross a 128-bit boundary.
+    #[inline(always)]
+    fn transpose(self, row: impl Fn(usize) -> Self::Reg, out: &mut [Line; LANES]) {
+        let avx = self.avx;
+        let out: &mut [[[f32; 8]; 2]; LANES] = bytemuck::cast_mut(out);
+        for half in 0..2 {
+            for quarter in 0..4 {
+                let mut r = [avx._mm256_setzero_ps(); 4];
+                for (i, r) in r.iter_mut().enumerate() {
+                    let low: [_; 4] = cast(row(8 * half + i));
+                    let high: [_; 4] = cast(row(8 * half + i + 4));
+                    *r = avx._mm256_set_m128(high[quarter], low[quarter]);
+                }
+                let (a, b) = (avx._mm256_unpacklo_ps(r[0], r[1]), avx._mm256_unpacklo_ps(r[2], r[3]));
+                let (c, d) = (avx._mm256_unpackhi_ps(r[0], r[1]), avx._mm256_unpackhi_ps(r[2], r[3]));
+                out[4 * quarter][half] = cast(avx._mm256_shuffle_ps::<0x44>(a, b));
+                out[4 * quarter + 1][half] = cast(avx._mm256_shuffle_ps::<0xee>(a, b));
+                out[4 * quarter + 2][half] = cast(avx._mm256_shuffle_ps::<0x44>(c, d));
+                out[4 * quarter + 3][half] = cast(avx._mm256_shuffle_ps::<0xee>(c, d));
+            }
+        }
+    }
+}

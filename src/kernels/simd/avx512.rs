@@ -1,0 +1,81 @@
+//! AVX-512: a vector is one register.
+
+use std::arch::x86_64::{__m512, _CMP_LT_OQ};
+
+use bytemuck::cast;
+pub(in crate::kernels) use pulp::x86::V4 as Avx512;
+
+use super::{Job, LANES, Line, Simd, ZIP, transpose_by_zips};
+
+/// Methods that are one intrinsic.
+macro_rules! direct {
+    ($($method:ident($($arg:ident),+) = $set:ident.$intrinsic:ident;)*) => {$(
+        #[inline(always)]
+        fn $method(self, $($arg: __m512),+) -> __m512 {
+            self.$set.$intrinsic($($arg),+)
+        }
+    )*};
+}
+
+impl Simd for Avx512 {
+    type Reg = __m512;
+    // 24 accumulators of the 32 registers; 14 loads feed 24 multiply-adds.
+    const TILE_ROWS: usize = 12;
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(never)]
+    fn run<J: Job>(self, job: J) -> J::Output {
+        self.vectorize(
+            #[inline(always)]
+            || job.run(self),
+        )
+    }
+
+    direct! {
+        add(a, b) = avx512f._mm512_add_ps;
+        sub(a, b) = avx512f._mm512_sub_ps;
+        mul(a, b) = avx512f._mm512_mul_ps;
+        div(a, b) = avx512f._mm512_div_ps;
+        mul_add(a, b, c) = avx512f._mm512_fmadd_ps;
+        and(a, b) = avx512dq._mm512_and_ps;
+        xor(a, b) = avx512dq._mm512_xor_ps;
+    }
+
+    #[inline(always)]
+    fn broadcast(self, x: f32) -> __m512 {
+        self.avx512f._mm512_set1_ps(x)
+    }
+
+    #[inline(always)]
+    fn shl(self, a: __m512, bits: i32) -> __m512 {
+        cast(self.avx512f._mm512_sll_epi32(cast(a), self.sse2._mm_cvtsi32_si128(bits)))
+    }
+
+    #[inline(always)]
+    fn if_less(self, a: __m512, b: __m512, yes: __m512, no: __m512) -> __m512 {
+        self.avx512f._mm512_mask_blend_ps(self.avx512f._mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), no, yes)
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: [u16; LANES]) -> __m512 {
+        self.avx512f._mm512_cvtph_ps(cast(halves))
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, halves: [u16; LANES]) -> __m512 {
+        self.shl(cast(self.avx512f._mm512_cvtepu16_epi32(cast(halves))), 16)
+    }
+
+    #[inline(always)]
+    fn transpose(self, row: impl Fn(usize) -> __m512, out: &mut [Line; LANES]) {
+        let (f, mut rows) = (self.avx512f, [self.broadcast(0.0); LANES]);
+        for (i, slot) in rows.iter_mut().enumerate() {
+            *slot = row(i);
+        }
+        *out = cast(transpose_by_zips(
+            rows,
+            #[inline(always)]
+            |a, b| [f._mm512_permutex2var_ps(a, cast(ZIP[0]), b), f._mm512_permutex2var_ps(a, cast(ZIP[1]), b)],
+        ));
+    }
+}

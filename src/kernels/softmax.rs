@@ -1,0 +1,80 @@
+//! Softmax: of attention scores in `f32`, and of logits with sums in `f64`.
+
+use std::ops::Range;
+
+use super::{
+    exp::exp,
+    simd::{Job, LANES, Line, Simd},
+};
+
+/// The largest value. A NaN is passed over here, and comes out of the exponential instead.
+#[inline(always)]
+fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let (lines, rest) = values.as_chunks();
+    let mut best = simd.splat(f32::NEG_INFINITY);
+    if !rest.is_empty() {
+        best = best.at_least(simd.load_part(rest, f32::NEG_INFINITY));
+    }
+    for line in lines {
+        best = best.at_least(simd.load(line));
+    }
+    let mut lanes = best.line();
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = if lanes[i] < lanes[i + half] { lanes[i + half] } else { lanes[i] };
+        }
+    }
+    lanes[0]
+}
+
+/// Turns the scores of the `visible` keys into `softmax(scale · score)`, for a positive `scale`.
+///
+/// Key `j` is summed in lane `j mod 16`. The other keys in those lines become exactly zero,
+/// whatever they held: there is no finite mask for a score to fall below.
+#[inline(always)]
+pub(super) fn softmax<S: Simd>(simd: S, scores: &mut [Line], visible: Range<usize>, scale: f32) {
+    const INDEX: Line = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    let lines = &mut scores[visible.start / LANES..visible.end.div_ceil(LANES)];
+    let (index, masked, last) = (simd.load(&INDEX), simd.splat(f32::NEG_INFINITY), lines.len() - 1);
+    let (start, end) = (visible.start % LANES, (visible.end - 1) % LANES + 1);
+    lines[0] = index.if_less(simd.splat(start as f32), masked, simd.load(&lines[0])).line();
+    lines[last] = index.if_less(simd.splat(end as f32), simd.load(&lines[last]), masked).line();
+
+    let top = largest(simd, lines.as_flattened());
+    let mut sum = simd.splat(0.0);
+    for line in lines.iter_mut() {
+        let weight = exp((simd.load(line) - top) * scale);
+        (sum, *line) = (sum + weight, weight.line());
+    }
+    let sum = sum.sum();
+    for line in lines {
+        *line = (simd.load(line) / sum).line();
+    }
+}
+
+/// `ln Σ exp(logit)`. If there is a second slice, it receives each `exp(logit − largest)`.
+pub(super) struct LogSumExp<'a>(pub &'a [f32], pub Option<&'a mut [f32]>);
+
+impl Job for LogSumExp<'_> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let Self(logits, mut weights) = self;
+        let top = largest(simd, logits);
+        let mut sums = [0.0; LANES];
+        for (index, part) in logits.chunks(LANES).enumerate() {
+            let weight = exp(match part.try_into() {
+                Ok(line) => simd.load(line),
+                Err(_) => simd.load_part(part, f32::NEG_INFINITY),
+            } - top);
+            for (sum, weight) in sums.iter_mut().zip(weight.line()) {
+                *sum += f64::from(weight);
+            }
+            if let Some(weights) = &mut weights {
+                weight.store_part(&mut weights[index * LANES..][..part.len()]);
+            }
+        }
+        f64::from(top) + libm::log(sums.iter().sum())
+    }
+}

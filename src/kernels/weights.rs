@@ -1,0 +1,183 @@
+//! Views of weight matrices as files store them.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::simd::{LANES, Line, Simd, Vector};
+use crate::{Result, error::ensure};
+
+/// How a weight is stored. Arithmetic is always `f32`, to which all of these widen exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dtype {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    Bf16,
+}
+
+impl Dtype {
+    #[inline(always)]
+    pub(crate) const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Element `index` of little-endian `bytes`.
+    #[inline]
+    pub(crate) fn get(self, bytes: &[u8], index: usize) -> f32 {
+        match self {
+            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
+            Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+            Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+        }
+    }
+
+    /// Sixteen elements, at any alignment.
+    ///
+    /// # Safety
+    /// `16 * self.bytes()` bytes at `from` must be readable.
+    #[inline(always)]
+    pub(super) unsafe fn load<S: Simd>(self, simd: S, from: *const u8) -> Vector<S> {
+        // SAFETY: each arm reads the bytes that the caller vouches for, and any bits are valid.
+        unsafe {
+            match self {
+                Self::F32 => simd.load(&from.cast::<Line>().read_unaligned()),
+                Self::F16 => Vector(simd, simd.widen_f16(from.cast::<[u16; LANES]>().read_unaligned())),
+                Self::Bf16 => Vector(simd, simd.widen_bf16(from.cast::<[u16; LANES]>().read_unaligned())),
+            }
+        }
+    }
+}
+
+/// Which index of a weight matrix runs along a stored row. A product has the same bits in both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// `[inputs, outputs]`, as GPT-2 stores its layers.
+    InOut,
+    /// `[outputs, inputs]`, as PyTorch's `Linear` does.
+    OutIn,
+}
+
+/// A matrix from `inputs` to `outputs`, borrowed from bytes at any alignment.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    bytes: &'a [u8],
+    shape: Shape,
+}
+
+/// Where a matrix's elements lie in its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub dtype: Dtype,
+    pub layout: Layout,
+    pub inputs: usize,
+    pub outputs: usize,
+    /// Elements before the first.
+    start: usize,
+    /// Elements from one stored row to the next.
+    stride: usize,
+    /// Stored rows come in runs of `run.0`, which start `run.1` rows apart.
+    run: (usize, usize),
+}
+
+impl Shape {
+    pub fn new(dtype: Dtype, layout: Layout, inputs: usize, outputs: usize) -> Self {
+        let stride = if layout == Layout::InOut { outputs } else { inputs };
+        Self { dtype, layout, inputs, outputs, start: 0, stride, run: (usize::MAX, 0) }
+    }
+
+    /// The rows of the matrix for some of its inputs.
+    pub fn inputs(self, range: Range<usize>) -> Self {
+        self.transposed().outputs(range).transposed()
+    }
+
+    /// The columns of the matrix for some of its outputs, which must not straddle a run.
+    pub fn outputs(self, range: Range<usize>) -> Self {
+        let start = match self.layout {
+            Layout::InOut => self.start + range.start,
+            Layout::OutIn => self.row_start(range.start),
+        };
+        Self { start, outputs: range.len(), ..self }
+    }
+
+    /// Every `of`-th run of `len` outputs, from run `which`, of an [`Layout::OutIn`] matrix.
+    pub fn interleaved(self, len: usize, which: usize, of: usize) -> Self {
+        let start = self.row_start(which * len);
+        Self { start, outputs: self.outputs / of, run: (len, len * of), ..self }
+    }
+
+    /// The same bytes as a matrix from outputs to inputs.
+    pub fn transposed(self) -> Self {
+        let layout = if self.layout == Layout::InOut { Layout::OutIn } else { Layout::InOut };
+        Self { layout, inputs: self.outputs, outputs: self.inputs, ..self }
+    }
+
+    #[inline(always)]
+    fn row_start(&self, row: usize) -> usize {
+        let (len, step) = self.run;
+        let row = if row < len { row } else { row / len * step + row % len };
+        self.start + row * self.stride
+    }
+
+    pub fn over(self, bytes: &[u8]) -> Weights<'_> {
+        Weights { bytes, shape: self }
+    }
+}
+
+impl<'a> Weights<'a> {
+    /// Views little-endian `bytes` as a matrix.
+    ///
+    /// # Errors
+    /// If a dimension is zero, or `bytes` does not hold exactly `inputs · outputs` elements.
+    pub fn new(bytes: &'a [u8], dtype: Dtype, layout: Layout, inputs: usize, outputs: usize) -> Result<Self> {
+        let size = inputs.checked_mul(outputs).and_then(|count| count.checked_mul(dtype.bytes()));
+        ensure!(
+            size == Some(bytes.len()) && !bytes.is_empty(),
+            "{} bytes are not a {inputs} by {outputs} matrix of {dtype:?}",
+            bytes.len()
+        );
+        Ok(Shape::new(dtype, layout, inputs, outputs).over(bytes))
+    }
+
+    #[inline(always)]
+    pub(crate) fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The bytes of some elements of a stored row.
+    #[inline(always)]
+    pub(super) fn stored(&self, row: usize, elements: Range<usize>) -> &'a [u8] {
+        let (start, size) = (self.shape.row_start(row), self.shape.dtype.bytes());
+        &self.bytes[(start + elements.start) * size..(start + elements.end) * size]
+    }
+
+    /// Where an element of a stored row would be, for prefetching. It may lie outside the matrix.
+    #[inline(always)]
+    pub(super) fn address(&self, row: usize, element: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add((self.shape.row_start(row) + element) * self.shape.dtype.bytes())
+    }
+
+    /// The weights from every input to one output.
+    pub(crate) fn column(&self, output: usize) -> impl Iterator<Item = f32> + use<'a> {
+        let Self { bytes, shape } = *self;
+        (0..shape.inputs).map(move |input| {
+            let index = match shape.layout {
+                Layout::InOut => shape.row_start(input) + output,
+                Layout::OutIn => shape.row_start(output) + input,
+            };
+            shape.dtype.get(bytes, index)
+        })
+    }
+}
+
+impl std::fmt::Debug for Weights<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.shape.fmt(f)
+    }
+}
