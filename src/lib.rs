@@ -5,5 +5,6 @@ mod engine;
 mod error;
 pub mod limits;
 
+pub use checkpoint::Repo;
 pub use engine::Example;
 pub use error::{Error, Result};

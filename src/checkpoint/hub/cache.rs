@@ -1,0 +1,149 @@
+//! One repository's part of the cache that Python shares. A file appears there whole or not at all.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use tempfile::NamedTempFile;
+
+/// Whether `text` is a full commit hash, and so safe as a folder's name.
+pub fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Whether `text` is safe as a blob's name.
+pub fn is_etag(text: &str) -> bool {
+    (1..=200).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=+".contains(&byte))
+}
+
+/// Callers pass only commits, etags, revisions and names that they have checked.
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn ref_path(&self, revision: &str) -> PathBuf {
+        self.folder.join("refs").join(revision)
+    }
+
+    /// The commit that `revision` was last seen at.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.into());
+        }
+        let text = fs::read_to_string(self.ref_path(revision)).ok()?;
+        is_commit(text.trim()).then(|| text.trim().into())
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        let path = self.ref_path(revision);
+        let mut file = temporary(&path, ".tmp")?;
+        file.write_all(commit.as_bytes())?;
+        finish(file, &path)
+    }
+
+    pub fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(name)
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    pub fn is_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence(commit, name).is_file()
+    }
+
+    pub fn set_absent(&self, commit: &str, name: &str) -> io::Result<()> {
+        let path = self.absence(commit, name);
+        make_parent(&path)?;
+        File::create(path).map(drop)
+    }
+
+    pub fn blob(&self, etag: &str) -> PathBuf {
+        self.folder.join("blobs").join(etag)
+    }
+
+    /// Waits until nobody else is downloading this blob, and keeps them out while the result lives.
+    pub fn lock(&self, etag: &str) -> io::Result<File> {
+        fs::create_dir_all(&self.locks)?;
+        let path = self.locks.join(format!("{etag}.lock"));
+        // In a cache that several users share, another's lock file may be read-only to us.
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.or_else(|error| File::open(&path).map_err(|_| error))?;
+        // Some network file systems have no locks. Then two may download, each to its own file.
+        if file.lock().is_ok() {
+            self.remove_leftovers(etag);
+        }
+        Ok(file)
+    }
+
+    /// Frees the space of downloads of this blob whose process was killed.
+    fn remove_leftovers(&self, etag: &str) {
+        let prefix = format!("{etag}.");
+        for entry in fs::read_dir(self.folder.join("blobs")).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with(&prefix) && name.ends_with(".incomplete") {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    /// Makes a finished blob appear in a snapshot.
+    pub fn link(&self, etag: &str, commit: &str, name: &str) -> io::Result<()> {
+        let (blob, path) = (self.blob(etag), self.snapshot(commit, name));
+        make_parent(&path)?;
+        if path.is_file() {
+            return Ok(());
+        }
+        if path.is_symlink() {
+            fs::remove_file(&path)?;
+        }
+        #[cfg(unix)]
+        {
+            let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
+            if std::os::unix::fs::symlink(target, &path).is_ok() {
+                return Ok(());
+            }
+        }
+        if fs::hard_link(&blob, &path).is_ok() || path.is_file() {
+            return Ok(());
+        }
+        let mut copy = temporary(&path, ".tmp")?;
+        io::copy(&mut File::open(blob)?, &mut copy)?;
+        finish(copy, &path)
+    }
+}
+
+fn make_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+/// A new file beside `path` that is deleted unless it is [`finish`]ed.
+pub fn temporary(path: &Path, suffix: &str) -> io::Result<NamedTempFile> {
+    let mut prefix = path.file_name().unwrap_or_default().to_owned();
+    prefix.push(".");
+    // Opened here so that the umask decides who may read it, as for any other file.
+    let create = |path: &Path| File::create_new(path);
+    tempfile::Builder::new().prefix(&prefix).suffix(suffix).make_in(make_parent(path)?, create)
+}
+
+/// Moves a temporary file to `path` once its bytes are on the disk.
+pub fn finish(file: NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}

@@ -1,0 +1,117 @@
+//! The environment variables that Python's hub client reads.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{Error, Result, limits};
+
+/// A mirror may fetch a whole file before it sends the first byte.
+const DOWNLOAD_SECONDS: f64 = 600.0;
+const LOOKUP_SECONDS: f64 = 60.0;
+/// Longer waits are cut to this, about 23 days, which no platform's timers overflow on.
+const MOST_SECONDS: f64 = 2e6;
+
+/// How to reach the hub and where to keep its files. Not `Debug`, since it holds the token.
+pub(in crate::checkpoint) struct Settings {
+    pub cache: PathBuf,
+    /// The hub's address, without a final slash.
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+    /// Whether to go through the proxy that the environment names.
+    pub proxy: bool,
+    /// The longest silence while asking about a file.
+    pub lookup_timeout: Duration,
+    /// The longest silence while downloading one.
+    pub download_timeout: Duration,
+}
+
+impl Settings {
+    /// Reads the settings through `variable`. An empty value counts as unset.
+    pub fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let value = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let text = |name: &str| value(name).map(|value| value.to_string_lossy().trim().to_owned());
+        let path = |name: &str| value(name).map(|value| expand_home(value.as_ref()));
+        let is_on = |value: Option<String>| {
+            value.is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true"))
+        };
+        let timeout = |name: &str, default: f64| {
+            let seconds = text(name).and_then(|text| text.parse::<f64>().ok());
+            let seconds = seconds.filter(|&seconds| seconds > 0.0).unwrap_or(default);
+            Duration::from_secs_f64(seconds.clamp(0.001, MOST_SECONDS))
+        };
+
+        let home = path("HF_HOME").or_else(|| {
+            let caches = path("XDG_CACHE_HOME").or(std::env::home_dir().map(|h| h.join(".cache")));
+            Some(caches?.join("huggingface"))
+        });
+        let cache = path("HF_HUB_CACHE")
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(home.as_ref()?.join("hub")))
+            .ok_or_else(|| {
+                Error::Input("there is no home folder for downloads; set HF_HOME".into())
+            })?;
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
+            let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
+            Some(limits::read_text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned())
+        });
+        let anonymous = is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        Ok(Self {
+            cache,
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token: token.filter(|token| !token.is_empty() && !anonymous),
+            offline: is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"))),
+            proxy: true,
+            lookup_timeout: timeout("HF_HUB_ETAG_TIMEOUT", LOOKUP_SECONDS),
+            download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT", DOWNLOAD_SECONDS),
+        })
+    }
+}
+
+fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Settings {
+        let lookup = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.into());
+        Settings::from_variables(lookup).unwrap()
+    }
+
+    #[test]
+    fn the_most_specific_variable_places_the_cache() {
+        let all = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
+        for (skip, cache) in ["/a", "/b/hub", "/c/huggingface/hub"].into_iter().enumerate() {
+            assert_eq!(with(&all[skip..]).cache, Path::new(cache));
+        }
+    }
+
+    #[test]
+    fn the_token_comes_from_the_variable_or_else_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("token"), "stored\n").unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        assert_eq!(with(&[home, ("HF_TOKEN", "set")]).token.unwrap(), "set");
+        assert_eq!(with(&[home, ("HF_TOKEN", "")]).token.unwrap(), "stored");
+        assert_eq!(with(&[home, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "Yes")]).token, None);
+    }
+
+    #[test]
+    fn any_timeout_is_usable() {
+        let cases = [("5", 5.0), ("1e400", MOST_SECONDS), ("-1", 60.0), ("NaN", 60.0), ("x", 60.0)];
+        for (text, seconds) in cases {
+            let settings = with(&[("HF_HOME", "/b"), ("HF_HUB_ETAG_TIMEOUT", text)]);
+            assert_eq!(settings.lookup_timeout.as_secs_f64(), seconds);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Where a model's files come from.
+
+use std::{
+    fmt,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+#[cfg(feature = "hub")]
+use super::hub::{Hub, Settings};
+use crate::{Error, Result, error::ensure};
+
+/// Told a file's name, the bytes downloaded so far and its size.
+pub(super) type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
+
+/// A model's files: a folder, or a repository on the Hugging Face hub.
+///
+/// Hub files are downloaded on first use into the cache that Python's client uses. All files of
+/// one `Repo` and its clones come from one commit.
+#[derive(Clone)]
+pub struct Repo {
+    location: PathBuf,
+    #[cfg(feature = "hub")]
+    hub: Option<Arc<Hub>>,
+    progress: Arc<Progress>,
+}
+
+impl Repo {
+    /// Opens a folder if there is one of this name, and otherwise a hub id: `name` or `org/name`,
+    /// with an optional `@revision`. This does not use the network.
+    ///
+    /// # Errors
+    /// If the argument is neither a folder nor a valid id, or is an id and the `hub` feature is off.
+    pub fn open(id_or_dir: impl AsRef<Path>) -> Result<Self> {
+        let path = id_or_dir.as_ref();
+        ensure!(!path.as_os_str().is_empty(), "no model is named: give a folder or a hub id");
+        let repo = Self {
+            location: path.into(),
+            #[cfg(feature = "hub")]
+            hub: None,
+            progress: Arc::new(|_, _, _| ()),
+        };
+        match path.metadata() {
+            Ok(found) if found.is_dir() => return Ok(repo),
+            Ok(_) => {
+                let problem = "is a file; give the folder that holds config.json and the weights";
+                return Err(Error::file(path, problem));
+            }
+            Err(error) if is_absent(&error) => {}
+            Err(error) => return Err(Error::io(path)(error)),
+        }
+        let problem =
+            "no such folder, and not a hub id (`name`, `org/name` or `org/name@revision`)";
+        let (id, revision) =
+            path.to_str().and_then(split_id).ok_or_else(|| Error::file(path, problem))?;
+        repo.on_hub(id, revision)
+    }
+
+    #[cfg(feature = "hub")]
+    fn on_hub(self, id: &str, revision: &str) -> Result<Self> {
+        let settings = Settings::from_variables(|name| std::env::var_os(name))?;
+        Ok(Self { hub: Some(Arc::new(Hub::new(id, revision, settings))), ..self })
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn on_hub(self, id: &str, _revision: &str) -> Result<Self> {
+        let problem = format!("no such folder, and downloading {id} needs the `hub` feature");
+        Err(Error::file(&self.location, problem))
+    }
+
+    /// Calls `report(file, done, total)`, in bytes, during each download. A finished download ends
+    /// with `done == total`; until then `total` is 0 if the server states no size. Calls for
+    /// different files may come from several threads at once.
+    #[must_use]
+    pub fn on_progress(self, report: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
+        Self { progress: Arc::new(report), ..self }
+    }
+
+    /// The index and local path of the first of `names` that the repository has, downloaded if
+    /// need be. A cached file wins over an earlier name that would take the network to look up.
+    pub(crate) fn find(&self, names: &[&str]) -> Result<Option<(usize, PathBuf)>> {
+        if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
+            let problem = format!("{name:?} is not the name of a file inside the model's folder");
+            return Err(Error::file(&self.location, problem));
+        }
+        #[cfg(feature = "hub")]
+        if let Some(hub) = &self.hub {
+            return hub.find(names, &*self.progress);
+        }
+        for (index, name) in names.iter().enumerate() {
+            let path = self.location.join(name);
+            // A dangling link counts, so that reading it reports the real fault.
+            match path.symlink_metadata() {
+                Ok(_) => return Ok(Some((index, path))),
+                Err(error) if is_absent(&error) => {}
+                Err(error) => return Err(Error::io(&path)(error)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether the repository is known to have the file. May ask the hub, but downloads nothing.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        #[cfg(feature = "hub")]
+        if let Some(hub) = &self.hub {
+            return stays_inside(name) && hub.has(name);
+        }
+        stays_inside(name) && self.location.join(name).exists()
+    }
+
+    /// The folder or id as it was given, for messages.
+    pub(crate) fn location(&self) -> &Path {
+        &self.location
+    }
+}
+
+impl fmt::Debug for Repo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Repo").field(&self.location).finish()
+    }
+}
+
+fn is_absent(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// Whether joining `name` to a folder gives a path below that folder, on every platform.
+fn stays_inside(name: &str) -> bool {
+    !name.contains(|c: char| c == '\\' || c == ':' || c.is_control())
+        && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+/// The repository and revision of a well-formed hub id.
+fn split_id(text: &str) -> Option<(&str, &str)> {
+    let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+    let is_name = |part: &str| {
+        (1..=96).contains(&part.len())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && part.trim_matches(['-', '.']) == part
+    };
+    // The cache spells the slash as `--`, so an id with one could pose as another.
+    let valid = id.splitn(2, '/').all(is_name) && !id.contains("--") && !id.contains("..");
+    (valid && stays_inside(revision)).then_some((id, revision))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_gives_the_first_file_that_it_has() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let repo = Repo::open(root).unwrap();
+        let found = repo.find(&["absent", "src/lib.rs", "Cargo.toml"]).unwrap();
+        assert_eq!(found, Some((1, root.join("src/lib.rs"))));
+        assert_eq!(repo.find(&["absent"]).unwrap(), None);
+        assert!(repo.has("Cargo.toml") && !repo.has("absent"));
+    }
+
+    #[test]
+    fn a_name_cannot_leave_the_folder() {
+        let repo = Repo::open(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap();
+        let absolute = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+        for name in ["../Cargo.toml", "text/../../Cargo.toml", absolute, "..\\x", "C:x", ""] {
+            assert!(repo.find(&[name]).is_err() && !repo.has(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_id_may_name_a_revision() {
+        assert_eq!(split_id("gpt2"), Some(("gpt2", "main")));
+        assert_eq!(split_id("org/m-1.4b@step1000"), Some(("org/m-1.4b", "step1000")));
+        assert_eq!(split_id("org/m@refs/pr/1"), Some(("org/m", "refs/pr/1")));
+    }
+}
