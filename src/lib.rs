@@ -4,6 +4,8 @@ mod checkpoint;
 mod engine;
 mod error;
 pub mod limits;
+#[cfg(feature = "text")]
+pub mod text;
 
 pub use checkpoint::Repo;
 pub use engine::Example;

@@ -12,6 +12,12 @@ pub const TOKENIZER_BYTES: usize = 128 << 20;
 pub const TASK_BYTES: usize = 64 << 20;
 /// Prompts in a task.
 pub const PROMPTS: usize = 200_000;
+/// Bytes in one prompt or answer, as text or as a written list of ids.
+pub const PROMPT_BYTES: usize = 1 << 20;
+/// Answers and foils in a whole task file.
+pub const TASK_ANSWERS: usize = 4_000_000;
+/// Keys, columns, marks, answers or foils of one example in a task file.
+pub const EXAMPLE_ENTRIES: usize = 65_536;
 
 /// Refuses `found` if it is past `limit`.
 pub(crate) fn check(what: impl std::fmt::Display, found: usize, limit: usize) -> Result<()> {

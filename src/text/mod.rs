@@ -1,0 +1,10 @@
+//! Text: the tokenizer, task files, and tokens made safe to print.
+
+mod piece;
+mod printable;
+mod task;
+mod tokenizer;
+
+pub use printable::printable;
+pub use task::{Task, TaskFile, TaskOptions};
+pub use tokenizer::Tokenizer;
