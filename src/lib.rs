@@ -5,6 +5,9 @@ mod engine;
 mod error;
 pub mod kernels;
 pub mod limits;
+#[cfg(feature = "text")]
+pub mod text;
 
+pub use checkpoint::Repo;
 pub use engine::Example;
 pub use error::{Error, Result};
