@@ -1,13 +1,53 @@
 //! Take transformers apart on a CPU.
+//!
+//! A transformer's residual stream is a sum: the embedding, plus what each head and MLP adds. This
+//! crate runs a prompt once, keeps the terms, and answers "what if this one were different?" by
+//! recomputing only what the change can reach. The answer has the same bits as a full pass, on
+//! every CPU and with any number of threads.
+//!
+//! ```
+//! use residuum::{Intervention, Model, Run, SiteKind};
+//!
+//! # let folder = "tests/reference/tiny/gpt2-relu";
+//! let model = Model::load(folder)?; // or an id, such as "openai-community/gpt2"
+//! let trace = model.trace(&[5, 17, 42, 8])?;
+//! let ablation = Intervention::zero(SiteKind::Z.at(1)).head(3).at([-1]);
+//!
+//! let changed = model.run(Run::resume(&trace).with(ablation.clone()))?;
+//! let in_full = model.run(Run::new(trace.tokens()).with(ablation))?;
+//! assert_eq!(changed.logits(), in_full.logits());
+//! assert_eq!((changed.work().rows, in_full.work().rows), (1, 8));
+//! # Ok::<(), residuum::Error>(())
+//! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | open a checkpoint | [`Model::load`] |
+//! | read activations and the terms of the sum | [`Trace`], [`Site`], [`Term`] |
+//! | change a pass | [`Intervention`], [`Run`] |
+//! | measure changes over a task, or sweep them | [`Experiment`] |
+//! | generate text under changes | [`Model::generate`] |
+//!
+//! Work runs in the current rayon pool. Without default features the crate takes token ids and
+//! gives slices; `text` adds the tokenizer and task files, and `hub` downloads.
 
 mod checkpoint;
 mod engine;
 mod error;
 pub mod kernels;
 pub mod limits;
+mod model;
+pub mod reference;
 #[cfg(feature = "text")]
 pub mod text;
 
 pub use checkpoint::Repo;
-pub use engine::Example;
+pub use engine::{
+    Activations, At, Example, Experiment, Figure, Generation, Intervention, Logits, Measurements,
+    Metric, Output, Place, Run, Sampling, Source, Sweep, Target, Term, Trace, Work, top_tokens,
+};
 pub use error::{Error, Result};
+pub use model::{Dims, Model, Site, SiteKind};
+
+/// The compiler and the target that this crate was built with, for reports.
+pub const BUILD: &str = env!("RESIDUUM_BUILD");

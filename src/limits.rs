@@ -6,6 +6,28 @@ use crate::{Error, Result};
 
 /// Bytes in a `config.json` or a shard index.
 pub const CONFIG_BYTES: usize = 16 << 20;
+/// Bytes in the header of a safetensors file.
+pub const HEADER_BYTES: usize = 16 << 20;
+/// Files that a checkpoint is cut into.
+pub const SHARDS: usize = 1024;
+/// Layers in a model.
+pub const LAYERS: usize = 1024;
+/// Heads in a layer.
+pub const HEADS: usize = 1024;
+/// The width of the residual stream, and of a head.
+pub const WIDTH: usize = 1 << 16;
+/// Neurons in an MLP.
+pub const NEURONS: usize = 1 << 20;
+/// Tokens in a vocabulary.
+pub const VOCAB: usize = 1 << 22;
+/// Positions in a model's context.
+pub const CONTEXT: usize = 1 << 24;
+/// Bytes in one prompt's trace, or in the activations and logits that one run reports.
+pub const ACTIVATION_BYTES: usize = 64usize.saturating_mul(1 << 30);
+/// Cells in a sweep.
+pub const CELLS: usize = 1 << 21;
+/// Cells times prompts, when each prompt's figures are kept.
+pub const PER_PROMPT_FIGURES: usize = 1 << 25;
 /// Bytes in a `tokenizer.json`.
 pub const TOKENIZER_BYTES: usize = 128 << 20;
 /// Bytes in a task file.

@@ -1,7 +1,57 @@
-//! Builds a model from files.
+//! Builds a model from a Hugging Face checkpoint.
 
+mod config;
+mod family;
 #[cfg(feature = "hub")]
 mod hub;
+pub(crate) mod mapped;
 mod repo;
+mod rope;
+mod tensors;
+
+use std::path::Path;
 
 pub use repo::Repo;
+
+use crate::{Error, Model, Result};
+
+impl Model {
+    /// Opens a checkpoint: a folder or, with the `hub` feature, a Hugging Face id.
+    ///
+    /// The weights are mapped, not read, so this takes milliseconds. **The files must not be
+    /// changed in place while the model lives**: reading a mapped file that was cut short ends the
+    /// process with `SIGBUS`. Deleting a file, or renaming another over it, is safe.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged, a tensor does not fit the config, or a setting that changes
+    /// the arithmetic is not implemented.
+    pub fn load(id_or_folder: impl AsRef<Path>) -> Result<Self> {
+        Self::from_repo(&Repo::open(id_or_folder)?)
+    }
+
+    /// [`Model::load`], from a [`Repo`] that may report a download's progress.
+    ///
+    /// # Errors
+    /// As for [`Model::load`].
+    pub fn from_repo(repo: &Repo) -> Result<Self> {
+        let missing = || {
+            Error::file(
+                repo.location(),
+                "there is no config.json; expected a Hugging Face checkpoint",
+            )
+        };
+        let (_, path) = repo.find(&["config.json"])?.ok_or_else(missing)?;
+        family::build(&config::Config::read(path)?, repo).map(Self::new)
+    }
+}
+
+/// A clone made without Git LFS holds a few lines of text in place of each large file.
+pub(crate) fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(Error::file(
+            path,
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+        ));
+    }
+    Ok(())
+}

@@ -28,6 +28,11 @@ impl Example {
         Self { clean: clean.into(), ..Self::default() }
     }
 
+    /// What errors call this example, given its index in the task.
+    pub(crate) fn name(&self, index: usize) -> String {
+        self.origin.clone().unwrap_or_else(|| format!("example {index}"))
+    }
+
     /// Sets the corrupt prompt.
     #[must_use]
     pub fn corrupt(mut self, tokens: impl Into<Vec<u32>>) -> Self {

@@ -138,7 +138,8 @@ fn gelu<S: Simd>(x: Vector<S>) -> Vector<S> {
 #[inline(always)]
 fn tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
     /// The minimax fit of `(tanh a − a) / a³` in `a²`, for `a` up to 0.625.
-    const FIT: [f32; 5] = [-0.333_332_8, 0.133_314_06, -0.053_736_515, 0.020_628_167, -0.005_692_296];
+    const FIT: [f32; 5] =
+        [-0.333_332_8, 0.133_314_06, -0.053_736_515, 0.020_628_167, -0.005_692_296];
     let (simd, a) = (x.0, x.abs());
     let near = (polynomial(a * a, FIT) * (a * a)).mul_add(a, a);
     let e = exp(a * -2.0);

@@ -36,14 +36,13 @@ pub(crate) struct Attention<'a> {
 
 /// Where the queries, keys and values lie. Each slice holds every head of one position.
 pub(crate) trait Sequences: Sync {
-    /// The position of an output row.
-    fn position(&self, row: usize) -> usize;
+    /// The sequence and position of an output row. A sequence's rows lie together, in order.
+    fn place(&self, row: usize) -> (usize, usize);
     /// Whether a head of an output row is to be computed. If not, it is left as it is.
     fn due(&self, row: usize, head: usize) -> bool;
     fn query(&self, row: usize) -> &[f32];
-    /// The key at a position of the row's sequence.
-    fn key(&self, row: usize, position: usize) -> &[f32];
-    fn value(&self, row: usize, position: usize) -> &[f32];
+    fn key(&self, sequence: usize, position: usize) -> &[f32];
+    fn value(&self, sequence: usize, position: usize) -> &[f32];
     /// May change a query's weights on the keys from 0 to its own, before they are used.
     fn edit_pattern(&self, row: usize, head: usize, weights: &mut [f32]);
 }
@@ -51,17 +50,18 @@ pub(crate) trait Sequences: Sync {
 impl Kernels {
     /// Attends for the rows of `z`, which has its shape already.
     ///
-    /// `ends` cuts the rows into sequences, within which positions rise. If there is a `pattern`,
-    /// it has the same rows, and each head's share of a row receives the weights that were used.
+    /// `pattern` has a row for each row of `z` that `kept` lists, in rising order. Each head's
+    /// share of such a row receives the weights that were used.
     pub(crate) fn attend(
         &self,
         layer: &Attention,
         inputs: &dyn Sequences,
-        ends: &[usize],
         z: &mut Matrix,
-        pattern: Option<&mut Matrix>,
+        (pattern, kept): (&mut Matrix, &[usize]),
     ) {
-        assert!(ends.is_sorted());
+        let is_end =
+            |&end: &usize| end == z.rows() || inputs.place(end).0 != inputs.place(end - 1).0;
+        let ends: Vec<usize> = (1..=z.rows()).filter(is_end).collect();
         let groups = ends.len() * layer.kv_heads;
         if groups == 0 {
             return;
@@ -69,15 +69,26 @@ impl Kernels {
         // Few sequences are cut further. Parts take blocks in turn, since later ones cost more.
         let blocks = (z.rows() * layer.heads / groups).div_ceil(BLOCK);
         let parts = (4 * rayon::current_num_threads() / groups).min(blocks / 4).max(1);
-        let keys = pattern.as_ref().map_or(0, |pattern| pattern.columns() / layer.heads);
-        let (z, pattern) = (z.share(), pattern.map(Matrix::share));
+        let keys = pattern.columns() / layer.heads;
+        let (z, pattern) = (z.share(), pattern.share());
         (0..groups * parts).into_par_iter().for_each_init(
             || [self.scratch(), self.scratch(), self.scratch(), self.scratch(), self.scratch()],
             |scratch, index| {
                 let (group, part) = (index / parts, index % parts);
                 let (sequence, kv_head) = (group / layer.kv_heads, group % layer.kv_heads);
                 let rows = sequence.checked_sub(1).map_or(0, |before| ends[before])..ends[sequence];
-                let task = Task { layer, inputs, rows, kv_head, part, parts, z: &z, pattern: pattern.as_ref(), keys };
+                let task = Task {
+                    layer,
+                    inputs,
+                    rows,
+                    kv_head,
+                    part,
+                    parts,
+                    z: &z,
+                    pattern: &pattern,
+                    kept,
+                    keys,
+                };
                 self.backend.run(Attend(task, scratch.each_mut().map(|lease| &mut **lease)));
             },
         );
@@ -94,7 +105,8 @@ struct Task<'a> {
     part: usize,
     parts: usize,
     z: &'a Shared<'a>,
-    pattern: Option<&'a Shared<'a>>,
+    pattern: &'a Shared<'a>,
+    kept: &'a [usize],
     /// The width of a head's share of `pattern`.
     keys: usize,
 }
@@ -132,7 +144,8 @@ impl Job for Attend<'_> {
 
         let mut block: [Query; BLOCK] = Default::default();
         loop {
-            let count = block.iter_mut().zip(queries.by_ref()).map(|(slot, query)| *slot = query).count();
+            let count =
+                block.iter_mut().zip(queries.by_ref()).map(|(slot, query)| *slot = query).count();
             if count == 0 {
                 return;
             }
@@ -148,7 +161,8 @@ impl Job for Attend<'_> {
             mix(simd, block, scores, values, sums);
             for (index, query) in block.iter().enumerate() {
                 // SAFETY: this head of this row is this query's alone.
-                unsafe { task.z.part(query.row, task.columns(query.head)) }.copy_from_slice(sums.row(index));
+                unsafe { task.z.part(query.row, task.columns(query.head)) }
+                    .copy_from_slice(sums.row(index));
             }
         }
     }
@@ -162,13 +176,20 @@ impl Task<'_> {
 
     #[inline(always)]
     fn visible(&self, row: usize) -> Range<usize> {
-        let end = self.inputs.position(row) + 1;
+        let end = self.inputs.place(row).1 + 1;
         end.saturating_sub(self.layer.window)..end
     }
 
     /// Normalises (0 for a query, 1 for a key) and rotates one head's vector into `out`.
     #[inline(always)]
-    fn prepare<S: Simd>(&self, simd: S, which: usize, position: usize, stored: &[f32], out: &mut [f32]) {
+    fn prepare<S: Simd>(
+        &self,
+        simd: S,
+        which: usize,
+        position: usize,
+        stored: &[f32],
+        out: &mut [f32],
+    ) {
         match self.layer.norms {
             Some(norms) => simd.run(Normalize(&norms[which], stored, out)),
             None => out.copy_from_slice(stored),
@@ -181,8 +202,16 @@ impl Task<'_> {
     /// Lays the `seen` positions out as panels: `keys` has a row for each 16 positions, with a line
     /// for each dimension, and `values` a row for each 16 dimensions, with a line for each position.
     #[inline(always)]
-    fn gather<S: Simd>(&self, simd: S, seen: Range<usize>, keys: &mut Matrix, values: &mut Matrix, turned: &mut Matrix) {
-        let (d_head, row, columns) = (self.layer.d_head, self.rows.start, self.columns(self.kv_head));
+    fn gather<S: Simd>(
+        &self,
+        simd: S,
+        seen: Range<usize>,
+        keys: &mut Matrix,
+        values: &mut Matrix,
+        turned: &mut Matrix,
+    ) {
+        let (d_head, sequence, columns) =
+            (self.layer.d_head, self.inputs.place(self.rows.start).0, self.columns(self.kv_head));
         keys.reshape(seen.end.div_ceil(LANES), d_head * LANES);
         values.reshape(d_head.div_ceil(LANES), seen.end * LANES);
         turned.reshape(LANES, d_head);
@@ -190,21 +219,33 @@ impl Task<'_> {
         for panel in seen.start / LANES..keys.rows() {
             let positions = seen.start.max(panel * LANES)..seen.end.min((panel + 1) * LANES);
             // Lanes outside `seen` hold any key at all: they are masked.
-            let mut stored = [&self.inputs.key(row, positions.start)[columns.clone()]; LANES];
+            let mut stored = [&self.inputs.key(sequence, positions.start)[columns.clone()]; LANES];
             for position in positions.clone() {
-                stored[position % LANES] = &self.inputs.key(row, position)[columns.clone()];
+                stored[position % LANES] = &self.inputs.key(sequence, position)[columns.clone()];
             }
             if !plain {
                 for position in positions {
-                    self.prepare(simd, 1, position, stored[position % LANES], turned.row_mut(position % LANES));
+                    self.prepare(
+                        simd,
+                        1,
+                        position,
+                        stored[position % LANES],
+                        turned.row_mut(position % LANES),
+                    );
                 }
                 stored = std::array::from_fn(|lane| turned.row(lane));
             }
-            transpose(simd, Dtype::F32, &stored.map(bytemuck::cast_slice), 0, &mut keys.lines_mut(panel)[..d_head]);
+            transpose(
+                simd,
+                Dtype::F32,
+                &stored.map(bytemuck::cast_slice),
+                0,
+                &mut keys.lines_mut(panel)[..d_head],
+            );
         }
         let (lines, stride) = values.all_lines();
         for position in seen {
-            let (whole, rest) = self.inputs.value(row, position)[columns.clone()].as_chunks();
+            let (whole, rest) = self.inputs.value(sequence, position)[columns.clone()].as_chunks();
             for (panel, line) in whole.iter().enumerate() {
                 lines[panel * stride + position] = *line;
             }
@@ -222,9 +263,9 @@ impl Task<'_> {
         let weights = &mut scores.as_flattened_mut()[..visible.end];
         weights[..visible.start].fill(0.0);
         self.inputs.edit_pattern(row, head, weights);
-        if let Some(pattern) = self.pattern {
+        if let Ok(row) = self.kept.binary_search(&row) {
             // SAFETY: this head of this row is this query's alone.
-            let out = unsafe { pattern.part(row, head * self.keys..(head + 1) * self.keys) };
+            let out = unsafe { self.pattern.part(row, head * self.keys..(head + 1) * self.keys) };
             out.fill(0.0);
             out[visible.clone()].copy_from_slice(&weights[visible]);
         }
@@ -241,7 +282,9 @@ fn score<S: Simd>(simd: S, block: &[Query], queries: &Matrix, keys: &Matrix, sco
         if last == 0 {
             scores.lines_mut(0)[panel] = accumulate(simd, [zero], &[rows[0]], keys)[0][0].line();
         } else {
-            for (index, [sum]) in accumulate(simd, [zero; BLOCK], &rows, keys).into_iter().enumerate() {
+            for (index, [sum]) in
+                accumulate(simd, [zero; BLOCK], &rows, keys).into_iter().enumerate()
+            {
                 scores.lines_mut(index)[panel] = sum.line();
             }
         }
@@ -262,7 +305,8 @@ fn mix<S: Simd>(simd: S, block: &[Query], weights: &Matrix, values: &Matrix, sum
     if !together {
         return;
     }
-    let rows: [&[f32]; BLOCK] = std::array::from_fn(|index| &weights.row(index.min(last))[common.clone()]);
+    let rows: [&[f32]; BLOCK] =
+        std::array::from_fn(|index| &weights.row(index.min(last))[common.clone()]);
     for panel in 0..values.rows() {
         let mut tile = [[simd.splat(0.0)]; BLOCK];
         for (index, [sum]) in tile.iter_mut().enumerate() {
@@ -274,13 +318,25 @@ fn mix<S: Simd>(simd: S, block: &[Query], weights: &Matrix, values: &Matrix, sum
         }
     }
     for (index, query) in block.iter().enumerate() {
-        mix_one(simd, weights.row(index), common.end..query.visible.end, values, sums.lines_mut(index));
+        mix_one(
+            simd,
+            weights.row(index),
+            common.end..query.visible.end,
+            values,
+            sums.lines_mut(index),
+        );
     }
 }
 
 /// Carries one query's sums on over some keys.
 #[inline(always)]
-fn mix_one<S: Simd>(simd: S, weights: &[f32], keys: Range<usize>, values: &Matrix, sums: &mut [Line]) {
+fn mix_one<S: Simd>(
+    simd: S,
+    weights: &[f32],
+    keys: Range<usize>,
+    values: &Matrix,
+    sums: &mut [Line],
+) {
     if keys.is_empty() {
         return;
     }
@@ -288,7 +344,12 @@ fn mix_one<S: Simd>(simd: S, weights: &[f32], keys: Range<usize>, values: &Matri
     let panel = |index| &values.lines(index)[keys.clone()];
     let (pairs, rest) = sums[..values.rows()].as_chunks_mut();
     for (index, [a, b]) in pairs.iter_mut().enumerate() {
-        let [sums] = accumulate(simd, [[simd.load(a), simd.load(b)]], &weights, [panel(2 * index), panel(2 * index + 1)]);
+        let [sums] = accumulate(
+            simd,
+            [[simd.load(a), simd.load(b)]],
+            &weights,
+            [panel(2 * index), panel(2 * index + 1)],
+        );
         (*a, *b) = (sums[0].line(), sums[1].line());
     }
     if let [a] = rest {

@@ -31,7 +31,8 @@ pub(super) fn scaled_exp<S: Simd>(high: Vector<S>, low: Option<Vector<S>>) -> Ve
     const ROUND: f32 = 12_582_912.0 + 127.0 + 64.0;
     const LN_2_LOW: f32 = -1.904_654_2e-9;
     /// The minimax fit of `(eʳ − 1 − r) / r²`. It leaves a relative error of 0.06 · 2⁻²⁴ in `eʳ`.
-    const FIT: [f32; 5] = [0.499_999_94, 0.166_665_21, 0.041_668_27, 0.008_368_679, 0.001_382_040_7];
+    const FIT: [f32; 5] =
+        [0.499_999_94, 0.166_665_21, 0.041_668_27, 0.008_368_679, 0.001_382_040_7];
     let simd = high.0;
     let rounded = high.mul_add(simd.splat(LOG2_E), simd.splat(ROUND));
     let n = rounded - ROUND;

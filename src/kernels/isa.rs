@@ -4,9 +4,9 @@ use std::{fmt, str::FromStr};
 
 #[cfg(neon_kernels)]
 use super::simd::neon::Neon;
+use super::simd::{Job, Simd, portable::Portable};
 #[cfg(x86_kernels)]
 use super::simd::{avx2::Avx2, avx512::Avx512};
-use super::simd::{Job, Simd, portable::Portable};
 use crate::{Error, Result};
 
 /// An instruction set that the kernels are compiled for. All give the same bits.
@@ -67,7 +67,9 @@ impl FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self> {
         let known = Self::ALL.iter().find(|isa| isa.to_string() == name);
-        known.copied().ok_or_else(|| Error::Input(format!("{name:?} is not one of {}", list(Self::ALL))))
+        known
+            .copied()
+            .ok_or_else(|| Error::Input(format!("{name:?} is not one of {}", list(Self::ALL))))
     }
 }
 
@@ -89,7 +91,9 @@ pub(super) enum Backend {
 
 impl Backend {
     pub fn new(isa: Isa) -> Result<Self> {
-        isa.detect().ok_or_else(|| Error::Input(format!("this CPU lacks {isa}; it has {}", list(&Isa::available()))))
+        isa.detect().ok_or_else(|| {
+            Error::Input(format!("this CPU lacks {isa}; it has {}", list(&Isa::available())))
+        })
     }
 
     pub fn best() -> Self {

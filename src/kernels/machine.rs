@@ -19,7 +19,12 @@ impl Kernels {
     /// Sums `values` on every thread of the pool, 64 bytes a step. Time it on a slice much larger
     /// than the caches to find the memory bandwidth.
     pub fn stream(&self, values: &[f32]) -> f32 {
-        values.par_chunks(1 << 20).map(|part| self.backend.run(Stream(part))).collect::<Vec<_>>().iter().sum()
+        values
+            .par_chunks(1 << 20)
+            .map(|part| self.backend.run(Stream(part)))
+            .collect::<Vec<_>>()
+            .iter()
+            .sum()
     }
 }
 

@@ -120,6 +120,11 @@ impl Shared<'_> {
     pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
         assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.stride);
         // SAFETY: the assertion keeps the part inside the matrix, which `self` borrows mutably.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride + columns.start), columns.len()) }
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.start.add(row * self.stride + columns.start),
+                columns.len(),
+            )
+        }
     }
 }

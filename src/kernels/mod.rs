@@ -85,8 +85,18 @@ impl Kernels {
     /// If `input` is not a whole number of rows.
     pub fn matmul(&self, input: &[f32], weights: Weights, out: &mut Matrix) -> Result<()> {
         let width = weights.shape().inputs;
-        ensure!(input.len().is_multiple_of(width), "{} values are not rows of {width}", input.len());
-        self.product(input.len() / width, |row| &input[row * width..][..width], weights, Epilogue::default(), out);
+        ensure!(
+            input.len().is_multiple_of(width),
+            "{} values are not rows of {width}",
+            input.len()
+        );
+        self.product(
+            input.len() / width,
+            |row| &input[row * width..][..width],
+            weights,
+            Epilogue::default(),
+            out,
+        );
         Ok(())
     }
 

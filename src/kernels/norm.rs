@@ -22,7 +22,12 @@ impl Norm {
     /// # Errors
     /// If `gain` and `bias` differ in length.
     pub fn layer(gain: Vec<f32>, bias: Vec<f32>, epsilon: f64) -> crate::Result<Self> {
-        crate::error::ensure!(gain.len() == bias.len(), "{} gains, but {} biases", gain.len(), bias.len());
+        crate::error::ensure!(
+            gain.len() == bias.len(),
+            "{} gains, but {} biases",
+            gain.len(),
+            bias.len()
+        );
         Ok(Self { centred: true, epsilon, gain, bias })
     }
 
@@ -58,14 +63,20 @@ impl Job for Normalize<'_> {
         let last = simd.load_part(rest, mean) - mean;
         let variance = last.mul_add(last, squares).sum() / width;
         // Squares that overflow would give a scale of zero, and a plausible row of biases.
-        let scale = if variance.is_finite() { 1.0 / (variance + norm.epsilon as f32).sqrt() } else { f32::NAN };
+        let scale = if variance.is_finite() {
+            1.0 / (variance + norm.epsilon as f32).sqrt()
+        } else {
+            f32::NAN
+        };
 
         let (gain, bias, out) = (norm.gain.as_chunks(), norm.bias.as_chunks(), out.as_chunks_mut());
         for (((out, x), gain), bias) in out.0.iter_mut().zip(lines).zip(gain.0).zip(bias.0) {
             *out = ((simd.load(x) - mean) * scale).mul_add(simd.load(gain), simd.load(bias)).line();
         }
         if !rest.is_empty() {
-            (last * scale).mul_add(simd.load_part(gain.1, 0.0), simd.load_part(bias.1, 0.0)).store_part(out.1);
+            (last * scale)
+                .mul_add(simd.load_part(gain.1, 0.0), simd.load_part(bias.1, 0.0))
+                .store_part(out.1);
         }
     }
 }

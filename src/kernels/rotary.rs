@@ -27,7 +27,8 @@ impl Rotary {
         let (block, n) = (position / BLOCK, self.frequencies.len());
         let table = self.blocks[block].get_or_init(|| {
             let rows = (block * BLOCK..(block + 1) * BLOCK).flat_map(|position| {
-                let angles = self.frequencies.iter().map(move |frequency| position as f64 * frequency);
+                let angles =
+                    self.frequencies.iter().map(move |frequency| position as f64 * frequency);
                 angles.clone().map(libm::cos).chain(angles.map(libm::sin))
             });
             rows.map(|value| value as f32).collect()
@@ -43,7 +44,8 @@ impl Rotary {
         }
         let (cos, sin) = self.table(position);
         let (x, y) = head[..2 * cos.len()].split_at_mut(cos.len());
-        let (x, y, cos, sin) = (x.as_chunks_mut(), y.as_chunks_mut(), cos.as_chunks(), sin.as_chunks());
+        let (x, y, cos, sin) =
+            (x.as_chunks_mut(), y.as_chunks_mut(), cos.as_chunks(), sin.as_chunks());
         for (((x, y), cos), sin) in x.0.iter_mut().zip(y.0).zip(cos.0).zip(sin.0) {
             let turned = turn([simd.load(x), simd.load(y), simd.load(cos), simd.load(sin)]);
             (*x, *y) = (turned[0].line(), turned[1].line());

@@ -13,7 +13,9 @@ pub(super) struct Pool(OnceLock<Box<[Mutex<Vec<Matrix>>]>>);
 
 impl Pool {
     fn mine(&self) -> MutexGuard<'_, Vec<Matrix>> {
-        let stacks = self.0.get_or_init(|| (0..rayon::current_num_threads()).map(|_| Mutex::default()).collect());
+        let stacks = self
+            .0
+            .get_or_init(|| (0..rayon::current_num_threads()).map(|_| Mutex::default()).collect());
         let thread = rayon::current_thread_index().unwrap_or(0);
         stacks[thread % stacks.len()].lock().unwrap_or_else(PoisonError::into_inner)
     }

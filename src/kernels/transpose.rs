@@ -7,7 +7,13 @@ use super::{
 
 /// Sets `out[k][i]` to element `start + k` of `rows[i]`, widened.
 #[inline(always)]
-pub(super) fn transpose<S: Simd>(simd: S, dtype: Dtype, rows: &[&[u8]; LANES], start: usize, out: &mut [Line]) {
+pub(super) fn transpose<S: Simd>(
+    simd: S,
+    dtype: Dtype,
+    rows: &[&[u8]; LANES],
+    start: usize,
+    out: &mut [Line],
+) {
     let end = (start + out.len()) * dtype.bytes();
     assert!(rows.iter().all(|row| row.len() >= end));
     let mut done = 0;
@@ -37,7 +43,13 @@ pub(super) fn transpose<S: Simd>(simd: S, dtype: Dtype, rows: &[&[u8]; LANES], s
 /// # Safety
 /// Every row must hold 16 elements from byte `offset` on.
 #[inline(always)]
-unsafe fn square<S: Simd>(simd: S, dtype: Dtype, rows: &[&[u8]; LANES], offset: usize, out: &mut [Line; LANES]) {
+unsafe fn square<S: Simd>(
+    simd: S,
+    dtype: Dtype,
+    rows: &[&[u8]; LANES],
+    offset: usize,
+    out: &mut [Line; LANES],
+) {
     simd.transpose(
         #[inline(always)]
         // SAFETY: the caller vouches for these elements.

@@ -48,8 +48,12 @@ impl Dtype {
         unsafe {
             match self {
                 Self::F32 => simd.load(&from.cast::<Line>().read_unaligned()),
-                Self::F16 => Vector(simd, simd.widen_f16(from.cast::<[u16; LANES]>().read_unaligned())),
-                Self::Bf16 => Vector(simd, simd.widen_bf16(from.cast::<[u16; LANES]>().read_unaligned())),
+                Self::F16 => {
+                    Vector(simd, simd.widen_f16(from.cast::<[u16; LANES]>().read_unaligned()))
+                }
+                Self::Bf16 => {
+                    Vector(simd, simd.widen_bf16(from.cast::<[u16; LANES]>().read_unaligned()))
+                }
             }
         }
     }
@@ -135,7 +139,13 @@ impl<'a> Weights<'a> {
     ///
     /// # Errors
     /// If a dimension is zero, or `bytes` does not hold exactly `inputs · outputs` elements.
-    pub fn new(bytes: &'a [u8], dtype: Dtype, layout: Layout, inputs: usize, outputs: usize) -> Result<Self> {
+    pub fn new(
+        bytes: &'a [u8],
+        dtype: Dtype,
+        layout: Layout,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Self> {
         let size = inputs.checked_mul(outputs).and_then(|count| count.checked_mul(dtype.bytes()));
         ensure!(
             size == Some(bytes.len()) && !bytes.is_empty(),
@@ -160,7 +170,9 @@ impl<'a> Weights<'a> {
     /// Where an element of a stored row would be, for prefetching. It may lie outside the matrix.
     #[inline(always)]
     pub(super) fn address(&self, row: usize, element: usize) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add((self.shape.row_start(row) + element) * self.shape.dtype.bytes())
+        self.bytes
+            .as_ptr()
+            .wrapping_add((self.shape.row_start(row) + element) * self.shape.dtype.bytes())
     }
 
     /// The weights from every input to one output.

@@ -67,7 +67,8 @@ fn add_rows<S: Simd, const N: usize>(
 ) {
     let outputs = task.outputs();
     let stored: [&[u8]; N] = std::array::from_fn(|i| task.weights.stored(k + i, outputs.clone()));
-    let ahead: [*const u8; N] = std::array::from_fn(|i| task.weights.address(k + N + i, outputs.start));
+    let ahead: [*const u8; N] =
+        std::array::from_fn(|i| task.weights.address(k + N + i, outputs.start));
     for (row, sums) in input.iter().zip(sums) {
         let row = &row[k..k + N];
         for (panel, line) in sums[..task.panels.len()].iter_mut().enumerate() {
@@ -112,7 +113,14 @@ fn along_inputs<S: Simd>(simd: S, dtype: Dtype, task: &Task, input: &[&[f32]]) {
 
 /// Adds one block's sums to a row of the output, from the task's panel `first` on.
 #[inline(always)]
-fn add_block<S: Simd>(simd: S, task: &Task, row: usize, first: usize, depth: &Range<usize>, sums: &[Line]) {
+fn add_block<S: Simd>(
+    simd: S,
+    task: &Task,
+    row: usize,
+    first: usize,
+    depth: &Range<usize>,
+    sums: &[Line],
+) {
     // SAFETY: this is the only part that the task holds, and only within this function.
     let out = unsafe { task.out(row) };
     for (out, sum) in out[first..].iter_mut().zip(sums) {

@@ -98,10 +98,20 @@ fn split(rows: usize, inputs: usize, panels: usize, threads: usize) -> (usize, u
     let most = (rows * inputs * panels * LANES / TASK_WORK).max(1);
     if rows <= few::MOST_ROWS {
         // Bound by memory, which likes long runs of each stored row.
-        return (1, panels.div_ceil(few::MOST_PANELS).next_multiple_of(threads).min(panels).min(most).max(panels.div_ceil(few::MOST_PANELS)));
+        return (
+            1,
+            panels
+                .div_ceil(few::MOST_PANELS)
+                .next_multiple_of(threads)
+                .min(panels)
+                .min(most)
+                .max(panels.div_ceil(few::MOST_PANELS)),
+        );
     }
     let widest = panels.div_ceil(tall::most_panels());
-    let wanted = if threads == 1 { widest } else { widest.max(2 * threads).next_multiple_of(threads) }.min(most);
+    let wanted =
+        if threads == 1 { widest } else { widest.max(2 * threads).next_multiple_of(threads) }
+            .min(most);
     let across = wanted.min(panels / 4).max(widest);
     let down = wanted.div_ceil(across).min(rows / 48).max(1);
     (down, wanted.div_ceil(down).clamp(widest, panels))
@@ -140,7 +150,8 @@ impl Task<'_> {
     unsafe fn out(&self, row: usize) -> &mut [Line] {
         debug_assert!(self.rows.contains(&row));
         // SAFETY: `product` gives each task a block of its own; the caller vouches for this task.
-        let part = unsafe { self.out.part(row, self.panels.start * LANES..self.panels.end * LANES) };
+        let part =
+            unsafe { self.out.part(row, self.panels.start * LANES..self.panels.end * LANES) };
         part.as_chunks_mut().0
     }
 }

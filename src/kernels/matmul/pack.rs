@@ -55,12 +55,18 @@ pub(super) fn load<S: Simd>(simd: S, dtype: Dtype, stored: &[u8], panel: usize) 
 
 #[cold]
 fn last_panel(dtype: Dtype, stored: &[u8]) -> Line {
-    std::array::from_fn(|i| if i * dtype.bytes() < stored.len() { dtype.get(stored, i) } else { 0.0 })
+    std::array::from_fn(
+        |i| if i * dtype.bytes() < stored.len() { dtype.get(stored, i) } else { 0.0 },
+    )
 }
 
 /// The stored rows of one panel of `[out, in]` weights. Past the last output, it repeats that one.
 #[inline(always)]
-pub(super) fn panel_rows<'a>(weights: &Weights<'a>, panel: usize, depth: Range<usize>) -> [&'a [u8]; LANES] {
+pub(super) fn panel_rows<'a>(
+    weights: &Weights<'a>,
+    panel: usize,
+    depth: Range<usize>,
+) -> [&'a [u8]; LANES] {
     let last = weights.shape().outputs - 1;
     std::array::from_fn(|i| weights.stored(last.min(panel * LANES + i), depth.clone()))
 }
@@ -86,8 +92,16 @@ impl<'a> Ahead<'a> {
         if elements.is_empty() {
             rows = 0..0;
         }
-        let lines_in_row = (elements.len() * weights.shape().dtype.bytes()).div_ceil(size_of::<Line>()) + 1;
-        Self { weights, rows, first_element: elements.start, lines_in_row, next: std::ptr::null(), left_in_row: 0 }
+        let lines_in_row =
+            (elements.len() * weights.shape().dtype.bytes()).div_ceil(size_of::<Line>()) + 1;
+        Self {
+            weights,
+            rows,
+            first_element: elements.start,
+            lines_in_row,
+            next: std::ptr::null(),
+            left_in_row: 0,
+        }
     }
 
     #[inline(always)]
@@ -100,10 +114,12 @@ impl<'a> Ahead<'a> {
         for _ in 0..lines {
             if self.left_in_row == 0 {
                 let Some(row) = self.rows.next() else { return };
-                (self.next, self.left_in_row) = (self.weights.address(row, self.first_element), self.lines_in_row);
+                (self.next, self.left_in_row) =
+                    (self.weights.address(row, self.first_element), self.lines_in_row);
             }
             prefetch(self.next);
-            (self.next, self.left_in_row) = (self.next.wrapping_add(size_of::<Line>()), self.left_in_row - 1);
+            (self.next, self.left_in_row) =
+                (self.next.wrapping_add(size_of::<Line>()), self.left_in_row - 1);
         }
     }
 }

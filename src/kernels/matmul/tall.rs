@@ -17,7 +17,8 @@ use crate::kernels::{
 };
 
 pub(super) fn most_panels() -> usize {
-    static V: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("NP").map_or(12, |v| v.parse().unwrap()));
+    static V: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| std::env::var("NP").map_or(12, |v| v.parse().unwrap()));
     *V
 }
 
@@ -33,14 +34,22 @@ impl Job for Tall<'_> {
         let strips = task.rows.len().div_ceil(S::TILE_ROWS);
         for depth in task.depths() {
             simd.run(Pack(task, depth.clone(), packed));
-            let mut ahead = Ahead::new(weights, depth.end..inputs.min(depth.end + DEPTH), task.outputs());
+            let mut ahead =
+                Ahead::new(weights, depth.end..inputs.min(depth.end + DEPTH), task.outputs());
             let tiles = strips * task.panels.len().div_ceil(S::TILE_VECTORS);
             let lines = ahead.lines().div_ceil(tiles);
             for strip in 0..strips {
                 // Strips of nearly equal height: a last strip of one row would wait on latency.
                 let rows = share(task.rows.len(), strips, strip);
                 let rows = task.rows.start + rows.start..task.rows.start + rows.end;
-                let strip = Strip { task, first: rows.start, depth: &depth, packed, ahead: &mut ahead, lines };
+                let strip = Strip {
+                    task,
+                    first: rows.start,
+                    depth: &depth,
+                    packed,
+                    ahead: &mut ahead,
+                    lines,
+                };
                 macro_rules! by_height {
                     ($($height:literal)*) => {
                         match rows.len() {
@@ -78,8 +87,9 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
     fn run<S: Simd>(self, simd: S) {
         let Strip { task, first, depth, packed, ahead, lines } = self.0;
         let input: [&[f32]; R] = std::array::from_fn(|r| &task.input.row(first + r)[depth.clone()]);
-        let next: [&[f32]; R] =
-            std::array::from_fn(|r| &task.input.row((first + R + r).min(task.rows.end - 1))[depth.clone()]);
+        let next: [&[f32]; R] = std::array::from_fn(|r| {
+            &task.input.row((first + R + r).min(task.rows.end - 1))[depth.clone()]
+        });
         // SAFETY: the rows differ from each other, and the last strip's parts are gone.
         let mut out: [&mut [Line]; R] = std::array::from_fn(|r| unsafe { task.out(first + r) });
         let mut next = next.iter();

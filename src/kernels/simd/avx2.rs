@@ -58,14 +58,18 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn shl(self, [low, high]: Self::Reg, bits: i32) -> Self::Reg {
         let bits = self.sse2._mm_cvtsi32_si128(bits);
-        cast([self.avx2._mm256_sll_epi32(cast(low), bits), self.avx2._mm256_sll_epi32(cast(high), bits)])
+        cast([
+            self.avx2._mm256_sll_epi32(cast(low), bits),
+            self.avx2._mm256_sll_epi32(cast(high), bits),
+        ])
     }
 
     #[inline(always)]
     fn if_less(self, a: Self::Reg, b: Self::Reg, yes: Self::Reg, no: Self::Reg) -> Self::Reg {
         let (avx, mut out) = (self.avx, no);
         for i in 0..2 {
-            out[i] = avx._mm256_blendv_ps(no[i], yes[i], avx._mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i]));
+            out[i] =
+                avx._mm256_blendv_ps(no[i], yes[i], avx._mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i]));
         }
         out
     }
@@ -98,8 +102,10 @@ impl Simd for Avx2 {
                     let high: [_; 4] = cast(row(8 * half + i + 4));
                     *r = avx._mm256_set_m128(high[quarter], low[quarter]);
                 }
-                let (a, b) = (avx._mm256_unpacklo_ps(r[0], r[1]), avx._mm256_unpacklo_ps(r[2], r[3]));
-                let (c, d) = (avx._mm256_unpackhi_ps(r[0], r[1]), avx._mm256_unpackhi_ps(r[2], r[3]));
+                let (a, b) =
+                    (avx._mm256_unpacklo_ps(r[0], r[1]), avx._mm256_unpacklo_ps(r[2], r[3]));
+                let (c, d) =
+                    (avx._mm256_unpackhi_ps(r[0], r[1]), avx._mm256_unpackhi_ps(r[2], r[3]));
                 out[4 * quarter][half] = cast(avx._mm256_shuffle_ps::<0x44>(a, b));
                 out[4 * quarter + 1][half] = cast(avx._mm256_shuffle_ps::<0xee>(a, b));
                 out[4 * quarter + 2][half] = cast(avx._mm256_shuffle_ps::<0x44>(c, d));

@@ -53,7 +53,11 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn if_less(self, a: __m512, b: __m512, yes: __m512, no: __m512) -> __m512 {
-        self.avx512f._mm512_mask_blend_ps(self.avx512f._mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), no, yes)
+        self.avx512f._mm512_mask_blend_ps(
+            self.avx512f._mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b),
+            no,
+            yes,
+        )
     }
 
     #[inline(always)]
@@ -75,7 +79,12 @@ impl Simd for Avx512 {
         *out = cast(transpose_by_zips(
             rows,
             #[inline(always)]
-            |a, b| [f._mm512_permutex2var_ps(a, cast(ZIP[0]), b), f._mm512_permutex2var_ps(a, cast(ZIP[1]), b)],
+            |a, b| {
+                [
+                    f._mm512_permutex2var_ps(a, cast(ZIP[0]), b),
+                    f._mm512_permutex2var_ps(a, cast(ZIP[1]), b),
+                ]
+            },
         ));
     }
 }

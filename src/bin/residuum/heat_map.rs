@@ -1,0 +1,77 @@
+//! A grid of signed numbers in the terminal: red below zero and blue above, where it has colour.
+
+use std::io::{self, Write};
+
+use console::{Style, Term};
+
+/// Shades from the 256-colour palette, strongest last.
+const BELOW: [u8; 5] = [224, 217, 210, 203, 160];
+const ABOVE: [u8; 5] = [189, 153, 111, 69, 26];
+const ZERO: u8 = 255;
+
+pub struct HeatMap<'a> {
+    /// What the rows and the columns are.
+    pub corner: &'a str,
+    pub rows: Vec<String>,
+    pub columns: Vec<String>,
+    /// Row by row.
+    pub values: &'a [f64],
+}
+
+impl HeatMap<'_> {
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let largest = self
+            .values
+            .iter()
+            .filter(|x| x.is_finite())
+            .fold(0.0, |most: f64, x| most.max(x.abs()));
+        // Three significant digits for the largest value.
+        let decimals = if largest > 0.0 {
+            (2.0 - largest.log10().floor()).clamp(0.0, 8.0) as usize
+        } else {
+            2
+        };
+        let width = self
+            .columns
+            .iter()
+            .map(String::len)
+            .fold(format!(" {largest:+.decimals$}").len(), usize::max);
+        let margin = self.rows.iter().map(String::len).fold(self.corner.len(), usize::max);
+        let screen =
+            Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
+        let fit = (screen.saturating_sub(margin + 1) / width).clamp(1, self.columns.len().max(1));
+
+        for first in (0..self.columns.len()).step_by(fit) {
+            let shown = first..self.columns.len().min(first + fit);
+            write!(out, "\n{:>margin$} ", self.corner)?;
+            self.columns[shown.clone()]
+                .iter()
+                .try_for_each(|column| write!(out, "{column:>width$}"))?;
+            for (row, values) in self.rows.iter().zip(self.values.chunks(self.columns.len())) {
+                write!(out, "\n{row:>margin$} ")?;
+                for &value in &values[shown.clone()] {
+                    // An exact zero means that the change reached nothing.
+                    let text = if value == 0.0 {
+                        format!("{:>width$}", "·")
+                    } else {
+                        format!("{value:>+width$.decimals$}")
+                    };
+                    write!(out, "{}", shade(value / largest).apply_to(text))?;
+                }
+            }
+            writeln!(out)?;
+        }
+        Ok(())
+    }
+}
+
+/// The style for a share of the largest value, from −1 to 1. The square root lets small ones show.
+fn shade(share: f64) -> Style {
+    let step = (share.abs().sqrt() * 5.0).round().min(5.0) as usize;
+    let colour = match step.checked_sub(1).filter(|_| share.is_finite()) {
+        Some(step) if share < 0.0 => BELOW[step],
+        Some(step) => ABOVE[step],
+        None => ZERO,
+    };
+    Style::new().on_color256(colour).color256(if step == 5 && share.is_finite() { 231 } else { 16 })
+}

@@ -1,0 +1,194 @@
+//! A checkpoint's tensors, from one file or many, handed out by name with their shapes checked.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Repo,
+    config::read_object,
+    mapped::{self, Stored},
+};
+use crate::{
+    Dims, Error, Result,
+    kernels::{Layout, Norm, Shape},
+    limits,
+    model::Linear,
+};
+
+/// The tensors that have not been taken yet, under their names without the family's prefix.
+pub(super) struct Tensors {
+    /// The file, or the index, that a missing tensor should have been in.
+    listing: PathBuf,
+    prefix: &'static str,
+    left: BTreeMap<String, Stored>,
+}
+
+impl Tensors {
+    /// `prefix` is what the family puts before a name when the model is saved with its head.
+    pub fn open(repo: &Repo, prefix: &'static str) -> Result<Self> {
+        let (listing, files) =
+            match repo.find(&["model.safetensors", "model.safetensors.index.json"])? {
+                Some((0, file)) => (file.clone(), vec![file]),
+                Some((_, index)) => (index.clone(), shards(repo, &index)?),
+                None => return Err(no_weights(repo)),
+            };
+        let mut left = BTreeMap::new();
+        for file in files {
+            for (name, tensor) in mapped::open(&file)? {
+                if let Some(twin) =
+                    left.insert(name.strip_prefix(prefix).unwrap_or(&name).to_owned(), tensor)
+                {
+                    let problem = format!(
+                        "tensor `{name}` is also `{}` in {}; expected it once",
+                        twin.name,
+                        twin.path.display()
+                    );
+                    return Err(Error::file(&file, problem));
+                }
+            }
+        }
+        Ok(Self { listing, prefix, left })
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        let Some(tensor) = self.left.remove(name) else {
+            let problem = format!(
+                "tensor `{name}` (or `{}{name}`) is missing; config.json calls for it, with shape {shape:?}. \
+                 Check that the config and the weights belong together",
+                self.prefix
+            );
+            return Err(Error::file(&self.listing, problem));
+        };
+        tensor.float_type()?;
+        if tensor.shape != shape {
+            let problem = format!(
+                "tensor `{}` has shape {:?}, but config.json calls for {shape:?}. \
+                 Check that the config and the weights belong together",
+                tensor.name, tensor.shape
+            );
+            return Err(Error::file(&tensor.path, problem));
+        }
+        Ok(tensor)
+    }
+
+    fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        self.take(name, &[len])?.to_vec()
+    }
+
+    pub fn linear(
+        &mut self,
+        name: &str,
+        layout: Layout,
+        [inputs, outputs]: [usize; 2],
+        bias: bool,
+    ) -> Result<Linear> {
+        let stored = if layout == Layout::InOut { [inputs, outputs] } else { [outputs, inputs] };
+        let tensor = self.take(&format!("{name}.weight"), &stored)?;
+        Ok(Linear {
+            shape: Shape::new(tensor.float_type()?, layout, inputs, outputs),
+            bytes: tensor.bytes,
+            bias: bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?,
+        })
+    }
+
+    /// A table of `rows` embeddings.
+    pub fn table(&mut self, name: &str, rows: usize, dims: &Dims) -> Result<Linear> {
+        self.linear(name, Layout::OutIn, [dims.d_model, rows], false)
+    }
+
+    /// The embedding and the unembedding. If they are `tied`, a file may hold either alone.
+    pub fn embeddings(&mut self, names: [&str; 2], tied: bool, dims: &Dims) -> Result<[Linear; 2]> {
+        let [embed, unembed] = names.map(|name| self.left.contains_key(&format!("{name}.weight")));
+        if tied && embed != unembed {
+            let table = self.table(names[usize::from(unembed)], dims.vocab, dims)?;
+            return Ok([table.clone(), table]);
+        }
+        Ok([self.table(names[0], dims.vocab, dims)?, self.table(names[1], dims.vocab, dims)?])
+    }
+
+    pub fn layer_norm(&mut self, name: &str, width: usize, epsilon: f64) -> Result<Norm> {
+        Norm::layer(
+            self.vector(&format!("{name}.weight"), width)?,
+            self.vector(&format!("{name}.bias"), width)?,
+            epsilon,
+        )
+    }
+
+    pub fn rms_norm(&mut self, name: &str, width: usize, epsilon: f64) -> Result<Norm> {
+        Ok(Norm::rms(self.vector(&format!("{name}.weight"), width)?, epsilon))
+    }
+
+    /// Refuses a tensor that nothing took: it would be part of some arithmetic that was not done.
+    ///
+    /// Stored masks and rotary tables are let through, since they follow from the config. So are
+    /// layers past the config's last, as in transformers: lowering the count is how one cuts a model.
+    pub fn finish(self, layers: usize) -> Result<()> {
+        const BUFFERS: [&str; 6] = [
+            ".attn.bias",
+            ".attention.bias",
+            ".masked_bias",
+            "rotary_emb.inv_freq",
+            ".cos_cached",
+            ".sin_cached",
+        ];
+        let cut = |name: &str| {
+            name.split('.')
+                .nth(1)
+                .and_then(|n| n.parse::<usize>().ok())
+                .is_some_and(|n| n >= layers)
+        };
+        match self
+            .left
+            .iter()
+            .find(|(name, _)| !BUFFERS.iter().any(|end| name.ends_with(end)) && !cut(name))
+        {
+            Some((_, tensor)) => Err(Error::file(
+                &tensor.path,
+                format!(
+                    "tensor `{}` has no place in the model that config.json describes; correct the config or remove it",
+                    tensor.name
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The files that an index names, fetched if need be.
+fn shards(repo: &Repo, index: &Path) -> Result<Vec<PathBuf>> {
+    let object = read_object(index)?;
+    let map = object.get("weight_map").and_then(|map| map.as_object());
+    let names: BTreeSet<&str> =
+        map.and_then(|map| map.values().map(|file| file.as_str()).collect()).ok_or_else(|| {
+            Error::file(index, "expected a `weight_map` from tensor names to file names")
+        })?;
+    limits::check(
+        format_args!("the number of shards in {}", index.display()),
+        names.len(),
+        limits::SHARDS,
+    )?;
+    let locate = |name| match repo.find(&[name])? {
+        Some((_, path)) => Ok(path),
+        None => Err(Error::file(
+            index,
+            format!("shard {name:?} is missing; download the checkpoint again"),
+        )),
+    };
+    names.into_iter().map(locate).collect()
+}
+
+fn no_weights(repo: &Repo) -> Error {
+    let problem = match ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+        .into_iter()
+        .find(|name| repo.has(name))
+    {
+        Some(name) => format!(
+            "there is only {name}, and pickled weights are not read. Convert them to safetensors in Python: \
+             AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(NEW_FOLDER)"
+        ),
+        None => "there is neither model.safetensors nor model.safetensors.index.json".into(),
+    };
+    Error::file(repo.location(), problem)
+}

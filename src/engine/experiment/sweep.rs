@@ -1,0 +1,79 @@
+//! The grid of cells that changes each layer, head and position in turn.
+
+use super::{Experiment, Figure, Measurements};
+use crate::{
+    Result, SiteKind,
+    engine::{At, Target},
+    error::ensure,
+    limits,
+};
+
+/// The result of [`Experiment::sweep`] or [`Experiment::sweep_each`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// The grid's axes: layers; heads, if the site has them; positions, if each was changed in turn.
+    pub shape: Vec<usize>,
+    /// The figures. The cells are in row-major order: the last axis varies fastest.
+    pub measurements: Measurements,
+}
+
+impl Sweep {
+    /// The cell with one index for each axis, if there is such a cell.
+    pub fn get(&self, indices: &[usize]) -> Option<&Figure> {
+        let inside = indices.len() == self.shape.len()
+            && indices.iter().zip(&self.shape).all(|(index, len)| index < len);
+        let flat =
+            || indices.iter().zip(&self.shape).fold(0, |flat, (index, len)| flat * len + index);
+        self.measurements.cells.get(inside.then(flat)?)
+    }
+}
+
+impl Experiment<'_> {
+    /// Changes one kind of site in each layer in turn, and in each head if it has heads.
+    ///
+    /// # Errors
+    /// As for [`measure`](Self::measure), and if the kind of site does not lie in layers.
+    pub fn sweep(&self, kind: SiteKind, at: &At) -> Result<Sweep> {
+        self.grid(kind, std::slice::from_ref(at), None)
+    }
+
+    /// Like [`sweep`](Self::sweep), and at each position in turn.
+    ///
+    /// # Errors
+    /// As for [`sweep`](Self::sweep), and if the prompts differ in length.
+    pub fn sweep_each(&self, kind: SiteKind) -> Result<Sweep> {
+        let len = self.task.first().map_or(0, |example| example.clean.len());
+        for (index, example) in self.task.iter().enumerate() {
+            ensure!(
+                example.clean.len() == len,
+                "changing each position in turn needs prompts of one length, but {} has {len} tokens and {} has {}",
+                self.task[0].name(0),
+                example.name(index),
+                example.clean.len()
+            );
+        }
+        self.grid(kind, &(0..len.cast_signed()).map(At::index).collect::<Vec<_>>(), Some(len))
+    }
+
+    fn grid(&self, kind: SiteKind, places: &[At], position_axis: Option<usize>) -> Result<Sweep> {
+        ensure!(kind.in_layers(), "{} lies in no layer, so it cannot be swept", kind.at(0));
+        let (layers, heads) = (self.model.dims().layers, kind.heads(self.model.dims()));
+        let shape: Vec<usize> =
+            [Some(layers), heads, position_axis].into_iter().flatten().collect();
+        limits::check(
+            "the number of cells",
+            shape.iter().fold(1, |all, &len| len.saturating_mul(all)),
+            limits::CELLS,
+        )?;
+        let mut cells = Vec::new();
+        for layer in 0..layers {
+            for head in 0..heads.unwrap_or(1) {
+                let whole = Target::new(kind.at(layer));
+                let target = if heads.is_some() { whole.head(head) } else { whole };
+                cells.extend(places.iter().map(|at| vec![target.clone().at(at.clone())]));
+            }
+        }
+        Ok(Sweep { shape, measurements: self.measure(&cells)? })
+    }
+}

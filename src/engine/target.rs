@@ -1,0 +1,124 @@
+//! What an experiment changes, in terms that fit every prompt of a task.
+
+use std::{str::FromStr, sync::Arc};
+
+use super::{
+    Example,
+    intervention::{Part, resolve},
+};
+use crate::{Error, Result, Site, error::ensure};
+
+/// The positions of each prompt that are changed or measured.
+///
+/// It parses from `all`, `last`, or a list such as `0,-1,S2`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum At {
+    /// Every position.
+    #[default]
+    All,
+    /// These positions.
+    Places(Vec<Place>),
+}
+
+/// One position of each prompt.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Place {
+    /// Counted from 0, or from the prompt's end if negative.
+    Index(isize),
+    /// Named in each example's `marks`.
+    Mark(String),
+}
+
+impl At {
+    /// Each prompt's own last token.
+    pub fn last() -> Self {
+        Self::index(-1)
+    }
+
+    /// One position: counted from 0, or from the prompt's end if negative.
+    pub fn index(position: isize) -> Self {
+        Self::Places(vec![Place::Index(position)])
+    }
+
+    /// The listed positions in an example's prompt, rising and each once; `None` for all of them.
+    pub(super) fn resolve(&self, example: &Example) -> Result<Option<Vec<usize>>> {
+        let Self::Places(places) = self else { return Ok(None) };
+        let len = example.clean.len();
+        let position = |place: &Place| match place {
+            Place::Index(index) => resolve(*index, len, len),
+            Place::Mark(name) => {
+                let known = || example.marks.keys().collect::<Vec<_>>();
+                let missing = || {
+                    Error::Input(format!("there is no mark {name:?}; the marks are {:?}", known()))
+                };
+                resolve(*example.marks.get(name).ok_or_else(missing)?, len, len)
+            }
+        };
+        let mut positions = places.iter().map(position).collect::<Result<Vec<_>>>()?;
+        positions.sort_unstable();
+        positions.dedup();
+        Ok(Some(positions))
+    }
+}
+
+impl FromStr for At {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.trim() == "all" {
+            return Ok(Self::All);
+        }
+        let place = |word: &str| {
+            ensure!(
+                !["", "all", "each"].contains(&word),
+                "expected `all`, `last`, or positions and marks such as 0,-1,S2"
+            );
+            Ok(word.parse().map_or_else(
+                |_| if word == "last" { Place::Index(-1) } else { Place::Mark(word.into()) },
+                Place::Index,
+            ))
+        };
+        text.split(',').map(str::trim).map(place).collect::<Result<_>>().map(Self::Places)
+    }
+}
+
+/// A site, or one head or neuron of it, that an [`Experiment`](crate::Experiment) changes in every
+/// prompt. By default it is changed at every position, to the values of the experiment's source.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Target {
+    pub(super) site: Site,
+    pub(super) part: Part,
+    pub(super) at: At,
+    pub(super) added: Option<Arc<[f32]>>,
+}
+
+impl Target {
+    /// A whole site.
+    pub fn new(site: Site) -> Self {
+        Self { site, part: Part::Whole, at: At::All, added: None }
+    }
+
+    /// Only one head: a key-value head, for keys and values.
+    pub fn head(self, head: usize) -> Self {
+        Self { part: Part::Head(head), ..self }
+    }
+
+    /// Only one neuron of an MLP's `MlpPre` or `MlpPost`.
+    pub fn neuron(self, neuron: usize) -> Self {
+        Self { part: Part::Neuron(neuron), ..self }
+    }
+
+    /// Only these positions.
+    pub fn at(self, at: At) -> Self {
+        Self { at, ..self }
+    }
+
+    /// Adds a vector, as [`Intervention::add`](crate::Intervention::add) does, in place of taking
+    /// the source's values.
+    pub fn steer(self, vector: impl Into<Arc<[f32]>>) -> Self {
+        Self { added: Some(vector.into()), ..self }
+    }
+}
