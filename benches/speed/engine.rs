@@ -1,0 +1,143 @@
+//! Whole passes: forward, attention alone, generation, one intervention, and sweeps.
+
+use std::{
+    cell::LazyCell,
+    time::{Duration, Instant},
+};
+
+use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput, measurement::WallTime};
+use residuum::{At, Example, Experiment, Intervention, Logits, Model, Run, Sampling, SiteKind};
+
+use crate::common::{Random, Spec};
+
+/// Loaded by the first benchmark that is not filtered out.
+type Lazy = LazyCell<Model>;
+
+pub fn bench(criterion: &mut Criterion) {
+    let model: Lazy = LazyCell::new(|| match std::env::var_os("RESIDUUM_BENCH_MODEL") {
+        Some(name) => Model::load(name).unwrap(),
+        None => Spec::gpt2_small().model(),
+    });
+    type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
+    let groups: [(&str, Bench); 5] = [
+        ("forward", forward),
+        ("attention", attention),
+        ("generate", generate),
+        ("intervention", intervention),
+        ("sweep", sweep),
+    ];
+    for (name, bench) in groups {
+        bench(criterion.benchmark_group(name).sampling_mode(SamplingMode::Flat), &model);
+    }
+}
+
+fn prompt(model: &Model, len: usize, seed: u64) -> Vec<u32> {
+    Random::new(seed).tokens(len, model.dims().vocab)
+}
+
+/// A full pass with the last position's logits. An element is a token.
+fn forward(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    for (len, isa) in [14, 128, 1024]
+        .into_iter()
+        .flat_map(|len| crate::back_ends().into_iter().map(move |k| (len, k.isa())))
+    {
+        group.throughput(Throughput::Elements(len as u64)).bench_function(
+            format!("{len}/{isa}"),
+            |b| {
+                let (model, tokens) = (model.with_isa(isa).unwrap(), prompt(model, len, 0));
+                b.iter(|| model.logits(&tokens).unwrap());
+            },
+        );
+    }
+}
+
+/// One layer's attention for every query, with no projection. An element is a query and a key.
+fn attention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    let (len, trace) = (1024, LazyCell::new(|| model.trace(&prompt(model, 1024, 0)).unwrap()));
+    for isa in crate::back_ends().iter().map(|kernels| kernels.isa()) {
+        group.throughput(Throughput::Elements(len * (len + 1) / 2)).bench_function(
+            format!("{len}/{isa}"),
+            |b| {
+                let halve = Intervention::custom(SiteKind::Q.at(0), |_, query| {
+                    query.iter_mut().for_each(|x| *x *= 0.5)
+                });
+                let run =
+                    Run::resume(&trace).with(halve).read(SiteKind::Z.at(0)).logits(Logits::None);
+                let model = model.with_isa(isa).unwrap();
+                b.iter(|| model.run(run.clone()).unwrap());
+            },
+        );
+    }
+}
+
+/// One token, with 15 to 46 before it.
+fn generate(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    group.throughput(Throughput::Elements(1)).bench_function("token", |b| {
+        b.iter_custom(|wanted| {
+            let (mut done, mut spent) = (0, Duration::ZERO);
+            for seed in 0.. {
+                let count = 1 + (wanted - done).min(32) as usize;
+                let mut tokens = model
+                    .generate(&prompt(model, 14, seed), count, &[], Sampling::greedy())
+                    .unwrap();
+                tokens.next();
+                let start = Instant::now();
+                done += tokens.count() as u64;
+                spent += start.elapsed();
+                if done == wanted {
+                    break;
+                }
+            }
+            spent
+        });
+    });
+}
+
+/// Zeroing one head at one of 128 positions, beside a full pass. Depths are twelfths of the layers.
+fn intervention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    let trace = LazyCell::new(|| model.trace(&prompt(model, 128, 0)).unwrap());
+    group.bench_function("full", |b| {
+        let tokens = trace.tokens();
+        b.iter(|| model.logits(tokens).unwrap());
+    });
+    for (depth, position) in
+        [0, 3, 6, 9, 11].into_iter().flat_map(|depth| [0, 32, 64, 96, 127].map(|at| (depth, at)))
+    {
+        group.bench_function(format!("depth-{depth}/position-{position}"), |b| {
+            let site = SiteKind::Z.at(depth * model.dims().layers / 12);
+            let run = Run::resume(&trace).with(Intervention::zero(site).head(0).at([position]));
+            b.iter(|| model.run(run.clone()).unwrap());
+        });
+    }
+}
+
+/// Every head, patched from prompts of 14 tokens that differ from the second or only at the tenth.
+fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    let task = |count: u64, differs: std::ops::Range<usize>| -> Vec<Example> {
+        let example = |seed| {
+            let (clean, mut corrupt) = (prompt(model, 14, seed), prompt(model, 14, seed));
+            corrupt[differs.clone()].copy_from_slice(&prompt(model, differs.len(), !seed));
+            Example::new(clean).corrupt(corrupt).answer([0]).foil([1])
+        };
+        (0..count).map(example).collect()
+    };
+    for (name, count, differs, at) in [
+        ("heads", 8, 1..10, Some(At::All)),
+        ("heads-swap", 8, 9..10, Some(At::All)),
+        ("heads-last", 8, 1..10, Some(At::last())),
+        ("heads-each", 1, 1..10, None),
+    ] {
+        group.bench_function(name, |b| {
+            let task = task(count, differs.clone());
+            let experiment = Experiment::new(model, &task);
+            b.iter(|| {
+                at.as_ref()
+                    .map_or_else(
+                        || experiment.sweep_each(SiteKind::Z),
+                        |at| experiment.sweep(SiteKind::Z, at),
+                    )
+                    .unwrap()
+            });
+        });
+    }
+}

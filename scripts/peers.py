@@ -1,0 +1,233 @@
+"""The Python side of the speed comparison. Each call times one job and prints one JSON object.
+
+    python peers.py lens|mkl|onednn WORKLOAD     a sweep of GPT-2's heads
+    python peers.py forward MODEL                PyTorch's warm forward pass
+    python peers.py matmul onednn                oneDNN's product, with weights packed ahead
+    python peers.py load lens                    TransformerLens's start-up alone
+
+`compare.py` runs these beside residuum.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workloads import GPT2, HEIGHTS, LENGTHS, SHAPES, WORKLOADS, Workload
+
+STARTED = time.perf_counter()
+
+import torch  # noqa: E402  (importing is part of a peer's start-up)
+from torch import Tensor  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+
+Projection = Callable[[Tensor], Tensor]
+
+
+class Pairs:
+    """A workload's prompts as token ids, one row for each."""
+
+    def __init__(self, workload: Workload) -> None:
+        tokenizer = AutoTokenizer.from_pretrained(GPT2)
+        rows = [json.loads(line) for line in workload.lines()]
+
+        def ids(key: str) -> Tensor:
+            return torch.tensor(tokenizer([row[key] for row in rows]).input_ids)
+
+        self.clean, self.corrupt = ids("clean"), ids("corrupt")
+        self.contrast = torch.cat([ids("answer"), ids("foil")], dim=1)
+
+    def metric(self, logits: Tensor) -> Tensor:
+        answer, foil = logits[:, -1].gather(1, self.contrast).unbind(1)
+        return (answer - foil).mean()
+
+
+def with_lens(pairs: Pairs, at: str) -> Callable[[], Tensor]:
+    """TransformerLens's own patching functions, or a hook where it has none."""
+    from transformer_lens import TransformerBridge, patching
+
+    model = TransformerBridge.boot_transformers(GPT2, device="cpu")
+
+    def patch_last(cache: Any, layer: int, head: int) -> Tensor:
+        site = f"blocks.{layer}.attn.hook_z"
+
+        def replace(z: Tensor, hook: object) -> Tensor:
+            z[:, -1, head] = cache[site][:, -1, head]
+            return z
+
+        return pairs.metric(model.run_with_hooks(pairs.clean, fwd_hooks=[(site, replace)]))
+
+    def sweep() -> Tensor:
+        cache = model.run_with_cache(pairs.corrupt)[1]
+        if at == "all":
+            return patching.get_act_patch_attn_head_out_all_pos(model, pairs.clean, cache, pairs.metric)
+        if at == "each":
+            grid = patching.get_act_patch_attn_head_out_by_pos(model, pairs.clean, cache, pairs.metric)
+            return grid.permute(0, 2, 1)
+        cells = itertools.product(range(model.cfg.n_layers), range(model.cfg.n_heads))
+        return torch.stack([patch_last(cache, layer, head) for layer, head in cells])
+
+    return sweep
+
+
+def projection(weight: Tensor, bias: Tensor, onednn: bool, gelu: bool = False) -> Projection:
+    """`x @ weight + bias`: on MKL, or on oneDNN with the weights packed now and GELU fused."""
+    if onednn:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 512)
+        after = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *after)
+
+    def apply(x: Tensor) -> Tensor:
+        y = torch.addmm(bias, x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
+        return functional.gelu(y, approximate="tanh") if gelu else y
+
+    return apply
+
+
+@dataclass
+class Kept:
+    """What a layer leaves for resuming. All but `mid` are [prompt, head, position, d_head]."""
+
+    keys: Tensor
+    values: Tensor
+    z: Tensor
+    mid: Tensor
+
+
+class Layer:
+    def __init__(self, block: Any, onednn: bool) -> None:
+        self.block, self.heads = block, block.attn.num_heads
+        attn, mlp = block.attn, block.mlp
+        self.qkv, self.out, self.up, self.down = (
+            projection(part.weight, part.bias, onednn, gelu=part is mlp.c_fc)
+            for part in (attn.c_attn, attn.c_proj, mlp.c_fc, mlp.c_proj)
+        )
+
+    def attention(self, x: Tensor, past: Kept | None = None, start: int = 0, last: bool = False) -> Kept:
+        """`x` holds the positions from `start` on, for one or more copies of `past`'s prompts."""
+        parts = self.qkv(self.block.ln_1(x)).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if past is not None and start > 0:
+            copies = (len(x) // len(past.keys), 1, 1, 1)
+            k = torch.cat([past.keys[:, :, :start].repeat(copies), k], dim=2)
+            v = torch.cat([past.values[:, :, :start].repeat(copies), v], dim=2)
+        if last:
+            q, x = q[:, :, -1:], x[:, -1:]
+        queries, keys = q.shape[2], k.shape[2]
+        visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        z = functional.scaled_dot_product_attention(q, k, v, visible)
+        return Kept(k, v, z, x + self.out(z.transpose(1, 2).flatten(2)))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return x + self.down(self.up(self.block.ln_2(x)))
+
+
+def by_hand(pairs: Pairs, at: str, onednn: bool) -> Callable[[], Tensor]:
+    """PyTorch written for this one sweep.
+
+    It resumes at the patched layer with that layer's heads as one batch, adds only each head's
+    change, reuses the keys and values before the first changed position, finishes the last layer
+    for the last position alone, and forms one logit difference in place of the logits.
+    """
+    body = AutoModelForCausalLM.from_pretrained(GPT2).eval().transformer
+    layers = [Layer(block, onednn) for block in body.h]
+    answer, foil = body.wte(pairs.contrast).unbind(1)
+    count, length = pairs.clean.shape
+
+    def record(tokens: Tensor) -> list[Kept]:
+        x, kept = body.wte(tokens) + body.wpe.weight[:length], []
+        for layer in layers:
+            kept.append(layer.attention(x))
+            x = layer.mlp(kept[-1].mid)
+        return kept
+
+    def cells(clean: list[Kept], donor: list[Kept], number: int, span: range) -> Tensor:
+        layer, start = layers[number], span.start
+        change = (donor[number].z - clean[number].z)[:, :, start:]
+        change[:, :, len(span) :] = 0
+        w_o = layer.block.attn.c_proj.weight.unflatten(0, (layer.heads, -1))
+        x = (clean[number].mid[:, start:] + torch.einsum("bhpd,hdm->hbpm", change, w_o)).flatten(0, 1)
+        x = layer.mlp(x[:, -1:] if layer is layers[-1] else x)
+        for later, past in list(zip(layers, clean, strict=True))[number + 1 :]:
+            x = later.mlp(later.attention(x, past, start, last=later is layers[-1]).mid)
+        return (body.ln_f(x[:, -1]).unflatten(0, (-1, count)) * (answer - foil)).sum(-1).mean(-1)
+
+    def sweep() -> Tensor:
+        clean, corrupt = record(pairs.clean), record(pairs.corrupt)
+        first = int((pairs.clean != pairs.corrupt).any(0).int().argmax())
+        last, numbers = range(length - 1, length), range(len(layers))
+        if at != "each":
+            span = last if at == "last" else range(first, length)
+            return torch.stack([cells(clean, corrupt, number, span) for number in numbers])
+        unchanged = [cells(clean, clean, numbers[-1], last)] * first
+        spans = [range(position, position + 1) for position in range(first, length)]
+        return torch.stack(
+            [torch.stack(unchanged + [cells(clean, corrupt, n, span) for span in spans], 1) for n in numbers]
+        )
+
+    return sweep
+
+
+def typical_seconds(job: Callable[..., object], *arguments: object) -> float:
+    """The median of a second's worth of warm calls, and of at least three."""
+    job(*arguments)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 1:
+        start = time.perf_counter()
+        job(*arguments)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def forward(name: str) -> dict[str, float]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+    def last_logits(tokens: Tensor) -> Tensor:
+        return model(tokens, use_cache=False, logits_to_keep=1).logits
+
+    return {str(n): typical_seconds(last_logits, torch.randint(1000, (1, n))) for n in LENGTHS}
+
+
+def matmul() -> dict[str, float]:
+    """Takes turns among copies of the weights, as the Rust benchmark does."""
+    times = {}
+    for name, (inputs, outputs) in SHAPES.items():
+        weight, bias = torch.rand(inputs, outputs), torch.zeros(outputs)
+        copies = itertools.cycle([projection(weight, bias, True) for _ in range(85_000_000 // weight.numel())])
+        for rows in HEIGHTS:
+            x = torch.rand(rows, inputs)
+            times[f"{name}/{rows}"] = typical_seconds(lambda turn, x: next(turn)(x), copies, x)
+    return times
+
+
+def sweep(peer: str, workload: Workload, run: bool) -> dict[str, object]:
+    pairs = Pairs(workload)
+    job = with_lens(pairs, workload.at) if peer == "lens" else by_hand(pairs, workload.at, peer == "onednn")
+    ready = time.perf_counter()
+    metric = job().tolist() if run else None
+    return {"load_seconds": ready - STARTED, "seconds": time.perf_counter() - ready, "metric": metric}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=["lens", "mkl", "onednn", "forward", "matmul", "load"])
+    parser.add_argument("subject")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    if args.job == "forward":
+        print(json.dumps(forward(args.subject)))
+    elif args.job == "matmul":
+        print(json.dumps(matmul()))
+    elif args.job == "load":
+        print(json.dumps(sweep(args.subject, WORKLOADS["heads"], run=False)))
+    else:
+        print(json.dumps(sweep(args.job, WORKLOADS[args.subject], run=True)))
+
+
+if __name__ == "__main__":
+    main()

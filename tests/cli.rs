@@ -1,0 +1,261 @@
+//! The binary, as scripts and people use it.
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::{
+    fs,
+    process::{Command, Output, Stdio},
+};
+
+use common::{Checkpoint, assert_mentions, distance, numbers, read_json};
+use residuum::{
+    At, Example, Experiment, Intervention, Model, Sampling, SiteKind, Source, Target, kernels::Isa,
+};
+use serde_json::{Value, json};
+
+/// A folder with a tiny model, the test tokenizer and a task, in which commands run.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self::of(&Checkpoint::tiny("gpt2-relu"))
+    }
+
+    fn of(checkpoint: &Checkpoint) -> Self {
+        let folder = Self(checkpoint.write());
+        folder
+            .write("tokenizer.json", fs::read("tests/fixtures/tokenizer/tokenizer.json").unwrap());
+        folder.write("task.jsonl", r#"{"clean": "When Mary and John went to", "corrupt": "When Dan and John went to", "answer": " Mary", "foil": " John"}"#);
+        folder.write(
+            "ids.jsonl",
+            r#"{"clean": [5, 6, 7], "corrupt": [5, 8, 7], "answer": [1], "foil": [2]}"#,
+        );
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    /// Arguments are split at spaces, and `_` stands for a space within one.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_residuum"));
+        command.args(line.split(' ').map(|word| word.replace('_', " "))).args(["--model", "."]);
+        command.current_dir(self.0.path()).env("HF_HUB_OFFLINE", "1");
+        command
+    }
+
+    fn run(&self, line: &str, status: i32) -> (String, String) {
+        let Output { status: found, stdout, stderr } = self.command(line).output().unwrap();
+        let (stdout, stderr) =
+            (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
+        assert_eq!(found.code(), Some(status), "{line}: {stderr}");
+        (stdout, stderr)
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json"), 0).0).unwrap()
+    }
+
+    fn model(&self) -> Model {
+        Model::load(self.0.path()).unwrap()
+    }
+}
+
+fn ids_task() -> [Example; 1] {
+    [Example::new([5, 6, 7]).corrupt([5, 8, 7]).answer([1]).foil([2])]
+}
+
+#[test]
+fn logits_of_token_ids_need_no_tokenizer_and_are_the_same_on_every_back_end() {
+    let folder = Folder(Checkpoint::tiny("qwen3").write());
+    let expected = read_json("tests/reference/tiny/qwen3/expected.json");
+    let line = format!(
+        "logits --all --top 2 --tokens {}",
+        expected["tokens"].to_string().trim_matches(['[', ']'])
+    );
+    let found = folder.json(&line);
+    assert!(distance(&numbers(&found["logits"]), &numbers(&expected["logits"])) < 3e-5);
+    assert_eq!((&found["tokens"], &found["top"][1]["token"]), (&expected["tokens"], &Value::Null));
+    assert_eq!(
+        found["top"][0]["logit"],
+        found["logits"][20][found["top"][0]["id"].as_u64().unwrap() as usize]
+    );
+    for isa in Isa::ALL {
+        let line = format!("{line} --isa {isa} --threads 3");
+        if Isa::available().contains(isa) {
+            let forced = folder.json(&line);
+            assert_eq!(
+                (&forced["isa"], &forced["logits"]),
+                (&json!(isa.to_string()), &found["logits"])
+            );
+        } else {
+            assert_mentions(&folder.run(&line, 2).1, &["lacks", &isa.to_string()]);
+        }
+    }
+}
+
+#[test]
+fn bos_puts_exactly_one_token_first() {
+    let folder = Folder::new();
+    for (prompt, tokens) in [
+        ("--tokens 5,6", json!([0, 5, 6])),
+        ("--tokens 0,5", json!([0, 5])),
+        ("--prompt a", json!([0, 7])),
+    ] {
+        assert_eq!(folder.json(&format!("logits --bos {prompt}"))["tokens"], tokens);
+    }
+}
+
+#[test]
+fn a_sweeps_json_holds_the_librarys_figures_to_the_bit() {
+    let folder = Folder::new();
+    let found = folder.json("sweep --task ids.jsonl --site v --with clean --at each --per-prompt");
+    let expected = Experiment::new(&folder.model(), &ids_task())
+        .source(Source::Clean)
+        .sweep_each(SiteKind::V)
+        .unwrap();
+    assert_eq!(found["baseline"], expected.measurements.baseline.mean);
+    assert_eq!(found["metric"][1][3][1], expected.get(&[1, 3, 1]).unwrap().mean);
+    assert_eq!(found["per_prompt"]["metric"], json!([found["metric"]]));
+    assert!(found["seconds"].as_f64().unwrap() > 0.0);
+    assert!(
+        folder.json("sweep --task task.jsonl --site mlp --at -1,1 --metric kl")["metric"][1]
+            .is_f64()
+    );
+    assert_eq!(
+        Folder::of(&Checkpoint::tiny("gpt2-zero-layer")).json("sweep --task task.jsonl")["metric"],
+        json!([])
+    );
+}
+
+#[test]
+fn the_heat_map_has_colour_only_where_it_is_wanted() {
+    let folder = Folder::new();
+    let plain = folder.run("sweep --task task.jsonl", 0).0;
+    assert_mentions(&plain, &["Baseline", "Largest: ", "8 cells"]);
+    assert!(!plain.contains('\x1b'));
+    let forced =
+        folder.command("sweep --task task.jsonl").env("CLICOLOR_FORCE", "1").output().unwrap();
+    assert_eq!(String::from_utf8(forced.stdout).unwrap().matches("\x1b[48;5;").count(), 8);
+}
+
+#[test]
+fn intervene_changes_heads_layers_and_neurons_together() {
+    let folder = Folder::new();
+    folder.write("vector.json", format!("\u{feff}{:?}\r\n", [0.5; 12]));
+    let (z, at) = (|layer| Target::new(SiteKind::Z.at(layer)), At::index(-2));
+    for (flags, source, cell) in [
+        ("--heads 0.1,_1.3", Source::Corrupt, vec![z(0).head(1), z(1).head(3)]),
+        (
+            "--layers 1 --neurons 0.87 --with zero",
+            Source::Zero,
+            vec![z(1), Target::new(SiteKind::MlpPost.at(0)).neuron(87)],
+        ),
+        (
+            "--heads 0.2,0.2 --add vector.json --scale -4 --at -2",
+            Source::Zero,
+            vec![z(0).head(2).at(at).steer([-2.0; 12])],
+        ),
+    ] {
+        let expected =
+            Experiment::new(&folder.model(), &ids_task()).source(source).measure(&[cell]).unwrap();
+        let found = folder.json(&format!("intervene --task ids.jsonl {flags}"));
+        assert_eq!(
+            (&found["metric"], &found["rows"]),
+            (&json!(expected.cells[0].mean), &json!(expected.work.rows))
+        );
+        assert_ne!(found["metric"], found["baseline"]);
+    }
+}
+
+#[test]
+fn generate_follows_its_seed_and_its_interventions() {
+    let (folder, line) = (Folder::new(), "generate --tokens 5,6 -n 12 --temperature 1.5 --seed 3");
+    let (model, edits) = (folder.model(), [Intervention::zero(SiteKind::MlpOut.at(0))]);
+    let expected: Vec<u32> = model
+        .generate(&[5, 6], 12, &edits, Sampling::random(1.5, 3))
+        .unwrap()
+        .map(Result::unwrap)
+        .collect();
+    assert_eq!(folder.json(&format!("{line} --site mlp --layers 0"))["generated"], json!(expected));
+    assert_ne!(folder.json(line)["generated"], json!(expected));
+    // Patching the whole of the first stream is running the other prompt.
+    let patched = folder.json("generate --prompt ab --corrupt cd --site resid --layers 0");
+    assert_eq!(patched["generated"], folder.json("generate --prompt cd")["generated"]);
+}
+
+#[test]
+fn bad_input_exits_with_2_and_names_the_cause() {
+    let folder = Folder::new();
+    folder.write("long.jsonl", r#"{"clean": "When", "answer": " Maryam", "foil": " John"}"#);
+    folder.write("escape.jsonl", r#"{"clean": "a", "corrupt": "b", "marks": {"\u001b[2J": 0}}"#);
+    for (line, parts) in [
+        ("logits --tokens 97", ["97", "vocabulary"]),
+        ("logits --prompt=", ["no tokens", "64"]),
+        ("sweep --task nowhere.jsonl", ["nowhere.jsonl", "No such file"]),
+        ("sweep --task long.jsonl --with zero", ["line 1", "--metric logprob"]),
+        ("sweep --task task.jsonl --site pattern --with mean", ["pattern", "no mean"]),
+        ("sweep --task task.jsonl --loss-at 1", ["--loss-at", "--metric loss"]),
+        ("sweep --task escape.jsonl --metric kl --at S", ["escape.jsonl, line 1", "no mark"]),
+        ("intervene --task task.jsonl --heads 2.0", ["blocks.2", "2 layers"]),
+        ("intervene --task task.jsonl --heads 9", ["--heads", "9.6"]),
+        ("intervene --task task.jsonl", ["--heads", "--neurons"]),
+        ("generate --prompt a -n 65", ["65", "64"]),
+    ] {
+        let (stdout, stderr) = folder.run(line, 2);
+        assert_mentions(&stderr, &parts);
+        assert!(stdout.is_empty() && !stderr.contains('\x1b'), "{line}");
+    }
+}
+
+#[test]
+fn a_prompt_that_ends_in_a_space_runs_with_a_warning() {
+    let (stdout, stderr) = Folder::new().run("logits --prompt When_ --json", 0);
+    assert_eq!(
+        serde_json::from_str::<Value>(&stdout).unwrap()["tokens"].as_array().unwrap().len(),
+        2
+    );
+    assert_mentions(&stderr, &["warning", "ends in a space"]);
+}
+
+#[test]
+fn odd_tokens_are_shown_as_text() {
+    // A line break, and the first byte of a three-byte character.
+    assert_mentions(&Folder::new().run("logits --tokens 3,49", 0).0, &[r#""\n" "\xE6""#]);
+}
+
+#[test]
+fn nan_in_the_weights_is_an_error_in_every_command() {
+    let mut checkpoint = Checkpoint::tiny("gpt2-relu");
+    checkpoint.edit("transformer.h.1.mlp.c_fc.weight", |weights| weights[7] = f32::NAN);
+    let folder = Folder::of(&checkpoint);
+    for line in [
+        "logits --prompt a",
+        "sweep --task ids.jsonl",
+        "intervene --task ids.jsonl --layers 0",
+        "generate --prompt a",
+    ] {
+        assert_mentions(&folder.run(line, 2).1, &["NaN"]);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_closed_pipe_is_quiet_and_a_full_disk_is_an_error() {
+    let folder = Folder::new();
+    for line in ["logits --tokens 1 --json", "sweep --task ids.jsonl", "generate --tokens 1"] {
+        let closed = Stdio::from(std::io::pipe().unwrap().1);
+        let output = folder.command(line).stdout(closed).output().unwrap();
+        assert_eq!((output.status.code(), output.stderr), (Some(0), vec![]), "{line}");
+        let full = || fs::File::options().write(true).open("/dev/full").unwrap();
+        let output = folder.command(line).stdout(full()).output().unwrap();
+        assert_eq!(output.status.code(), Some(2));
+        assert_mentions(&String::from_utf8(output.stderr).unwrap(), &["cannot write", "No space"]);
+        assert_eq!(
+            folder.command(line).stdout(full()).stderr(full()).status().unwrap().code(),
+            Some(2)
+        );
+    }
+}

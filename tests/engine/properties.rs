@@ -1,0 +1,200 @@
+//! What holds for every family, shape and back end.
+
+use std::collections::HashMap;
+
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use residuum::{Intervention, Logits, Model, Run, SiteKind, Trace, Work, reference};
+
+use crate::{
+    changes::{Change, plain_logits},
+    common::{FAMILIES, Random, Spec, back_ends, distance},
+};
+
+/// Checks a fact on random models of each family, each on every back end, with two random prompts
+/// of one length that share a prefix. `PROPTEST_CASES` sets how many models a family has.
+fn for_any_model(fact: impl Fn(&Model, &Trace, &Trace, &mut Random)) {
+    let cases = std::env::var("PROPTEST_CASES").map_or(12, |cases| cases.parse().unwrap());
+    for (number, family) in (0..).zip(FAMILIES) {
+        let config = Config {
+            cases,
+            rng_seed: RngSeed::Fixed(number),
+            failure_persistence: None,
+            max_shrink_iters: 0,
+            ..Config::default()
+        };
+        let outcome = TestRunner::new(config).run(&proptest::num::u64::ANY, |seed| {
+            for model in back_ends(&Spec::random(family, &mut Random::new(seed)).model()) {
+                let mut random = Random::new(!seed);
+                let (len, vocab) = (random.pick(&[1, 2, 5, 9, 17, 23, 35]), model.dims().vocab);
+                let (tokens, shared) = (random.tokens(len, vocab), random.below(len));
+                let other = [&tokens[..shared], &random.tokens(len - shared, vocab)].concat();
+                fact(
+                    &model,
+                    &model.trace(&tokens).unwrap(),
+                    &model.trace(&other).unwrap(),
+                    &mut random,
+                );
+            }
+            Ok(())
+        });
+        outcome.unwrap_or_else(|failure| panic!("{family}: {failure}"));
+    }
+}
+
+/// Rounding, relative to the largest value.
+#[track_caller]
+fn assert_close<T: Copy + Into<f64>>(
+    found: &[T],
+    exact: &[f64],
+    tolerance: f64,
+    what: impl std::fmt::Debug,
+) {
+    let (error, size) =
+        (distance(found, exact), exact.iter().fold(1.0, |most: f64, x| most.max(x.abs())));
+    assert!(error <= tolerance * size, "{what:?} is off by {error:e} in {size:e}");
+}
+
+fn plain_sites(model: &Model, tokens: &[u32]) -> HashMap<residuum::Site, Vec<f64>> {
+    let mut sites = HashMap::new();
+    reference::forward(model, tokens, |site, rows| drop(sites.insert(site, rows.concat())))
+        .unwrap();
+    sites
+}
+
+#[test]
+fn the_terms_add_up_to_the_unfused_models_stream_at_every_layer() {
+    for_any_model(|model, trace, _, _| {
+        let (plain, layers) = (plain_sites(model, trace.tokens()), model.dims().layers);
+        for depth in 0..=layers {
+            let site =
+                if depth < layers { SiteKind::ResidPre.at(depth) } else { SiteKind::Final.at(0) };
+            let mut sum = vec![0.0; plain[&site].len()];
+            for term in model.terms().into_iter().filter(|term| term.layer() < Some(depth)) {
+                sum.iter_mut()
+                    .zip(trace.term(term).unwrap().as_slice())
+                    .for_each(|(sum, &x)| *sum += f64::from(x));
+            }
+            assert_close(&sum, &plain[&site], 1e-5, site);
+        }
+    });
+}
+
+#[test]
+fn every_site_matches_the_plain_model() {
+    for_any_model(|model, trace, _, _| {
+        let plain = plain_sites(model, trace.tokens());
+        assert_eq!(plain.len(), model.sites().len());
+        for site in model.sites() {
+            assert_close(trace.activations(site).unwrap().as_slice(), &plain[&site], 2e-5, site);
+        }
+    });
+}
+
+#[test]
+fn interventions_do_what_they_do_in_the_plain_model() {
+    for_any_model(|model, trace, donor, random| {
+        let changes = Change::several(donor, random);
+        let run =
+            Run::resume(trace).with_all(changes.iter().map(|change| change.intervention(donor)));
+        let output = model.run(run.logits(Logits::All)).unwrap();
+        assert_close(
+            output.logits().as_slice(),
+            &plain_logits(model, trace.tokens(), &changes, donor),
+            5e-5,
+            &changes,
+        );
+    });
+}
+
+#[test]
+fn a_resumed_pass_has_the_bits_of_a_full_pass() {
+    for_any_model(|model, trace, donor, random| {
+        for _ in 0..6 {
+            let changes = Change::several(donor, random);
+            let edits = || changes.iter().map(|change| change.intervention(donor));
+            // Reading every site leaves the full pass nothing to skip.
+            let full = model
+                .run(
+                    Run::new(trace.tokens())
+                        .with_all(edits())
+                        .read_all(model.sites())
+                        .logits(Logits::All),
+                )
+                .unwrap();
+            let site = random.pick(&model.sites());
+            for start in [Run::resume(trace), Run::new(trace.tokens())] {
+                let run = start.with_all(edits());
+                let variants = [
+                    run.clone().logits(Logits::All),
+                    run.clone(),
+                    run.read(site).logits(Logits::None),
+                ];
+                let [all, last, read] = variants.map(|run| model.run(run).unwrap());
+                assert_eq!(all.logits(), full.logits(), "{changes:?}");
+                assert_eq!(
+                    Some(last.logits().as_slice()),
+                    full.logits().rows().next_back(),
+                    "{changes:?}"
+                );
+                assert_eq!(
+                    read.activations(site).unwrap(),
+                    full.activations(site).unwrap(),
+                    "{site} under {changes:?}"
+                );
+            }
+            // Later rounds find this site in the trace, even if it is one that is not kept at first.
+            trace.activations(random.pick(&model.sites())).unwrap();
+        }
+    });
+}
+
+#[test]
+fn patching_a_site_with_itself_changes_nothing_and_recomputes_nothing() {
+    for_any_model(|model, trace, _, _| {
+        let unchanged = model.run(Run::new(trace.tokens()).logits(Logits::All)).unwrap();
+        for site in model.sites() {
+            let patch = Intervention::patch(site, trace.activations(site).unwrap());
+            let output = model.run(Run::resume(trace).with(patch).logits(Logits::All)).unwrap();
+            assert_eq!(
+                (output.logits(), output.work()),
+                (unchanged.logits(), Work::default()),
+                "{site}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_later_token_changes_no_earlier_logit() {
+    for_any_model(|model, trace, other, _| {
+        let shared = trace.tokens().iter().zip(other.tokens()).take_while(|(a, b)| a == b).count();
+        let [a, b] = [trace, other]
+            .map(|trace| model.run(Run::new(trace.tokens()).logits(Logits::All)).unwrap());
+        assert!(a.logits().rows().take(shared).eq(b.logits().rows().take(shared)));
+        assert!(shared == trace.tokens().len() || a.logits().get(shared) != b.logits().get(shared));
+    });
+}
+
+#[test]
+fn a_run_has_the_same_bits_alone_and_in_a_batch() {
+    for_any_model(|model, trace, donor, random| {
+        let changes = [Change::several(donor, random), Change::several(donor, random)];
+        let edits = |which: usize| changes[which].iter().map(|change| change.intervention(donor));
+        let (longer, site) = (random.tokens(41, model.dims().vocab), random.pick(&model.sites()));
+        let runs = [
+            Run::resume(trace).with_all(edits(0)),
+            Run::new(&longer).read(site),
+            Run::new(&longer[..3]).logits(Logits::All).read(site),
+            Run::resume(donor),
+            Run::new(donor.tokens()).with_all(edits(1)).logits(Logits::All),
+        ];
+        for (together, run) in model.run_all(runs.clone()).unwrap().iter().zip(runs) {
+            let alone = model.run(run).unwrap();
+            assert_eq!(together.logits(), alone.logits());
+            assert_eq!(
+                (together.activations(site), together.work()),
+                (alone.activations(site), alone.work())
+            );
+        }
+    });
+}

@@ -1,0 +1,121 @@
+//! Published models against transformers in `f64`. These tests download about 1 GB:
+//!
+//!     cargo test --test real_models -- --ignored --nocapture
+#![cfg(all(feature = "hub", feature = "text"))]
+
+mod common;
+
+use common::{distance, ids, numbers, read_json};
+use residuum::{
+    At, Experiment, Logits, Model, Repo, Run, SiteKind, Source,
+    kernels::Kernels,
+    text::{TaskFile, TaskOptions, Tokenizer},
+    top_tokens,
+};
+
+fn open(id: &str) -> (Model, Tokenizer) {
+    let repo = Repo::open(id).unwrap();
+    (Model::from_repo(&repo).unwrap(), Tokenizer::load(&repo).unwrap())
+}
+
+/// Holds a model to every file in its folder of `tests/reference`.
+fn check(id: &str, folder: &str, logit_tolerance: f64, cell_tolerance: f64) {
+    let ((model, tokenizer), folder) =
+        (open(id), std::path::Path::new("tests/reference").join(folder));
+    for expected in read_json(folder.join("logits.json")).as_array().unwrap() {
+        let tokens = tokenizer.encode(expected["prompt"].as_str().unwrap(), false).unwrap();
+        assert_eq!(tokens, ids(&expected["tokens"]));
+        let output = model.run(Run::new(&tokens).logits(Logits::All)).unwrap();
+        let sums: Vec<f64> =
+            output.logits().rows().map(|row| Kernels::default().log_sum_exp(row)).collect();
+        let mut errors = vec![distance(&sums, &numbers(&expected["logsumexp"]))];
+        let last = output.logits().rows().next_back().unwrap();
+        for top in expected["top"].as_array().unwrap() {
+            errors.push(distance(
+                &[last[top["id"].as_u64().unwrap() as usize]],
+                &numbers(&top["logit"]),
+            ));
+        }
+        let error = errors.into_iter().max_by(f64::total_cmp).unwrap();
+        println!("{id}, logits of {} tokens: {error:.1e}", tokens.len());
+        assert!(error < logit_tolerance);
+        assert_eq!(expected["top"][0]["id"], top_tokens(last, 1).unwrap()[0].0);
+    }
+
+    let mut sweeps = 0;
+    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let ["sweep", site, with, at] = name.split('-').collect::<Vec<_>>()[..] else { continue };
+        let file = TaskFile::read(if at == "each" {
+            "tasks/bench-swap.jsonl"
+        } else {
+            "tasks/ioi-8.jsonl"
+        })
+        .unwrap();
+        let task = file.tokenize(Some(&tokenizer), &TaskOptions::default()).unwrap().examples;
+        let kinds = [
+            ("head", SiteKind::Z),
+            ("attn", SiteKind::AttnOut),
+            ("mlp", SiteKind::MlpOut),
+            ("resid", SiteKind::ResidPre),
+        ];
+        let sources = [
+            ("zero", Source::Zero),
+            ("mean", Source::Mean),
+            ("corrupt", Source::Corrupt),
+            ("clean", Source::Clean),
+        ];
+        let kind = kinds.iter().find(|(name, _)| *name == site).unwrap().1;
+        let experiment = Experiment::new(&model, &task)
+            .source(sources.iter().find(|(name, _)| *name == with).unwrap().1);
+        let sweep = if at == "each" {
+            experiment.sweep_each(kind)
+        } else {
+            experiment.sweep(kind, &at.parse::<At>().unwrap())
+        };
+        let found = sweep.unwrap().measurements;
+        let figures: Vec<f64> =
+            [&found.baseline].into_iter().chain(&found.cells).map(|figure| figure.mean).collect();
+        let expected = read_json(&path);
+        let error = distance(
+            &figures,
+            &[numbers(&expected["baseline"]), numbers(&expected["metric"])].concat(),
+        );
+        println!("{id}, {name}: {error:.1e}");
+        assert!(error < cell_tolerance);
+        sweeps += 1;
+    }
+    assert!(sweeps >= 2);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn gpt2_matches_the_reference_values() {
+    check("openai-community/gpt2", "gpt2", 5e-4, 1e-4);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn smollm2_matches_the_reference_values() {
+    check("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m", 5e-4, 1e-4);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn pythia_matches_the_reference_values() {
+    check("EleutherAI/pythia-70m", "pythia-70m", 3e-2, 2e-2);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_pythia_a_later_token_changes_no_earlier_logit() {
+    let (model, tokenizer) = open("EleutherAI/pythia-70m");
+    let [a, b] = [" to", " from"].map(|end| {
+        let tokens = tokenizer
+            .encode(&format!("When Mary and John went to the store, John gave a drink{end}"), false)
+            .unwrap();
+        model.run(Run::new(&tokens).logits(Logits::All)).unwrap()
+    });
+    assert!(a.logits().rows().rev().skip(1).eq(b.logits().rows().rev().skip(1)));
+    assert_ne!(a.logits(), b.logits());
+}
