@@ -24,6 +24,8 @@ pub const VOCAB: usize = 1 << 22;
 pub const CONTEXT: usize = 1 << 24;
 /// Bytes in one prompt's trace, or in the activations and logits that one run reports.
 pub const ACTIVATION_BYTES: usize = 64usize.saturating_mul(1 << 30);
+/// Bytes of activations that one verification holds. GPT-2 small fits at its whole context.
+pub const VERIFY_BYTES: usize = 3584 << 20;
 /// Cells in a sweep.
 pub const CELLS: usize = 1 << 21;
 /// Cells times prompts, when each prompt's figures are kept.

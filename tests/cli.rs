@@ -259,3 +259,23 @@ fn a_closed_pipe_is_quiet_and_a_full_disk_is_an_error() {
         );
     }
 }
+
+#[test]
+fn verify_exits_with_1_and_names_the_site_when_a_dump_is_wrong() {
+    let mut checkpoint = Checkpoint::tiny("gpt2-relu");
+    let dump = fs::read("tests/fixtures/dumps/gpt2-relu-f32.safetensors").unwrap();
+    let (sound, line) = (Folder::of(&checkpoint), "verify --tokens 3,14,15,9,26");
+    sound.write("dump", &dump);
+    for json in [sound.json(line), sound.json(&format!("{line} --against dump"))] {
+        assert_eq!((&json["ok"], &json["first_divergence"]), (&json!(true), &Value::Null));
+        assert!(numbers(&json["max_logit_error"])[0] < 3e-5);
+        assert!(numbers(&json["max_residual_error"])[0] < 3e-5);
+    }
+    checkpoint.config["activation_function"] = "gelu".into();
+    let other = Folder::of(&checkpoint);
+    other.write("dump", &dump);
+    let (json, _) = other.run(&format!("{line} --against dump --json"), 1);
+    let json: Value = serde_json::from_str(&json).unwrap();
+    assert_eq!(json["first_divergence"], "blocks.0.mlp.hook_post");
+    assert_mentions(&other.run("verify --tokens 3,14 --against dump", 2).1, &["dump", "2 tokens"]);
+}

@@ -9,6 +9,7 @@ use common::{distance, ids, numbers, read_json};
 use residuum::{
     At, Experiment, Logits, Model, Repo, Run, SiteKind, Source,
     kernels::Kernels,
+    reference::verify,
     text::{TaskFile, TaskOptions, Tokenizer},
     top_tokens,
 };
@@ -118,4 +119,16 @@ fn in_pythia_a_later_token_changes_no_earlier_logit() {
     });
     assert!(a.logits().rows().rev().skip(1).eq(b.logits().rows().rev().skip(1)));
     assert_ne!(a.logits(), b.logits());
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn gpt2_is_closer_to_f64_than_pytorch_is() {
+    let (model, _) = open("openai-community/gpt2");
+    for prompt in read_json("tests/reference/gpt2/logits.json").as_array().unwrap() {
+        let report = verify(&model, &ids(&prompt["tokens"])).unwrap();
+        let (logits, sum) = (report.logit_error().unwrap(), report.residual_error.unwrap());
+        println!("GPT-2 against the plain model: logits {logits:.1e}, residual sum {sum:.1e}");
+        assert!(report.ok() && logits < 3.2e-4);
+    }
 }

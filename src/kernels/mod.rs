@@ -27,6 +27,8 @@ mod rotary;
 mod scratch;
 mod simd;
 mod softmax;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod transpose;
 mod weights;

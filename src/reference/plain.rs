@@ -78,18 +78,12 @@ pub fn forward(
 }
 
 /// The keys that a query sees.
-pub(super) fn visible(block: &Block, query: usize) -> std::ops::Range<usize> {
+fn visible(block: &Block, query: usize) -> std::ops::Range<usize> {
     (query + 1).saturating_sub(block.window)..query + 1
 }
 
 /// One head's queries (`which` is 0) or keys (1), normalised and rotated as the model does.
-pub(super) fn head_vectors(
-    model: &Model,
-    block: &Block,
-    which: usize,
-    table: &Table,
-    head: usize,
-) -> Table {
+fn head_vectors(model: &Model, block: &Block, which: usize, table: &Table, head: usize) -> Table {
     let d_head = model.dims().d_head;
     let mut vectors: Table =
         table.iter().map(|row| row[head * d_head..][..d_head].to_vec()).collect();
@@ -191,14 +185,19 @@ fn bias(layer: &Linear) -> Vec<f64> {
 }
 
 fn product(weights: Weights, table: &Table) -> Table {
+    let by_input = transpose(table);
     let one_output = |output| {
-        let column: Vec<f64> = weights.column(output).map(f64::from).collect();
-        table.iter().map(|row| dot(row, &column)).collect()
+        let mut sums = vec![0.0; table.len()];
+        for (weight, inputs) in weights.column(output).zip(&by_input) {
+            sums.iter_mut().zip(inputs).for_each(|(sum, x)| *sum += x * f64::from(weight));
+        }
+        sums
     };
-    let by_output: Table = (0..weights.shape().outputs).into_par_iter().map(one_output).collect();
-    (0..table.len())
-        .map(|position| by_output.iter().map(|output| output[position]).collect())
-        .collect()
+    transpose(&(0..weights.shape().outputs).into_par_iter().map(one_output).collect())
+}
+
+fn transpose(table: &Table) -> Table {
+    (0..table[0].len()).map(|column| table.iter().map(|row| row[column]).collect()).collect()
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {

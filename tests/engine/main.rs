@@ -2,12 +2,16 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/precise.rs"]
+mod precise;
 
 mod changes;
 mod checkpoints;
 mod cone;
+mod exact;
 mod experiments;
 mod generation;
 mod properties;
 mod refusals;
 mod same_bits;
+mod verification;

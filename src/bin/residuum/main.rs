@@ -26,17 +26,11 @@ fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
     match Context::open(global).and_then(|context| command.run(&context)) {
         Ok(status) => status,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             // The library's errors have a type of their own, so a bare one is from standard output.
-            match error.downcast_ref::<io::Error>() {
-                Some(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                    return ExitCode::SUCCESS;
-                }
-                Some(error) => {
-                    output::notice("error", &format!("cannot write the result: {error}"))
-                }
-                None => output::notice("error", &error.to_string()),
-            }
+            let cause = if error.is::<io::Error>() { "cannot write the result: " } else { "" };
+            output::notice("error", &format!("{cause}{error}"));
             ExitCode::from(2)
         }
     }

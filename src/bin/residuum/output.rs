@@ -48,6 +48,11 @@ pub fn report(
     Ok(out.flush()?)
 }
 
+/// Whether the reader of standard output has gone, as `head` does.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 /// Refuses a baseline that is not a number, and warns of cells that are not.
 pub fn check_finite(measurements: &residuum::Measurements) -> Result<()> {
     if !measurements.baseline.mean.is_finite() {

@@ -4,6 +4,7 @@ mod generate;
 mod intervene;
 mod logits;
 mod sweep;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,11 @@ pub enum Command {
         after_help = "Example: residuum generate --prompt 'Once upon a time' --heads 5.1,5.5 --with zero"
     )]
     Generate(generate::Args),
+    /// Check the engine, or another implementation, against a plain f64 model
+    #[command(
+        after_help = "Example: residuum verify --prompt 'Hello, world' --against dump.safetensors"
+    )]
+    Verify(verify::Args),
 }
 
 impl Command {
@@ -41,6 +47,7 @@ impl Command {
             Self::Sweep(args) => sweep::run(context, &args)?,
             Self::Intervene(args) => intervene::run(context, &args)?,
             Self::Generate(args) => generate::run(context, &args)?,
+            Self::Verify(args) => return verify::run(context, &args),
         }
         Ok(ExitCode::SUCCESS)
     }

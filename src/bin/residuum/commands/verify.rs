@@ -1,0 +1,81 @@
+//! `verify`: the engine, or another implementation, against the plain model.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use residuum::reference::{Check, Dump, Precision, verify, verify_against};
+use serde_json::json;
+
+use crate::{args::Prompt, context::Context, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    prompt: Prompt,
+    /// Check this safetensors file of activations, in place of the engine
+    #[arg(long, value_name = "DUMP")]
+    against: Option<PathBuf>,
+    /// The precision that the dump was computed in
+    #[arg(long, value_name = "f32|f16|bf16", default_value_t, requires = "against")]
+    precision: Precision,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<ExitCode> {
+    let (tokens, model) = (context.prompt(&args.prompt)?, context.model()?);
+    let report = match &args.against {
+        Some(path) => {
+            let dump = Dump::read(model, &tokens, path)?;
+            dump.warnings().iter().for_each(|warning| output::notice("warning", warning));
+            verify_against(&dump, args.precision)?
+        }
+        None => verify(model, &tokens)?,
+    };
+    let verdict = |check: &Check| format!("{:?}", check.verdict).to_lowercase();
+    let row = |check: &Check| {
+        json!({
+            "site": check.name(), "verdict": verdict(check), "scale": check.scale,
+            "error": check.error, "own_error": check.own_error, "allowance": check.allowance,
+            "position": check.position,
+        })
+    };
+    let json = json!({
+        "ok": report.ok(),
+        "max_logit_error": report.logit_error(),
+        "max_residual_error": report.residual_error,
+        "first_divergence": report.first_divergence().map(Check::name),
+        "sites": report.checks.iter().map(row).collect::<Vec<_>>(),
+    });
+    let written = output::report(context, json, |out| {
+        writeln!(out, "{:<28}     scale     error own error allowance", "site")?;
+        for check in &report.checks {
+            write!(out, "{:<28}", check.name())?;
+            for figure in [check.scale, check.error, check.own_error, check.allowance] {
+                write!(out, " {figure:>9.1e}")?;
+            }
+            writeln!(out, "  {}", verdict(check))?;
+        }
+        writeln!(out)?;
+        let residual = if args.against.is_some() { "residual stream" } else { "residual sum" };
+        for (what, error) in [("logits", report.logit_error()), (residual, report.residual_error)] {
+            error.map_or(Ok(()), |error| {
+                writeln!(out, "Largest error of the {what}: {error:.1e}")
+            })?;
+        }
+        match report.first_divergence() {
+            Some(check) => writeln!(
+                out,
+                "First wrong site: {}, off by {:.1e} at position {}, where rounding explains {:.1e}",
+                check.name(),
+                check.own_error,
+                check.position,
+                check.allowance
+            ),
+            None => writeln!(out, "Every site is within rounding of the plain model."),
+        }
+    });
+    // A reader that stops early must not turn a failure into a success.
+    match written {
+        Err(error) if !output::is_closed_pipe(&error) => Err(error),
+        _ => Ok(ExitCode::from(u8::from(!report.ok()))),
+    }
+}
