@@ -98,7 +98,9 @@ class Comparison:
                     print(f"{name}: {ours['seconds']:.2f} s, {peer} {theirs['seconds']:.2f} s", file=sys.stderr)
 
         def row(name: str) -> str:
-            ours, whole, lens, mkl, onednn = (best[f"{name} {key}"] for key in ("seconds", "process", "lens", "mkl", "onednn"))
+            ours, whole, lens, mkl, onednn = (
+                best[f"{name} {key}"] for key in ("seconds", "process", "lens", "mkl", "onednn")
+            )
             times = f"{ours:.2f} s | {whole:.2f} s | {lens:.1f} s | {mkl:.2f} s | {onednn:.2f} s"
             return f"`{name}` | {times} | {lens / whole:.1f}× | {min(mkl, onednn) / ours:.2f}×"
 
@@ -111,12 +113,22 @@ class Comparison:
             for model in models:
                 best.note(self.bench(f"forward/.*/{self.isa}|generate|bandwidth", model), f"{model} ")
                 best.note(self.peer("forward", model), f"{model} torch ")
-        cases = [(models[m], n, best[f"{m} forward/{n}/{self.isa}"], best[f"{m} torch {n}"]) for m in models for n in LENGTHS]
-        rows = (f"{m} | {n} | {ours * 1e3:.0f} ms | {torch * 1e3:.0f} ms | {torch / ours:.2f}×" for m, n, ours, torch in cases)
+        cases = [
+            (models[m], n, best[f"{m} forward/{n}/{self.isa}"], best[f"{m} torch {n}"]) for m in models for n in LENGTHS
+        ]
+        rows = (
+            f"{m} | {n} | {ours * 1e3:.0f} ms | {torch * 1e3:.0f} ms | {torch / ours:.2f}×"
+            for m, n, ours, torch in cases
+        )
         table("model | tokens | residuum | PyTorch | ratio", rows)
         bandwidth = 2**31 / min(best[f"{model} machine/bandwidth"] for model in models)
-        rates = [(models[m], best[f"{m} generate/token"], WEIGHT_BYTES[m] / best[f"{m} generate/token"]) for m in models]
-        rows = (f"{m} | {seconds * 1e3:.1f} ms | {rate / 1e9:.1f} GB/s | {rate / bandwidth:.0%}" for m, seconds, rate in rates)
+        rates = [
+            (models[m], best[f"{m} generate/token"], WEIGHT_BYTES[m] / best[f"{m} generate/token"]) for m in models
+        ]
+        rows = (
+            f"{m} | {seconds * 1e3:.1f} ms | {rate / 1e9:.1f} GB/s | {rate / bandwidth:.0%}"
+            for m, seconds, rate in rates
+        )
         table(f"model | one generated token | weights read | of the bandwidth, {bandwidth / 1e9:.1f} GB/s", rows)
 
     def matmul(self) -> None:
@@ -125,7 +137,9 @@ class Comparison:
             best.note(self.bench(f"peak/{self.isa}|matmul/.*/({self.isa}|gemm)"))
             best.note(self.peer("matmul", "onednn"), "onednn ")
         # Each step of the benchmark is a multiply-add on 16 lanes for each row of the tile.
-        peak = self.args.threads * 2_000_000 * 32 * (12 if self.isa == "avx512" else 6) / best[f"machine/peak/{self.isa}"]
+        peak = (
+            self.args.threads * 2_000_000 * 32 * (12 if self.isa == "avx512" else 6) / best[f"machine/peak/{self.isa}"]
+        )
         heights = sorted({int(name.split("/")[2]) for name in best if name.startswith("matmul/")})
 
         def cell(shape: str, rows: int) -> str:
@@ -143,7 +157,15 @@ class Comparison:
         best, last = Best(), {n: Workload("bench-abc.jsonl", n, "last") for n in (8, 80, 1280)}
         for _ in self.rounds:
             start = time.perf_counter()
-            self.run([BINARY, "logits", "--prompt", "When Mary and John went to the store, John gave a drink to", *self.flags])
+            self.run(
+                [
+                    BINARY,
+                    "logits",
+                    "--prompt",
+                    "When Mary and John went to the store, John gave a drink to",
+                    *self.flags,
+                ]
+            )
             best.note({"start": time.perf_counter() - start, "lens": self.peer("load", "lens")["load_seconds"]})
             best.note({f"{n} prompts": self.ours(last[n])["seconds"] for n in (8, 80)})
             best.note({f"{n} threads": self.ours(WORKLOADS["heads"], "--threads", str(n))["seconds"] for n in (1, 2)})
@@ -157,7 +179,7 @@ class Comparison:
             f"`heads-last` on 8 prompts, against 80 | {ratio('80 prompts', '8 prompts')}",
             f"`heads` on 2 threads, against 1 | {ratio('1 threads', '2 threads')}",
             f"peak `RssAnon` of `heads` | {memory[0]:.0f} MiB",
-            f"peak `RssAnon` of `heads-last` on 8, 80 and 1,280 prompts | {', '.join(f'{m:.0f}' for m in memory[1:])} MiB",
+            "the same of `heads-last` on 8, 80 and 1,280 prompts | {:.0f}, {:.0f}, {:.0f} MiB".format(*memory[1:]),
         ]
         table("what | measured", rows)
 

@@ -1,7 +1,7 @@
 """Writes a transformers model's activations as a dump for `residuum verify --against`.
 
-    python dump.py --model openai-community/gpt2 --prompt "Hello, world" --out dump.safetensors
-    residuum verify --model openai-community/gpt2 --prompt "Hello, world" --against dump.safetensors
+python dump.py --model openai-community/gpt2 --prompt "Hello, world" --out dump.safetensors
+residuum verify --model openai-community/gpt2 --prompt "Hello, world" --against dump.safetensors
 """
 
 import argparse

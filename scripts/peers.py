@@ -79,7 +79,7 @@ def projection(weight: Tensor, bias: Tensor, onednn: bool, gelu: bool = False) -
     """`x @ weight + bias`: on MKL, or on oneDNN with the weights packed now and GELU fused."""
     if onednn:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 512)
-        after = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *after)
 
     def apply(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ use super::{
     simd::{Job, LANES, Line, Simd},
     softmax::softmax,
     tile::accumulate,
-    transpose::transpose,
+    transpose::transpose_into,
 };
 
 /// Queries that share each load of a key or value.
@@ -235,11 +235,10 @@ impl Task<'_> {
                 }
                 stored = std::array::from_fn(|lane| turned.row(lane));
             }
-            transpose(
+            transpose_into(
                 simd,
                 Dtype::F32,
                 &stored.map(bytemuck::cast_slice),
-                0,
                 &mut keys.lines_mut(panel)[..d_head],
             );
         }

@@ -4,13 +4,16 @@ use std::{marker::PhantomData, ops::Range};
 
 use rayon::prelude::*;
 
-use super::simd::{LANES, Line};
+use super::{
+    buffer::Buffer,
+    simd::{LANES, Line},
+};
 
 /// Rows of `f32`, each starting on a cache line. Reshaping keeps the memory, so a matrix that is
 /// reused allocates only while it grows.
 #[derive(Debug, Default)]
 pub struct Matrix {
-    data: Vec<f32>,
+    data: Buffer,
     rows: usize,
     columns: usize,
     /// Lines from one row to the next.
@@ -40,9 +43,9 @@ impl Matrix {
         (self.rows, self.columns, self.stride) = (rows, columns, columns.div_ceil(LANES) | 1);
         let len = (rows * self.stride + 1) * LANES;
         if self.data.len() < len {
-            // Free the old memory first. The new pages cost nothing until they are written.
-            self.data = Vec::new();
-            self.data = vec![0.0; len];
+            // Free the old memory first.
+            self.data = Buffer::default();
+            self.data = Buffer::new(len);
         }
     }
 

@@ -17,6 +17,7 @@
 
 mod activation;
 mod attention;
+mod buffer;
 mod exp;
 mod isa;
 mod machine;

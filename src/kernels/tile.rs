@@ -1,6 +1,6 @@
 //! The inner loop of every product: a block of sums held in registers.
 
-use super::simd::{Line, Simd, Vector};
+use super::simd::{Line, Simd, Vector, prefetch};
 
 /// Adds `a[r][k] · w[c][k]` to `sums[r][c]` for each `k` in turn, with one rounding a step.
 ///
@@ -8,9 +8,22 @@ use super::simd::{Line, Simd, Vector};
 #[inline(always)]
 pub(super) fn accumulate<S: Simd, const R: usize, const C: usize>(
     simd: S,
+    sums: [[Vector<S>; C]; R],
+    a: &[&[f32]; R],
+    w: [&[Line]; C],
+) -> [[Vector<S>; C]; R] {
+    accumulate_fetching(simd, sums, a, w, [])
+}
+
+/// [`accumulate`], which also prefetches four bytes a step from each `wanted` address on. Spread
+/// out like this, prefetches cost nothing; in a burst they fill the queue and stall the core.
+#[inline(always)]
+pub(super) fn accumulate_fetching<S: Simd, const R: usize, const C: usize, const N: usize>(
+    simd: S,
     mut sums: [[Vector<S>; C]; R],
     a: &[&[f32]; R],
     w: [&[Line]; C],
+    wanted: [*const u8; N],
 ) -> [[Vector<S>; C]; R] {
     let depth = w[0].len();
     assert!(a.iter().all(|row| row.len() >= depth) && w.iter().all(|panel| panel.len() >= depth));
@@ -32,6 +45,9 @@ pub(super) fn accumulate<S: Simd, const R: usize, const C: usize>(
     }
     let mut k = 0;
     while k + 4 <= depth {
+        for address in wanted {
+            prefetch(address.wrapping_add(4 * k));
+        }
         step!(k);
         step!(k + 1);
         step!(k + 2);

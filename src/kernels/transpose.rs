@@ -1,66 +1,86 @@
 //! Turns 16 stored rows into one vector per element: `[out, in]` weights, and keys.
 
+use std::ops::Range;
+
 use super::{
     Dtype,
-    simd::{LANES, Line, Simd},
+    simd::{LANES, Simd, Square, Vector},
 };
 
-/// Sets `out[k][i]` to element `start + k` of `rows[i]`, widened.
+/// Calls `each(k, vector)` for each element `k` in turn, where lane `i` of the vector is that
+/// element of `rows[i]`, widened. Before it reads 16 cache lines, it calls `pace`.
 #[inline(always)]
 pub(super) fn transpose<S: Simd>(
     simd: S,
     dtype: Dtype,
     rows: &[&[u8]; LANES],
-    start: usize,
-    out: &mut [Line],
+    elements: Range<usize>,
+    mut pace: impl FnMut(),
+    mut each: impl FnMut(usize, Vector<S>),
 ) {
-    let end = (start + out.len()) * dtype.bytes();
-    assert!(rows.iter().all(|row| row.len() >= end));
-    let mut done = 0;
-    if dtype == Dtype::Bf16 {
-        // Two neighbouring elements travel as one 32-bit lane, which halves the shuffles.
-        for out in out.as_chunks_mut::<{ 2 * LANES }>().0 {
-            let mut pairs = [[0.0; LANES]; LANES];
-            // SAFETY: these 32 elements end by `end`, which the assertion found in every row.
-            unsafe { square(simd, Dtype::F32, rows, (start + done) * 2, &mut pairs) };
-            for (pair, out) in pairs.iter().zip(out.as_chunks_mut().0) {
-                let pair = simd.load(pair);
-                *out = [pair.shl(16).line(), (pair & f32::from_bits(0xffff_0000)).line()];
-            }
-            done += 2 * LANES;
+    assert!(rows.iter().all(|row| row.len() >= elements.end * dtype.bytes()));
+    let (mut k, step) = (elements.start, if dtype == Dtype::Bf16 { 2 * LANES } else { LANES });
+    while k + step <= elements.end {
+        if dtype != Dtype::F16 || k.is_multiple_of(2 * LANES) {
+            pace();
         }
+        let mut widened = [[0; 64]; LANES];
+        let mut square: Square = [&[0; 64]; LANES];
+        for ((line, widened), row) in square.iter_mut().zip(&mut widened).zip(rows) {
+            // SAFETY: `step` elements from `k` on are in every row, by the assertion above. They
+            // are 64 bytes, or for `F16` the 16 elements that are loaded.
+            unsafe {
+                let from = row.as_ptr().add(k * dtype.bytes());
+                if dtype == Dtype::F16 {
+                    *widened = bytemuck::cast(dtype.load(simd, from).line());
+                    *line = widened;
+                } else {
+                    *line = &*from.cast();
+                }
+            }
+        }
+        simd.transpose(
+            &square,
+            #[inline(always)]
+            |lane, column| {
+                let column = Vector(simd, column);
+                if dtype == Dtype::Bf16 {
+                    // Two neighbouring elements travel as one lane, which halves the shuffles.
+                    each(k + 2 * lane, column.shl(16));
+                    each(k + 2 * lane + 1, column & f32::from_bits(0xffff_0000));
+                } else {
+                    each(k + lane, column);
+                }
+            },
+        );
+        k += step;
     }
-    for out in out[done..].as_chunks_mut::<LANES>().0 {
-        // SAFETY: these 16 elements end by `end`, which the assertion found in every row.
-        unsafe { square(simd, dtype, rows, (start + done) * dtype.bytes(), out) };
-        done += LANES;
+    for k in k..elements.end {
+        each(k, simd.load(&column(dtype, rows, k)));
     }
-    if done < out.len() {
-        remainder(dtype, rows, start + done, &mut out[done..]);
-    }
-}
-
-/// # Safety
-/// Every row must hold 16 elements from byte `offset` on.
-#[inline(always)]
-unsafe fn square<S: Simd>(
-    simd: S,
-    dtype: Dtype,
-    rows: &[&[u8]; LANES],
-    offset: usize,
-    out: &mut [Line; LANES],
-) {
-    simd.transpose(
-        #[inline(always)]
-        // SAFETY: the caller vouches for these elements.
-        |i| unsafe { dtype.load(simd, rows[i].as_ptr().add(offset)).1 },
-        out,
-    );
 }
 
 #[inline(never)]
-fn remainder(dtype: Dtype, rows: &[&[u8]; LANES], start: usize, out: &mut [Line]) {
-    for (k, line) in out.iter_mut().enumerate() {
-        *line = rows.map(|row| dtype.get(row, start + k));
-    }
+fn column(dtype: Dtype, rows: &[&[u8]; LANES], k: usize) -> [f32; LANES] {
+    rows.map(|row| dtype.get(row, k))
+}
+
+/// Sets `out[k][i]` to element `k` of `rows[i]`, widened.
+#[inline(always)]
+pub(super) fn transpose_into<S: Simd>(
+    simd: S,
+    dtype: Dtype,
+    rows: &[&[u8]; LANES],
+    out: &mut [[f32; LANES]],
+) {
+    transpose(
+        simd,
+        dtype,
+        rows,
+        0..out.len(),
+        || {},
+        #[inline(always)]
+        // SAFETY: `k` comes from the range of `out`'s indices.
+        |k, column| *unsafe { out.get_unchecked_mut(k) } = column.line(),
+    );
 }

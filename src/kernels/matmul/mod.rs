@@ -14,26 +14,13 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{
-    Activation, Kernels, Matrix, Weights,
+    Activation, Kernels, Matrix, Shape, Weights,
     matrix::Shared,
     simd::{Job, LANES, Line, Simd},
 };
 
 /// Inputs in one block of the sum. Changing it changes every result's bits.
 pub(super) const DEPTH: usize = 256;
-
-/// The rows that a product reads, by index. They may lie anywhere: nothing is gathered.
-trait Input {
-    fn row(&self, index: usize) -> &[f32];
-}
-
-struct Lookup<'a, F>(F, std::marker::PhantomData<&'a [f32]>);
-
-impl<'a, F: Fn(usize) -> &'a [f32]> Input for Lookup<'a, F> {
-    fn row(&self, index: usize) -> &[f32] {
-        self.0(index)
-    }
-}
 
 /// What is done to each output while it is still in the cache, in the order of the fields.
 #[derive(Clone, Copy, Default)]
@@ -60,21 +47,22 @@ impl Kernels {
             return;
         }
         let panels = shape.outputs.div_ceil(LANES);
-        let (down, across) = split(count, shape.inputs, panels, rayon::current_num_threads());
+        let (down, across) = split(count, &shape, rayon::current_num_threads());
+        let input: Vec<_> = (0..count).map(input).collect();
         let out = out.share();
         (0..down * across).into_par_iter().with_max_len(1).for_each(|index| {
             // Panels go in pairs where there are enough, since the widest tile takes two.
             let pair = if panels >= 2 * across { 2 } else { 1 };
             let columns = share(panels.div_ceil(pair), across, index % across);
             let task = Task {
-                input: &Lookup(&input, std::marker::PhantomData),
+                input: &input,
                 weights,
                 epilogue,
                 out: &out,
                 rows: share(count, down, index / across),
                 panels: columns.start * pair..panels.min(columns.end * pair),
             };
-            if count <= few::MOST_ROWS {
+            if few::suits(count, &shape) {
                 self.backend.run(few::Few(&task));
             } else {
                 self.backend.run(tall::Tall(&task, &mut self.scratch()));
@@ -92,34 +80,29 @@ pub(super) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
 /// Into how many blocks of rows and of 16-column panels a product is cut, one task for each pair.
 ///
 /// Columns are cut first, because tasks that share columns each pack the same weights.
-fn split(rows: usize, inputs: usize, panels: usize, threads: usize) -> (usize, usize) {
+fn split(rows: usize, shape: &Shape, threads: usize) -> (usize, usize) {
     /// Multiply-adds below which waking a thread costs more than it saves.
     const TASK_WORK: usize = 1 << 16;
-    let most = (rows * inputs * panels * LANES / TASK_WORK).max(1);
-    if rows <= few::MOST_ROWS {
-        // Bound by memory, which likes long runs of each stored row.
-        return (
-            1,
-            panels
-                .div_ceil(few::MOST_PANELS)
-                .next_multiple_of(threads)
-                .min(panels)
-                .min(most)
-                .max(panels.div_ceil(few::MOST_PANELS)),
-        );
+    let panels = shape.outputs.div_ceil(LANES);
+    let most = (rows * shape.inputs * panels * LANES / TASK_WORK).max(1);
+    if few::suits(rows, shape) {
+        // Bound by memory, which likes long runs of each stored row: as few tasks as will do.
+        let least = panels.div_ceil(few::most_panels(rows));
+        return (1, least.next_multiple_of(threads).min(most).clamp(least, panels));
     }
-    let widest = panels.div_ceil(tall::most_panels());
+    let least = panels.div_ceil(tall::MOST_PANELS);
     let wanted =
-        if threads == 1 { widest } else { widest.max(2 * threads).next_multiple_of(threads) }
-            .min(most);
-    let across = wanted.min(panels / 4).max(widest);
+        if threads == 1 { least } else { least.max(2 * threads).next_multiple_of(threads) };
+    let wanted = wanted.min(most);
+    let across = wanted.min(panels / 4).max(least);
     let down = wanted.div_ceil(across).min(rows / 48).max(1);
-    (down, wanted.div_ceil(down).clamp(widest, panels))
+    (down, wanted.div_ceil(down).clamp(least, panels))
 }
 
 /// One block of the output. The blocks of a product's tasks do not overlap.
 struct Task<'a> {
-    input: &'a dyn Input,
+    /// The rows that the product reads. They may lie anywhere: nothing is gathered.
+    input: &'a [&'a [f32]],
     weights: Weights<'a>,
     epilogue: Epilogue<'a>,
     out: &'a Shared<'a>,
@@ -204,3 +187,18 @@ macro_rules! for_dtype {
     };
 }
 use for_dtype;
+
+#[cfg(test)]
+#[test]
+fn even_a_short_prompt_has_work_for_64_threads() {
+    use super::{Dtype, Layout};
+    let tasks = |rows, inputs, outputs| {
+        let (down, across) =
+            split(rows, &Shape::new(Dtype::F32, Layout::InOut, inputs, outputs), 64);
+        down * across
+    };
+    // The table in docs/performance.md.
+    let found = [1, 14, 128, 1344]
+        .map(|rows| [(768, 768), (768, 3072), (3072, 768)].map(|(i, o)| tasks(rows, i, o)));
+    assert_eq!(found, [[9, 36, 36], [48, 64, 48], [96, 128, 96], [132, 129, 132]]);
+}

@@ -6,7 +6,7 @@ use super::{Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
-    transpose::transpose,
+    transpose::transpose_into,
 };
 
 /// Fills a matrix with a row for each of the task's panels, and in it a line for each input.
@@ -35,7 +35,7 @@ impl Job for Pack<'_> {
             Layout::OutIn => {
                 for (index, panel) in task.panels.clone().enumerate() {
                     let rows = panel_rows(weights, panel, depth.clone());
-                    transpose(simd, dtype, &rows, 0, packed.row_mut(index).as_chunks_mut().0);
+                    transpose_into(simd, dtype, &rows, packed.row_mut(index).as_chunks_mut().0);
                 }
             }
         });
@@ -68,58 +68,43 @@ pub(super) fn panel_rows<'a>(
     depth: Range<usize>,
 ) -> [&'a [u8]; LANES] {
     let last = weights.shape().outputs - 1;
-    std::array::from_fn(|i| weights.stored(last.min(panel * LANES + i), depth.clone()))
+    let mut rows = [&[][..]; LANES];
+    for (i, row) in rows.iter_mut().enumerate() {
+        *row = weights.stored(last.min(panel * LANES + i), depth.clone());
+    }
+    rows
 }
 
-/// Walks over the cache lines of the block that will be packed next, prefetching a few at a time,
-/// so that memory works while the tiles do.
+/// The stored rows of the block that will be packed next, to be prefetched while the tiles run.
 pub(super) struct Ahead<'a> {
     weights: &'a Weights<'a>,
     rows: Range<usize>,
-    first_element: usize,
-    lines_in_row: usize,
-    next: *const u8,
-    left_in_row: usize,
+    elements: Range<usize>,
 }
 
 impl<'a> Ahead<'a> {
     #[inline(always)]
     pub fn new(weights: &'a Weights<'a>, inputs: Range<usize>, outputs: Range<usize>) -> Self {
-        let (mut rows, elements) = match weights.shape().layout {
+        let (rows, elements) = match weights.shape().layout {
             Layout::InOut => (inputs, outputs),
             Layout::OutIn => (outputs, inputs),
         };
-        if elements.is_empty() {
-            rows = 0..0;
-        }
-        let lines_in_row =
-            (elements.len() * weights.shape().dtype.bytes()).div_ceil(size_of::<Line>()) + 1;
-        Self {
-            weights,
-            rows,
-            first_element: elements.start,
-            lines_in_row,
-            next: std::ptr::null(),
-            left_in_row: 0,
-        }
+        Self { weights, rows: if elements.is_empty() { 0..0 } else { rows }, elements }
     }
 
     #[inline(always)]
-    pub fn lines(&self) -> usize {
-        self.rows.len() * self.lines_in_row
+    pub fn rows(&self) -> usize {
+        self.rows.len()
     }
 
+    /// Takes `count` rows. It prefetches all but the last, and returns that one's address.
     #[inline(always)]
-    pub fn fetch(&mut self, lines: usize) {
-        for _ in 0..lines {
-            if self.left_in_row == 0 {
-                let Some(row) = self.rows.next() else { return };
-                (self.next, self.left_in_row) =
-                    (self.weights.address(row, self.first_element), self.lines_in_row);
-            }
-            prefetch(self.next);
-            (self.next, self.left_in_row) =
-                (self.next.wrapping_add(size_of::<Line>()), self.left_in_row - 1);
+    pub fn take(&mut self, count: usize) -> Option<*const u8> {
+        for row in self.rows.by_ref().take(count.saturating_sub(1)) {
+            let stored = self.weights.stored(row, self.elements.clone());
+            stored.iter().step_by(size_of::<Line>()).for_each(|byte| prefetch(byte));
+            prefetch(stored.as_ptr_range().end);
         }
+        self.rows.next().map(|row| self.weights.address(row, self.elements.start))
     }
 }

@@ -13,14 +13,11 @@ use super::{
 use crate::kernels::{
     Matrix,
     simd::{Job, LANES, Line, Simd, prefetch},
-    tile::accumulate,
+    tile::accumulate_fetching,
 };
 
-pub(super) fn most_panels() -> usize {
-    static V: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| std::env::var("NP").map_or(12, |v| v.parse().unwrap()));
-    *V
-}
+/// A packed block and the stored one after it fit a second-level cache of 512 KiB.
+pub(super) const MOST_PANELS: usize = 12;
 
 pub(super) struct Tall<'a>(pub &'a Task<'a>, pub &'a mut Matrix);
 
@@ -34,10 +31,12 @@ impl Job for Tall<'_> {
         let strips = task.rows.len().div_ceil(S::TILE_ROWS);
         for depth in task.depths() {
             simd.run(Pack(task, depth.clone(), packed));
+            let (packed, stride) = packed.all_lines();
+            let packed = (&*packed, stride);
             let mut ahead =
                 Ahead::new(weights, depth.end..inputs.min(depth.end + DEPTH), task.outputs());
             let tiles = strips * task.panels.len().div_ceil(S::TILE_VECTORS);
-            let lines = ahead.lines().div_ceil(tiles);
+            let rows_ahead = ahead.rows().div_ceil(tiles);
             for strip in 0..strips {
                 // Strips of nearly equal height: a last strip of one row would wait on latency.
                 let rows = share(task.rows.len(), strips, strip);
@@ -48,7 +47,7 @@ impl Job for Tall<'_> {
                     depth: &depth,
                     packed,
                     ahead: &mut ahead,
-                    lines,
+                    rows_ahead,
                 };
                 macro_rules! by_height {
                     ($($height:literal)*) => {
@@ -72,10 +71,11 @@ struct Strip<'a, 'w> {
     task: &'a Task<'a>,
     first: usize,
     depth: &'a Range<usize>,
-    packed: &'a Matrix,
+    /// The panels, and the lines from one to the next.
+    packed: (&'a [Line], usize),
     ahead: &'a mut Ahead<'w>,
-    /// Lines of the next block to prefetch with each tile.
-    lines: usize,
+    /// Stored rows of the next block to prefetch with each tile.
+    rows_ahead: usize,
 }
 
 struct Tiles<'a, 'w, const R: usize>(Strip<'a, 'w>);
@@ -85,25 +85,25 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Strip { task, first, depth, packed, ahead, lines } = self.0;
-        let input: [&[f32]; R] = std::array::from_fn(|r| &task.input.row(first + r)[depth.clone()]);
-        let next: [&[f32]; R] = std::array::from_fn(|r| {
-            &task.input.row((first + R + r).min(task.rows.end - 1))[depth.clone()]
-        });
+        let Strip { task, first, depth, packed, ahead, rows_ahead } = self.0;
+        let input: [&[f32]; R] = std::array::from_fn(|r| &task.input[first + r][depth.clone()]);
         // SAFETY: the rows differ from each other, and the last strip's parts are gone.
         let mut out: [&mut [Line]; R] = std::array::from_fn(|r| unsafe { task.out(first + r) });
-        let mut next = next.iter();
+        let mut next = task.input[first + R..task.rows.end].iter().take(R);
         let mut panel = 0;
         while panel < task.panels.len() {
-            ahead.fetch(lines);
-            for row in next.by_ref().take(S::TILE_VECTORS * S::TILE_VECTORS) {
-                row.iter().step_by(LANES).for_each(|x| prefetch(x));
-            }
+            // While it runs, a tile fetches a row of the next strip and one of the next block.
+            let row = next.next().map_or(input[0], |row| &row[depth.clone()]);
+            let wanted =
+                [row.as_ptr().cast(), ahead.take(rows_ahead).unwrap_or(row.as_ptr().cast())];
             if S::TILE_VECTORS == 2 && panel + 1 < task.panels.len() {
-                tile::<S, R, 2>(simd, &input, packed, panel, depth, &mut out);
+                next.next().inspect(|row| {
+                    row[depth.clone()].iter().step_by(LANES).for_each(|x| prefetch(x))
+                });
+                tile::<S, R, 2>(simd, &input, packed, panel, depth, &mut out, wanted);
                 panel += 2;
             } else {
-                tile::<S, R, 1>(simd, &input, packed, panel, depth, &mut out);
+                tile::<S, R, 1>(simd, &input, packed, panel, depth, &mut out, wanted);
                 panel += 1;
             }
         }
@@ -114,16 +114,20 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
 fn tile<S: Simd, const R: usize, const C: usize>(
     simd: S,
     input: &[&[f32]; R],
-    packed: &Matrix,
+    (packed, stride): (&[Line], usize),
     panel: usize,
     depth: &Range<usize>,
     out: &mut [&mut [Line]; R],
+    wanted: [*const u8; 2],
 ) {
     for out in out.iter() {
         out[panel..panel + C].iter().for_each(|line| prefetch(line));
     }
-    let panels = std::array::from_fn(|c| &packed.lines(panel + c)[..depth.len()]);
-    let sums = accumulate::<S, R, C>(simd, [[simd.splat(0.0); C]; R], input, panels);
+    let mut panels = [packed; C];
+    for (c, lines) in panels.iter_mut().enumerate() {
+        *lines = &packed[(panel + c) * stride..][..depth.len()];
+    }
+    let sums = accumulate_fetching(simd, [[simd.splat(0.0); C]; R], input, panels, wanted);
     for r in 0..R {
         for c in 0..C {
             let out = &mut out[r][panel + c];

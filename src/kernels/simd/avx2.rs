@@ -4,7 +4,7 @@ use std::arch::x86_64::{__m128i, __m256, _CMP_LT_OQ, _mm256_cvtph_ps};
 
 use bytemuck::cast;
 
-use super::{Job, LANES, Line, Simd};
+use super::{Job, LANES, Simd, Square};
 
 pulp::simd_type! {
     pub(in crate::kernels) struct Avx2 {
@@ -91,26 +91,31 @@ impl Simd for Avx2 {
     /// Works on 8 rows by 4 lanes at a time. Rows `i` and `i + 4` share a register, which the
     /// loads arrange for free, so that no shuffle has to cross a 128-bit boundary.
     #[inline(always)]
-    fn transpose(self, row: impl Fn(usize) -> Self::Reg, out: &mut [Line; LANES]) {
+    fn transpose(self, rows: &Square, mut each: impl FnMut(usize, Self::Reg)) {
         let avx = self.avx;
-        let out: &mut [[[f32; 8]; 2]; LANES] = bytemuck::cast_mut(out);
-        for half in 0..2 {
-            for quarter in 0..4 {
+        // An opaque bound keeps this a loop. Unrolled, the loads are merged and registers spill.
+        for quarter in 0..std::hint::black_box(4) & 7 {
+            let (quarter, mut columns) = (quarter & 3, [self.broadcast(0.0); 4]);
+            for half in 0..2 {
                 let mut r = [avx._mm256_setzero_ps(); 4];
                 for (i, r) in r.iter_mut().enumerate() {
-                    let low: [_; 4] = cast(row(8 * half + i));
-                    let high: [_; 4] = cast(row(8 * half + i + 4));
-                    *r = avx._mm256_set_m128(high[quarter], low[quarter]);
+                    let low = rows[8 * half + i].as_chunks::<16>().0[quarter];
+                    let high = rows[8 * half + i + 4].as_chunks::<16>().0[quarter];
+                    *r = avx._mm256_set_m128(cast(high), cast(low));
                 }
                 let (a, b) =
                     (avx._mm256_unpacklo_ps(r[0], r[1]), avx._mm256_unpacklo_ps(r[2], r[3]));
                 let (c, d) =
                     (avx._mm256_unpackhi_ps(r[0], r[1]), avx._mm256_unpackhi_ps(r[2], r[3]));
-                out[4 * quarter][half] = cast(avx._mm256_shuffle_ps::<0x44>(a, b));
-                out[4 * quarter + 1][half] = cast(avx._mm256_shuffle_ps::<0xee>(a, b));
-                out[4 * quarter + 2][half] = cast(avx._mm256_shuffle_ps::<0x44>(c, d));
-                out[4 * quarter + 3][half] = cast(avx._mm256_shuffle_ps::<0xee>(c, d));
+                columns[0][half] = avx._mm256_shuffle_ps::<0x44>(a, b);
+                columns[1][half] = avx._mm256_shuffle_ps::<0xee>(a, b);
+                columns[2][half] = avx._mm256_shuffle_ps::<0x44>(c, d);
+                columns[3][half] = avx._mm256_shuffle_ps::<0xee>(c, d);
             }
+            each(4 * quarter, columns[0]);
+            each(4 * quarter + 1, columns[1]);
+            each(4 * quarter + 2, columns[2]);
+            each(4 * quarter + 3, columns[3]);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::arch::x86_64::{__m512, _CMP_LT_OQ};
 use bytemuck::cast;
 pub(in crate::kernels) use pulp::x86::V4 as Avx512;
 
-use super::{Job, LANES, Line, Simd, ZIP, transpose_by_zips};
+use super::{Job, LANES, Simd, Square, ZIP, transpose_by_zips};
 
 /// Methods that are one intrinsic.
 macro_rules! direct {
@@ -71,12 +71,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn transpose(self, row: impl Fn(usize) -> __m512, out: &mut [Line; LANES]) {
+    fn transpose(self, square: &Square, mut each: impl FnMut(usize, __m512)) {
         let (f, mut rows) = (self.avx512f, [self.broadcast(0.0); LANES]);
-        for (i, slot) in rows.iter_mut().enumerate() {
-            *slot = row(i);
+        for (row, bytes) in rows.iter_mut().zip(square) {
+            *row = cast(**bytes);
         }
-        *out = cast(transpose_by_zips(
+        let columns = transpose_by_zips(
             rows,
             #[inline(always)]
             |a, b| {
@@ -85,6 +85,9 @@ impl Simd for Avx512 {
                     f._mm512_permutex2var_ps(a, cast(ZIP[1]), b),
                 ]
             },
-        ));
+        );
+        for (lane, &column) in columns.iter().enumerate() {
+            each(lane, column);
+        }
     }
 }

@@ -20,6 +20,9 @@ pub(super) const LANES: usize = 16;
 /// A vector's lanes in memory: one cache line.
 pub(super) type Line = [f32; LANES];
 
+/// Sixteen rows of 16 lanes, at any alignment.
+pub(super) type Square<'a> = [&'a [u8; size_of::<Line>()]; LANES];
+
 /// Work that is written once and compiled for each back end.
 pub(super) trait Job {
     type Output;
@@ -52,8 +55,9 @@ pub(super) trait Simd: Copy {
     fn if_less(self, a: Self::Reg, b: Self::Reg, yes: Self::Reg, no: Self::Reg) -> Self::Reg;
     fn widen_f16(self, halves: [u16; LANES]) -> Self::Reg;
     fn widen_bf16(self, halves: [u16; LANES]) -> Self::Reg;
-    /// Writes lane `j` of `row(i)` to `out[j][i]`, with no change to any bit pattern.
-    fn transpose(self, row: impl Fn(usize) -> Self::Reg, out: &mut [Line; LANES]);
+    /// Calls `each(j, column)` for each lane `j` in turn, with that lane of every row. No bit
+    /// pattern is changed.
+    fn transpose(self, rows: &Square, each: impl FnMut(usize, Self::Reg));
 
     #[inline(always)]
     fn splat(self, x: f32) -> Vector<Self> {

@@ -8,7 +8,7 @@ use std::arch::{
 use bytemuck::cast;
 pub(in crate::kernels) use pulp::aarch64::Neon;
 
-use super::{Job, LANES, Line, Simd, transpose_by_zips};
+use super::{Job, LANES, Simd, Square, transpose_by_zips};
 
 /// A vector whose quarter `$i` is `$body`.
 macro_rules! quarters {
@@ -99,19 +99,21 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn transpose(self, row: impl Fn(usize) -> Self::Reg, out: &mut [Line; LANES]) {
-        let out: &mut [[[f32; 4]; 4]; LANES] = bytemuck::cast_mut(out);
-        for down in 0..4 {
-            let rows = [row(4 * down), row(4 * down + 1), row(4 * down + 2), row(4 * down + 3)];
-            for across in 0..4 {
+    fn transpose(self, rows: &Square, mut each: impl FnMut(usize, Self::Reg)) {
+        for across in 0..4 {
+            let mut columns = [self.broadcast(0.0); 4];
+            for down in 0..4 {
                 let square: [float32x4_t; 4] = transpose_by_zips(
-                    quarters!(|i| rows[i][across]),
+                    quarters!(|i| rows[4 * down + i].as_chunks::<16>().0[across]),
                     #[inline(always)]
                     |a, b| [self.neon.vzip1q_f32(a, b), self.neon.vzip2q_f32(a, b)],
                 );
-                for (j, column) in square.into_iter().enumerate() {
-                    out[4 * across + j][down] = cast(column);
+                for j in 0..4 {
+                    columns[j][down] = square[j];
                 }
+            }
+            for (j, &column) in columns.iter().enumerate() {
+                each(4 * across + j, column);
             }
         }
     }

@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Job, LANES, Line, Simd, ZIP, transpose_by_zips};
+use super::{Job, LANES, Line, Simd, Square, ZIP, transpose_by_zips};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::kernels) struct Portable;
@@ -85,9 +85,10 @@ impl Simd for Portable {
         halves.map(|bits| bf16::from_bits(bits).to_f32())
     }
 
-    fn transpose(self, row: impl Fn(usize) -> Line, out: &mut [Line; LANES]) {
-        *out = transpose_by_zips(from_fn(row), |a, b| {
+    fn transpose(self, rows: &Square, mut each: impl FnMut(usize, Line)) {
+        let columns = transpose_by_zips(rows.map(|row| bytemuck::cast(*row)), |a: Line, b| {
             ZIP.map(|lanes| lanes.map(|lane| [a, b].as_flattened()[lane as usize]))
         });
+        columns.into_iter().enumerate().for_each(|(lane, column)| each(lane, column));
     }
 }

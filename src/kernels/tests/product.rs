@@ -44,7 +44,7 @@ fn in_order(row: &[f32], column: &[f32]) -> f32 {
 #[test]
 fn a_product_is_summed_in_the_stated_order_whatever_its_shape_storage_and_threads() {
     let mut random = Random::new(1);
-    let heights = (1..=14).map(|rows| (rows, 30 + rows, 33));
+    let heights = (1..=38).map(|rows| (rows, 30 + rows, 33));
     let edges =
         [(1, 1, 1), (1, 800, 150), (2, 515, 1700), (4, 256, 16), (7, 513, 530), (130, 259, 70)];
     for (case, (rows, inputs, outputs)) in heights.chain(edges).enumerate() {

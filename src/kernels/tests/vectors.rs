@@ -80,7 +80,8 @@ impl Job for Transpose {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> [Line; LANES] {
         let mut out = [[f32::NAN; LANES]; LANES];
-        simd.transpose(|row| simd.load(&self.0[row]).1, &mut out);
+        let rows = self.0.each_ref().map(bytemuck::cast_ref);
+        simd.transpose(&rows, |lane, column| out[lane] = bytemuck::cast(column));
         out
     }
 }

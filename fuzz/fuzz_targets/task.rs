@@ -1,0 +1,33 @@
+//! Any task file, through to an experiment under each metric and source.
+#![no_main]
+
+use std::{path::Path, sync::LazyLock};
+
+use residuum::{
+    At, Experiment, Metric, Model, Repo, SiteKind, Source,
+    text::{TaskFile, TaskOptions, Tokenizer},
+};
+use residuum_fuzz::common::Spec;
+
+static PARTS: LazyLock<(Model, Tokenizer)> = LazyLock::new(|| {
+    let spec =
+        Spec { layers: 1, d_head: 2, d_model: 8, d_mlp: 4, vocab: 1000, ..Spec::tiny("gpt2") };
+    (spec.model(), Tokenizer::load(&Repo::open("tests/fixtures/tokenizer").unwrap()).unwrap())
+});
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let ((model, tokenizer), choice) = (&*PARTS, text.len());
+    let mut options = TaskOptions::default();
+    (options.bos, options.single_token_answers) = ([None, Some(0)][choice % 2], choice % 7 == 0);
+    let file = TaskFile::parse(text, Path::new("task"));
+    let Ok(task) = file.and_then(|file| file.tokenize(Some(tokenizer), &options)) else { return };
+    let metrics = [Metric::LogitDiff, Metric::LogProb, Metric::Kl, Metric::Loss(At::All)];
+    let sources = [Source::Zero, Source::Mean, Source::Corrupt, Source::CorruptMean, Source::Clean];
+    let experiment = Experiment::new(model, &task.examples).source(sources[choice % 5]);
+    let at = ["all", "last", "S2"][choice % 3].parse().unwrap();
+    if let Ok(sweep) =
+        experiment.metric(metrics[choice / 2 % 4].clone()).sweep(SiteKind::AttnOut, &at)
+    {
+        assert!(sweep.measurements.cells[0].mean.is_finite());
+    }
+});
