@@ -31,20 +31,30 @@
 //! Work runs in the current rayon pool. Without default features the crate takes token ids and
 //! gives slices; `text` adds the tokenizer and task files, and `hub` downloads.
 
+// The engine has parts that only the methods use.
+#![cfg_attr(not(feature = "analysis"), allow(dead_code))]
+
+#[cfg(feature = "analysis")]
+pub mod analysis;
 mod checkpoint;
 mod engine;
 mod error;
+#[cfg(feature = "analysis")]
+#[doc(hidden)]
+pub mod files;
 pub mod kernels;
 pub mod limits;
 mod model;
+mod random;
 pub mod reference;
 #[cfg(feature = "text")]
 pub mod text;
 
 pub use checkpoint::Repo;
 pub use engine::{
-    Activations, At, Example, Experiment, Figure, Generation, Intervention, Logits, Measurements,
-    Metric, Output, Place, Run, Sampling, Source, Sweep, Target, Term, Trace, Work, top_tokens,
+    Activations, At, Corpus, Example, Experiment, Figure, Generation, Gradients, Grid,
+    Intervention, Logits, Measurements, Metric, Output, Place, Run, Sampling, Source, Sweep,
+    Target, Term, Trace, Work, top_tokens,
 };
 pub use error::{Error, Result};
 pub use model::{Dims, Model, Site, SiteKind};

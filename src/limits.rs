@@ -42,6 +42,22 @@ pub const PROMPT_BYTES: usize = 1 << 20;
 pub const TASK_ANSWERS: usize = 4_000_000;
 /// Keys, columns, marks, answers or foils of one example in a task file.
 pub const EXAMPLE_ENTRIES: usize = 65_536;
+/// Bytes in a file of a circuit, a probe or a share of a sweep.
+pub const GRAPH_BYTES: usize = 256 << 20;
+/// Steps of integrated gradients or of an optimiser, and random draws.
+pub const STEPS: usize = 1000;
+/// Pairs of a subject and an attribute, and facts in one edit.
+pub const PAIRS: usize = 10_000;
+/// Different bigrams in a corpus.
+pub const BIGRAMS: usize = 50_000_000;
+/// Values in one matrix that is learned, or that statistics are summed in.
+pub const LEARNED: usize = 1 << 28;
+/// Values of one layer's activations that a probe is trained on.
+pub const PROBE_VALUES: usize = 1 << 29;
+/// Different labels that a probe tells apart.
+pub const CLASSES: usize = 4096;
+/// Neurons or features in one scan, times the contexts that each keeps.
+pub const CONTEXTS: usize = 1 << 22;
 
 /// Refuses `found` if it is past `limit`.
 pub(crate) fn check(what: impl std::fmt::Display, found: usize, limit: usize) -> Result<()> {
@@ -64,4 +80,26 @@ pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
         Error::file(path, format!("not UTF-8 text ({error}); save it as UTF-8"))
     })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a JSON file of at most `limit` bytes.
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path, limit: usize) -> Result<T> {
+    serde_json::from_str(&read_text(path, limit)?).map_err(|error| Error::file(path, error))
+}
+
+/// Refuses a file of our own that is of another `format`, or later than `latest`.
+pub(crate) fn check_format(
+    path: &Path,
+    stored: &serde_json::Value,
+    format: &str,
+    latest: u32,
+) -> Result<()> {
+    let problem = match stored["version"].as_u64().filter(|_| stored["format"] == format) {
+        Some(version) if (1..=latest.into()).contains(&version) => return Ok(()),
+        Some(version) => format!(
+            "is of version {version}, and this release reads up to {latest}; update residuum"
+        ),
+        None => format!("expected \"format\": \"{format}\" and \"version\": {latest}"),
+    };
+    Err(Error::file(path, problem))
 }

@@ -5,7 +5,12 @@ use std::{collections::BTreeMap, fs::File, path::Path, sync::Arc};
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::{Error, Result, kernels::Dtype, limits, model::Bytes};
+use crate::{
+    Error, Result,
+    kernels::{Dtype, Matrix},
+    limits,
+    model::Bytes,
+};
 
 /// A tensor that has not been looked at yet.
 #[derive(Clone)]
@@ -37,10 +42,37 @@ impl Stored {
         let (dtype, bytes) = (self.float_type()?, self.bytes.get());
         Ok((0..bytes.len() / dtype.bytes()).map(|index| dtype.get(bytes, index)).collect())
     }
+
+    /// The tensor, if it is a matrix of floats with some columns.
+    pub fn to_matrix(&self) -> Option<Matrix> {
+        let [_, columns @ (1..)] = self.shape[..] else { return None };
+        Some(Matrix::from_rows(columns, self.to_vec().ok()?.chunks(columns)))
+    }
+}
+
+type Tensors = BTreeMap<String, Stored>;
+
+/// The key of the metadata, in JSON, of a file of our own.
+pub(crate) const ABOUT: &str = "residuum";
+
+/// Opens a file of our own in some format, and returns its metadata too.
+pub(crate) fn open_own(
+    path: &Path,
+    format: &str,
+    latest: u32,
+) -> Result<(serde_json::Value, Tensors)> {
+    let (about, tensors) = map(path)?;
+    let about = about.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+    limits::check_format(path, &about, format, latest)?;
+    Ok((about, tensors))
 }
 
 /// Maps a file and lists its tensors by name. No tensor's data is read.
-pub(crate) fn open(path: &Path) -> Result<BTreeMap<String, Stored>> {
+pub(crate) fn open(path: &Path) -> Result<Tensors> {
+    Ok(map(path)?.1)
+}
+
+fn map(path: &Path) -> Result<(Option<String>, Tensors)> {
     if !path.metadata().map_err(Error::io(path))?.is_file() {
         return Err(Error::file(path, "not a regular file; expected a safetensors file"));
     }
@@ -89,5 +121,5 @@ pub(crate) fn open(path: &Path) -> Result<BTreeMap<String, Stored>> {
             },
         )
     });
-    Ok(tensors.collect())
+    Ok((metadata.metadata().as_ref().and_then(|all| all.get(ABOUT).cloned()), tensors.collect()))
 }

@@ -7,6 +7,8 @@ mod hub;
 pub(crate) mod mapped;
 mod repo;
 mod rope;
+#[cfg(feature = "analysis")]
+pub(crate) mod save;
 mod tensors;
 
 use std::path::Path;
@@ -34,15 +36,13 @@ impl Model {
     /// # Errors
     /// As for [`Model::load`].
     pub fn from_repo(repo: &Repo) -> Result<Self> {
-        let missing = || {
-            Error::file(
-                repo.location(),
-                "there is no config.json; expected a Hugging Face checkpoint",
-            )
-        };
-        let (_, path) = repo.find(&["config.json"])?.ok_or_else(missing)?;
-        family::build(&config::Config::read(path)?, repo).map(Self::new)
+        family::build(&config::Config::read(config_path(repo)?)?, repo).map(Self::new)
     }
+}
+
+fn config_path(repo: &Repo) -> Result<std::path::PathBuf> {
+    let problem = "there is no config.json; expected a Hugging Face checkpoint";
+    Ok(repo.find(&["config.json"])?.ok_or_else(|| Error::file(repo.location(), problem))?.1)
 }
 
 /// A clone made without Git LFS holds a few lines of text in place of each large file.

@@ -28,12 +28,7 @@ pub(super) struct Tensors {
 impl Tensors {
     /// `prefix` is what the family puts before a name when the model is saved with its head.
     pub fn open(repo: &Repo, prefix: &'static str) -> Result<Self> {
-        let (listing, files) =
-            match repo.find(&["model.safetensors", "model.safetensors.index.json"])? {
-                Some((0, file)) => (file.clone(), vec![file]),
-                Some((_, index)) => (index.clone(), shards(repo, &index)?),
-                None => return Err(no_weights(repo)),
-            };
+        let (listing, files) = weight_files(repo)?;
         let mut left = BTreeMap::new();
         for file in files {
             for (name, tensor) in mapped::open(&file)? {
@@ -88,6 +83,7 @@ impl Tensors {
         let tensor = self.take(&format!("{name}.weight"), &stored)?;
         Ok(Linear {
             shape: Shape::new(tensor.float_type()?, layout, inputs, outputs),
+            name: tensor.name.into(),
             bytes: tensor.bytes,
             bias: bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?,
         })
@@ -153,6 +149,15 @@ impl Tensors {
             )),
             None => Ok(()),
         }
+    }
+}
+
+/// The file or index that lists the tensors, and the files that hold them.
+pub(super) fn weight_files(repo: &Repo) -> Result<(PathBuf, Vec<PathBuf>)> {
+    match repo.find(&["model.safetensors", "model.safetensors.index.json"])? {
+        Some((0, file)) => Ok((file.clone(), vec![file])),
+        Some((_, index)) => Ok((index.clone(), shards(repo, &index)?)),
+        None => Err(no_weights(repo)),
     }
 }
 

@@ -28,6 +28,12 @@ impl Activations {
         Self { width, values: vec![0.0; positions * width] }
     }
 
+    /// Some rows of a matrix.
+    pub(crate) fn of(matrix: &crate::kernels::Matrix, rows: std::ops::Range<usize>) -> Self {
+        let values = rows.map(|row| matrix.row(row)).collect::<Vec<_>>().concat();
+        Self { width: matrix.columns(), values }
+    }
+
     /// The number of rows.
     pub fn positions(&self) -> usize {
         self.values.len() / self.width.max(1)

@@ -3,8 +3,8 @@
 use super::{pass::Pass, plan::Plan, sheet::Sheet};
 use crate::{
     Site, SiteKind,
-    kernels::{Attention, Matrix, Sequences},
-    model::{Block, Positions},
+    kernels::{Matrix, Sequences},
+    model::Block,
 };
 
 impl Pass<'_> {
@@ -35,18 +35,7 @@ impl Pass<'_> {
             }
         }
 
-        let attention = Attention {
-            heads: dims.heads,
-            kv_heads: dims.kv_heads,
-            d_head: dims.d_head,
-            scale: (1.0 / (dims.d_head as f64).sqrt()) as f32,
-            window: block.window,
-            norms: block.qk_norms.as_ref(),
-            rotary: match &self.model.parts.positions {
-                Positions::Rotary(_, rotary) => Some(rotary),
-                Positions::Learned(_) => None,
-            },
-        };
+        let attention = self.model.attention(block);
         // A pattern is written down only for the rows that are read: it is as wide as the prompt.
         let read = |row: &usize| plan.any_read(site) && reads(plan, site, z.slots[*row]);
         let kept: Vec<usize> = (0..z.slots.len()).filter(read).collect();
@@ -87,7 +76,7 @@ fn find_due(
     due: &mut Vec<bool>,
 ) {
     let dims = plan.dims;
-    let columns = |head: usize| head * dims.d_head..(head + 1) * dims.d_head;
+    let columns = |head| dims.columns(head);
     let group = dims.heads / dims.kv_heads;
     due.clear();
     due.resize(plan.slots.len() * dims.heads, false);

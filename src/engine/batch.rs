@@ -9,14 +9,14 @@ const BATCH_BYTES: usize = 56 << 20;
 const LEAST_ROWS: usize = 384;
 
 /// The forward pass, with the memory that it reuses from batch to batch.
-pub(super) struct Engine<'m> {
-    model: &'m Model,
+pub(crate) struct Engine<'m> {
+    pub model: &'m Model,
     sheets: Sheets,
     pub head: Head<'m>,
 }
 
 /// A run that is over.
-pub(super) struct Done<'a, T> {
+pub(crate) struct Done<'a, T> {
     pub run: Run<'a>,
     /// What the caller attached to the run.
     pub tag: T,
@@ -37,11 +37,14 @@ impl<'m> Engine<'m> {
         mut sink: impl FnMut(&mut Head, Vec<Done<'a, T>>),
     ) -> Result<()> {
         let dims = self.model.dims();
-        let most_rows = (BATCH_BYTES / Sheets::row_bytes(self.model)).max(LEAST_ROWS);
+        let row_bytes = Sheets::row_bytes(self.model);
+        let most_rows = (BATCH_BYTES / row_bytes).max(LEAST_ROWS);
         let (mut batch, mut rows, mut bytes) = (Vec::new(), 0, 0);
         for (run, tag) in runs {
             run.check(self.model)?;
-            let size = (Plan::span(&run).len().max(1), run.read_bytes(dims));
+            let (span, gaps) = (Plan::span(&run).len(), run.edges.map_or(0, |(own, _)| own.gaps()));
+            let gap_bytes = span * gaps * dims.d_model * size_of::<f32>();
+            let size = (span.max(1), run.read_bytes(dims) + gap_bytes);
             if !batch.is_empty() && (rows + size.0 > most_rows || bytes + size.1 > BATCH_BYTES) {
                 let done = self.batch(std::mem::take(&mut batch));
                 sink(&mut self.head, done);

@@ -7,6 +7,7 @@ use super::{
     Activations, Work,
     pass::Pass,
     plan::Plan,
+    rewire::Rewire,
     sheet::{Sheet, Sheets},
 };
 use crate::{
@@ -25,6 +26,8 @@ pub(super) fn forward(
 ) -> (Vec<Vec<Activations>>, Vec<Work>) {
     let Sheets { stream, normed, qkv, z, term, mid, neurons, gate, due, pattern } = sheets;
     let (parts, mut pass) = (&*model.parts, Pass::new(model, kernels, plan));
+    // Only there if a run patches edges.
+    let mut edges = Rewire::new(model, plan);
 
     pass.look_up(Embed.at(0), &parts.embed, term); // [d_model]
     if let Positions::Learned(table) = &parts.positions {
@@ -33,18 +36,23 @@ pub(super) fn forward(
     } else {
         pass.add(ResidPre.at(0), &[term], stream);
     }
+    edges.iter_mut().for_each(|edges| edges.note(plan, stream));
 
     for (layer, block) in parts.blocks.iter().enumerate() {
         let sites = [Q, K, V].map(|kind| kind.at(layer));
         let projected =
             |slot| stream.dirty[slot] && sites.iter().any(|&site| plan.computes(site, slot));
         pass.normalize(&block.attn_norm, stream, projected, normed);
-        pass.project(sites, block.qkv.each_ref(), normed, qkv.each_mut()); // [heads · d_head] each
+        pass.project(sites, block.qkv.each_ref(), normed, qkv, |pass, qkv| {
+            edges.iter().for_each(|edges| edges.heads(pass, layer, block, stream, qkv));
+        }); // [heads · d_head] each
         pass.attend(layer, block, qkv, z, due, pattern); // [heads · d_head]
-        pass.project([AttnOut.at(layer)], [&block.attn_out], z, [term]); // [d_model]
+        edges.iter_mut().for_each(|edges| edges.note_heads(&pass, block, z));
+        pass.write(AttnOut.at(layer), &block.attn_out, z, term); // [d_model]
         pass.add(ResidMid.at(layer), &[stream, term], mid);
 
         let input = if parts.parallel { &*stream } else { &*mid };
+        let input = edges.as_mut().map_or(input, |edges| edges.stream(&pass, layer, input));
         let (pre, post) = (MlpPre.at(layer), MlpPost.at(layer));
         let fed = |slot| {
             (input.dirty[slot] && plan.computes(pre, slot))
@@ -53,9 +61,16 @@ pub(super) fn forward(
         };
         pass.normalize(&block.mlp_norm, input, fed, normed);
         fire(&mut pass, layer, block, normed, gate, neurons); // [d_mlp]
-        pass.project([MlpOut.at(layer)], [&block.mlp_out], neurons, [term]); // [d_model]
+        pass.write(MlpOut.at(layer), &block.mlp_out, neurons, term); // [d_model]
+        edges.iter_mut().for_each(|edges| edges.note(plan, term));
         pass.add(ResidPre.at(layer + 1), &[mid, term], stream);
         pass.end_layer();
+    }
+    if let Some(edges) = &mut edges {
+        let last = edges.stream(&pass, parts.dims.layers, stream);
+        pass.read(last.site, |run, position, out| {
+            out.copy_from_slice(last.at(plan, run, position))
+        });
     }
     pass.finish()
 }

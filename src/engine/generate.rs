@@ -1,9 +1,7 @@
 //! Generation, a token at a time, with a key-value cache.
 
-use rand_pcg::{Pcg64, rand_core::SeedableRng};
-
 use super::{Intervention, Run, Sampling, Trace, batch::Engine};
-use crate::{Model, Result, SiteKind, error::ensure};
+use crate::{Model, Result, SiteKind, error::ensure, random::Random};
 
 /// The tokens that a model goes on with. See [`Model::generate`].
 #[must_use]
@@ -12,7 +10,7 @@ pub struct Generation<'a> {
     engine: Engine<'a>,
     edits: &'a [Intervention<'a>],
     sampling: Sampling,
-    random: Pcg64,
+    random: Random,
     tokens: Vec<u32>,
     prompt: usize,
     left: usize,
@@ -52,7 +50,7 @@ impl Model {
             model: self,
             engine: Engine::new(self),
             edits: interventions,
-            random: Pcg64::seed_from_u64(sampling.seed),
+            random: Random::new(sampling.seed),
             sampling,
             tokens: prompt.to_vec(),
             prompt: prompt.len(),

@@ -11,7 +11,7 @@ use crate::{
 const BLOCK_BYTES: usize = 32 << 20;
 
 /// The final norm and the unembedding.
-pub(super) struct Head<'m> {
+pub(crate) struct Head<'m> {
     model: &'m Model,
     pub kernels: Kernels,
     normed: Matrix,

@@ -22,21 +22,21 @@ use crate::{Dims, Model, Result, Site, SiteKind, error::ensure};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Intervention<'a> {
-    pub(super) site: Site,
-    pub(super) part: Part,
-    pub(super) positions: Positions,
+    pub(crate) site: Site,
+    pub(crate) part: Part,
+    pub(crate) positions: Positions,
     action: Action<'a>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Part {
+pub(crate) enum Part {
     Whole,
     Head(usize),
     Neuron(usize),
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Positions {
+pub(crate) enum Positions {
     Range(Range<usize>),
     /// Negative ones count from the prompt's end.
     List(Vec<isize>),
@@ -48,6 +48,7 @@ enum Action<'a> {
     Replace(Cow<'a, [f32]>),
     Patch(&'a Activations),
     Add(Cow<'a, [f32]>),
+    ProjectOut(Cow<'a, [f32]>),
     Custom(Arc<Closure<'a>>),
 }
 
@@ -89,6 +90,12 @@ impl<'a> Intervention<'a> {
         Self::new(site, Action::Add(vector.into()))
     }
 
+    /// Removes the part along a direction, which is as wide as the chosen head or else the site.
+    /// A direction of zeros removes nothing.
+    pub fn project_out(site: Site, direction: impl Into<Cow<'a, [f32]>>) -> Self {
+        Self::new(site, Action::ProjectOut(direction.into()))
+    }
+
     /// Lets a closure change the values, given the position. For a pattern it is called for each
     /// head, with the weights on the keys from 0 to the query's own.
     ///
@@ -114,7 +121,7 @@ impl<'a> Intervention<'a> {
     }
 
     /// Refuses what does not fit a run of `len` tokens, of which the first `prompt` are its prompt.
-    pub(super) fn check(&self, model: &Model, prompt: usize, len: usize) -> Result<()> {
+    pub(crate) fn check(&self, model: &Model, prompt: usize, len: usize) -> Result<()> {
         let (site, dims) = (self.site, model.dims());
         self.part.check(model, site)?;
         if let Positions::List(list) = &self.positions {
@@ -122,6 +129,14 @@ impl<'a> Intervention<'a> {
         }
         let (width, own) = (site.kind.width(dims, len), self.part.columns(site, dims).len());
         match &self.action {
+            Action::ProjectOut(vector) => {
+                ensure!(
+                    site.kind != SiteKind::Pattern,
+                    "a pattern has no direction to project out"
+                );
+                let found = vector.len();
+                ensure!(found == own, "a direction for {site} needs {own} values, not {found}");
+            }
             Action::Replace(vector) | Action::Add(vector) if site.kind == SiteKind::Pattern => {
                 ensure!(
                     vector.len() == len,
@@ -155,7 +170,7 @@ impl<'a> Intervention<'a> {
     }
 
     /// The positions that are changed in a run of `len` tokens.
-    pub(super) fn positions(&self, prompt: usize, len: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn positions(&self, prompt: usize, len: usize) -> impl Iterator<Item = usize> {
         let (range, list) = match &self.positions {
             Positions::Range(range) => (range.start..range.end.min(len), &[][..]),
             Positions::List(list) => (0..0, &list[..]),
@@ -167,7 +182,7 @@ impl<'a> Intervention<'a> {
         )
     }
 
-    pub(super) fn covers(&self, position: usize, prompt: usize) -> bool {
+    pub(crate) fn covers(&self, position: usize, prompt: usize) -> bool {
         match &self.positions {
             Positions::Range(range) => range.contains(&position),
             Positions::List(list) => {
@@ -176,18 +191,33 @@ impl<'a> Intervention<'a> {
         }
     }
 
-    pub(super) fn covers_head(&self, head: usize) -> bool {
+    pub(crate) fn covers_head(&self, head: usize) -> bool {
         self.part == Part::Whole || self.part == Part::Head(head)
     }
 
     /// Whether the site's own value at a changed position is never looked at.
-    pub(super) fn overwrites(&self) -> bool {
+    pub(crate) fn overwrites(&self) -> bool {
         self.part == Part::Whole
             && matches!(self.action, Action::Zero | Action::Replace(_) | Action::Patch(_))
     }
 
+    /// Whether a gradient can pass back through this change.
+    pub(crate) fn has_slope(&self) -> bool {
+        self.site.kind != SiteKind::Pattern && !matches!(self.action, Action::Custom(_))
+    }
+
+    /// Turns the gradient of a changed row into that of the row before the change.
+    pub(crate) fn block(&self, dims: &Dims, grad: &mut [f32]) {
+        match self.action {
+            Action::Add(_) | Action::Custom(_) => {}
+            // A projection is its own transpose.
+            Action::ProjectOut(_) => self.apply(dims, 0, grad),
+            _ => grad[self.part.columns(self.site, dims)].fill(0.0),
+        }
+    }
+
     /// Applies the change to a position's row of any site but a pattern.
-    pub(super) fn apply(&self, dims: &Dims, position: usize, row: &mut [f32]) {
+    pub(crate) fn apply(&self, dims: &Dims, position: usize, row: &mut [f32]) {
         let (columns, width) = (self.part.columns(self.site, dims), row.len());
         self.act(position, &mut row[columns.clone()], |given, _| {
             if given == width { columns.start } else { 0 }
@@ -195,7 +225,7 @@ impl<'a> Intervention<'a> {
     }
 
     /// Applies the change to one head's weights on the keys up to the query's own.
-    pub(super) fn apply_to_pattern(&self, dims: &Dims, head: usize, weights: &mut [f32]) {
+    pub(crate) fn apply_to_pattern(&self, dims: &Dims, head: usize, weights: &mut [f32]) {
         if self.covers_head(head) {
             self.act(
                 weights.len() - 1,
@@ -222,8 +252,23 @@ impl<'a> Intervention<'a> {
                     .zip(&vector[start(vector.len(), false)..])
                     .for_each(|(value, step)| *value += step);
             }
+            Action::ProjectOut(direction) => {
+                let dot = |with: &[f32]| -> f64 {
+                    with.iter().zip(&**direction).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+                };
+                let along = dot(values) / dot(direction).max(f64::MIN_POSITIVE);
+                for (value, &step) in values.iter_mut().zip(&**direction) {
+                    *value = (f64::from(*value) - along * f64::from(step)) as f32;
+                }
+            }
             Action::Custom(change) => change(position, values),
         }
+    }
+}
+
+impl Model {
+    pub(crate) fn check_head(&self, (layer, head): (usize, usize)) -> Result<()> {
+        Part::Head(head).check(self, SiteKind::Z.at(layer))
     }
 }
 
@@ -256,7 +301,7 @@ impl Part {
     fn columns(self, site: Site, dims: &Dims) -> Range<usize> {
         match self {
             Self::Whole => 0..site.kind.width(dims, 0),
-            Self::Head(head) => head * dims.d_head..(head + 1) * dims.d_head,
+            Self::Head(head) => dims.columns(head),
             Self::Neuron(neuron) => neuron..neuron + 1,
         }
     }
@@ -267,7 +312,7 @@ fn absolute(position: isize, prompt: usize) -> Option<usize> {
 }
 
 /// A position counted from the start, in a run of `len` tokens whose first `prompt` are its prompt.
-pub(super) fn resolve(position: isize, prompt: usize, len: usize) -> Result<usize> {
+pub(crate) fn resolve(position: isize, prompt: usize, len: usize) -> Result<usize> {
     absolute(position, prompt).filter(|&found| found < len).ok_or_else(|| {
         crate::Error::Input(format!("there is no position {position} among {len} tokens"))
     })
@@ -280,6 +325,7 @@ impl fmt::Debug for Action<'_> {
             Self::Replace(_) => "Replace",
             Self::Patch(_) => "Patch",
             Self::Add(_) => "Add",
+            Self::ProjectOut(_) => "ProjectOut",
             Self::Custom(_) => "Custom",
         })
     }

@@ -22,7 +22,7 @@ pub enum Metric {
 }
 
 /// One sequence that a metric needs to have run, and how it is scored.
-pub(super) struct Probe {
+pub(crate) struct Probe {
     /// Tokens after the prompt: all but the last of an answer.
     pub continuation: Vec<u32>,
     /// The rows of the final stream that are scored, rising.
@@ -47,7 +47,7 @@ enum Score {
 
 impl Metric {
     /// Refuses an example that lacks what this metric needs.
-    pub(super) fn check(&self, model: &Model, example: &Example) -> Result<()> {
+    pub(crate) fn check(&self, model: &Model, example: &Example) -> Result<()> {
         let Example { clean, answers, foils, .. } = example;
         match self {
             Self::LogitDiff => {
@@ -88,7 +88,7 @@ impl Metric {
     }
 
     /// The sequences for a checked example. Its figure is the log of the sum of their exponentials.
-    pub(super) fn probes(&self, model: &Model, example: &Example) -> Result<Vec<Probe>> {
+    pub(crate) fn probes(&self, model: &Model, example: &Example) -> Result<Vec<Probe>> {
         let last = example.clean.len() - 1;
         let bare = |positions, score| vec![Probe { continuation: Vec::new(), positions, score }];
         Ok(match self {
@@ -122,7 +122,8 @@ fn loss_positions(at: &At, example: &Example) -> Result<Vec<usize>> {
     Ok(at.resolve(example)?.unwrap_or_else(|| (0..example.clean.len() - 1).collect()))
 }
 
-fn direction(model: &Model, example: &Example) -> Vec<f64> {
+/// The answers' mean unembedding minus the foils'.
+pub(crate) fn direction(model: &Model, example: &Example) -> Vec<f64> {
     let mut direction = vec![0.0; model.dims().d_model];
     for (tokens, sign) in [(&example.answers, 1.0), (&example.foils, -1.0)] {
         for token in tokens {
@@ -137,7 +138,7 @@ fn direction(model: &Model, example: &Example) -> Vec<f64> {
 }
 
 /// `ln(eᵃ + eᵇ)`.
-pub(super) fn log_add(a: f64, b: f64) -> f64 {
+pub(crate) fn log_add(a: f64, b: f64) -> f64 {
     let (high, low) = if a < b { (b, a) } else { (a, b) };
     high + libm::log1p(libm::exp(low - high))
 }
@@ -154,6 +155,37 @@ impl Probe {
         let total: f64 = weights.iter().copied().map(f64::from).sum();
         let probabilities = weights.into_iter().map(|weight| f64::from(weight) / total).collect();
         self.score = Score::Divergence { logits: clean.to_vec(), probabilities, log_sum };
+    }
+
+    /// The gradient of [`score`](Self::score) with respect to its row.
+    fn slope(&self, kernels: &Kernels, tokens: &[u32], position: usize, row: &[f32]) -> Vec<f32> {
+        let likelihood = |factor: f64| {
+            let weights = kernels.distribution(row).1;
+            let share = factor / weights.iter().copied().map(f64::from).sum::<f64>();
+            weights.into_iter().map(|weight| weight * share as f32).collect::<Vec<_>>()
+        };
+        match &self.score {
+            Score::Direction(direction) => direction.iter().map(|&d| d as f32).collect(),
+            Score::Continues(endings) => {
+                let wanted = tokens.get(position + 1..position + 2).unwrap_or(endings);
+                let logit = |&token: &u32| f64::from(row[token as usize]);
+                let all = wanted.iter().map(logit).reduce(log_add).unwrap_or(f64::NAN);
+                let mut slope = likelihood(-1.0);
+                wanted.iter().for_each(|t| slope[*t as usize] += libm::exp(logit(t) - all) as f32);
+                slope
+            }
+            Score::Divergence { probabilities, .. } => likelihood(1.0)
+                .iter()
+                .zip(probabilities)
+                .map(|(new, &old)| new - old as f32)
+                .collect(),
+            Score::Loss => {
+                let share = 1.0 / self.positions.len() as f64;
+                let mut slope = likelihood(share);
+                slope[tokens[position + 1] as usize] -= share as f32;
+                slope
+            }
+        }
     }
 
     /// One position's share of the figure, from its normalised stream or else its logits.
@@ -185,7 +217,7 @@ impl Probe {
 }
 
 /// The figure of each run, given its probe, its tokens and the rows that the probe reads.
-pub(super) fn score(head: &mut Head, runs: &[(&Probe, &[u32], &Activations)]) -> Vec<f64> {
+pub(crate) fn score(head: &mut Head, runs: &[(&Probe, &[u32], &Activations)]) -> Vec<f64> {
     let (mut rows, mut places) = (Vec::new(), Vec::new());
     for (run, (probe, _, stream)) in runs.iter().enumerate() {
         rows.extend(
@@ -205,4 +237,44 @@ pub(super) fn score(head: &mut Head, runs: &[(&Probe, &[u32], &Activations)]) ->
     let mut figures = vec![0.0; runs.len()];
     places.into_iter().for_each(|(run, _, value)| figures[run] += value);
     figures
+}
+
+/// For each scored position of each run, calls `each` with the run, the position, its share of the
+/// figure, and that share's gradient with respect to the normalised stream. A run is given as its
+/// probe, its tokens, and its final stream from some position on.
+pub(crate) fn slopes(
+    model: &Model,
+    head: &mut Head,
+    runs: &[(&Probe, &[u32], &Activations, usize)],
+    mut each: impl FnMut(usize, usize, f64, &[f32]),
+) {
+    /// Rows whose logits are in memory together.
+    const BLOCK: usize = 128;
+    let scored: Vec<_> = (runs.iter().enumerate())
+        .flat_map(|(run, (probe, ..))| probe.positions.iter().map(move |&position| (run, position)))
+        .collect();
+    let kernels = head.kernels.clone();
+    let direct = matches!(runs.first().map(|(probe, ..)| &probe.score), Some(Score::Direction(_)));
+    for block in scored.chunks(BLOCK) {
+        let rows: Vec<_> =
+            block.iter().map(|&(run, at)| runs[run].2.row(at - runs[run].3)).collect();
+        let mut places: Vec<_> = block.iter().map(|&place| (place, 0.0, Vec::new())).collect();
+        let find = |((run, at), value, slope): &mut ((usize, usize), f64, Vec<f32>),
+                    row: &[f32]| {
+            let (probe, tokens, ..) = runs[*run];
+            (*value, *slope) =
+                (probe.score(&kernels, tokens, *at, row), probe.slope(&kernels, tokens, *at, row));
+        };
+        let back = if direct {
+            head.normed(&rows, &mut places, find);
+            None
+        } else {
+            head.logits(&rows, &mut places, find);
+            let unembed = model.parts.unembed.weights().transposed();
+            Some(kernels.affine(places.len(), |row| &places[row].2, unembed, None))
+        };
+        for (row, ((run, at), value, slope)) in places.iter().enumerate() {
+            each(*run, *at, *value, back.as_ref().map_or(slope, |back| back.row(row)));
+        }
+    }
 }

@@ -103,12 +103,14 @@ impl<'a> Pass<'a> {
     }
 
     /// Projects the dirty rows of one input into several sites, whose tasks share the threads.
+    /// `adjust` sees them before they are settled.
     pub fn project<const N: usize>(
         &mut self,
         sites: [Site; N],
         linears: [&Linear; N],
         input: &Sheet,
-        mut outs: [&mut Sheet; N],
+        outs: &mut [Sheet; N],
+        adjust: impl FnOnce(&Self, &mut [Sheet; N]),
     ) {
         let plan = self.plan;
         outs.par_iter_mut().enumerate().for_each(|(index, out)| {
@@ -118,10 +120,16 @@ impl<'a> Pass<'a> {
             });
             self.product(linear, input, Epilogue::default(), out);
         });
+        adjust(self, outs);
         for out in outs {
             self.count(out);
             self.settle(out);
         }
+    }
+
+    /// Projects the dirty rows of `input` into a term of the stream.
+    pub fn write(&mut self, site: Site, linear: &Linear, input: &Sheet, term: &mut Sheet) {
+        self.project([site], [linear], input, std::array::from_mut(term), |_, _| ());
     }
 
     /// Fills the selected rows of `out` with a projection of the same slots of `input`.

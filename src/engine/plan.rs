@@ -65,7 +65,8 @@ impl<'a> Plan<'a> {
             .clone()
             .filter(|(site, _)| transient(site.kind))
             .map(|(_, positions)| positions.start);
-        let start = edited.chain(forced).fold(shared, usize::min).max(run.settled);
+        let rewired = run.edges.map(|(_, donor)| shared_prefix(donor.tokens(), run.tokens));
+        let start = edited.chain(forced).chain(rewired).fold(shared, usize::min).max(run.settled);
         start..reads.map(|(_, positions)| positions.end).fold(start, usize::max)
     }
 

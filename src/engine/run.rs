@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Activations, Intervention, Trace, batch::Engine};
+use super::{Activations, Intervention, Trace, Wiring, batch::Engine};
 use crate::{Dims, Model, Result, Site, SiteKind, error::ensure, limits};
 
 /// One variant of a forward pass: a prompt, the changes to make, and what to report.
@@ -14,19 +14,21 @@ use crate::{Dims, Model, Result, Site, SiteKind, error::ensure, limits};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Run<'a> {
-    pub(super) tokens: &'a [u32],
+    pub(crate) tokens: &'a [u32],
     /// Where rows that are not recomputed come from. Its tokens may differ, or stop earlier.
-    pub(super) base: Option<&'a Trace>,
-    pub(super) edits: Vec<Intervention<'a>>,
+    pub(crate) base: Option<&'a Trace>,
+    pub(crate) edits: Vec<Intervention<'a>>,
     /// How many of the tokens are the prompt, from whose end negative positions count.
-    pub(super) prompt: usize,
+    pub(crate) prompt: usize,
     /// The base has the edits already at positions below this.
-    pub(super) settled: usize,
-    pub(super) reads: Vec<(Site, Range<usize>)>,
-    pub(super) logits: Logits,
+    pub(crate) settled: usize,
+    /// Edges that carry another prompt's terms. Such a run resumes from a trace, and has no edits.
+    pub(crate) edges: Option<(&'a Wiring, &'a Trace)>,
+    pub(crate) reads: Vec<(Site, Range<usize>)>,
+    pub(crate) logits: Logits,
     /// The engine itself vouches for the edits and reads. They may then reach past the tokens so
     /// far, or name a site that callers cannot.
-    pub(super) checked: bool,
+    pub(crate) checked: bool,
 }
 
 /// The positions whose logits a [`Run`] reports.
@@ -51,6 +53,7 @@ impl<'a> Run<'a> {
             edits: Vec::new(),
             prompt,
             settled: 0,
+            edges: None,
             reads: Vec::new(),
             logits: Logits::Last,
             checked: false,
@@ -92,7 +95,7 @@ impl<'a> Run<'a> {
     }
 
     /// Reports some positions of the stream before the final norm, as the last read.
-    pub(super) fn read_final(mut self, positions: Range<usize>) -> Self {
+    pub(crate) fn read_final(mut self, positions: Range<usize>) -> Self {
         self.reads.push((SiteKind::Final.at(0), positions));
         self
     }
@@ -107,14 +110,14 @@ impl<'a> Run<'a> {
     }
 
     /// The bytes of the activations that are reported.
-    pub(super) fn read_bytes(&self, dims: &Dims) -> usize {
+    pub(crate) fn read_bytes(&self, dims: &Dims) -> usize {
         let size = |(site, positions): &(Site, Range<usize>)| {
             positions.len() * site.kind.width(dims, self.tokens.len())
         };
         self.reads.iter().map(size).fold(0, usize::saturating_add).saturating_mul(size_of::<f32>())
     }
 
-    pub(super) fn check(&self, model: &Model) -> Result<()> {
+    pub(crate) fn check(&self, model: &Model) -> Result<()> {
         model.check_tokens(self.tokens)?;
         let same_model = |trace: &Trace| Arc::ptr_eq(&trace.model.parts, &model.parts);
         ensure!(self.base.is_none_or(same_model), "the trace was recorded by another model");

@@ -1,8 +1,6 @@
 //! Ranking logits, and choosing a token from them.
 
-use rand_pcg::{Pcg64, rand_core::RngCore};
-
-use crate::{Error, Result, error::ensure, kernels::Kernels};
+use crate::{Error, Result, error::ensure, kernels::Kernels, random::Random};
 
 /// The `count` tokens with the highest logits, best first, each with its logit. Of equal ones, the
 /// lower id comes first.
@@ -82,7 +80,7 @@ impl Sampling {
         &self,
         kernels: &Kernels,
         logits: &[f32],
-        random: &mut Pcg64,
+        random: &mut Random,
     ) -> Result<u32> {
         let ranked = top_tokens(logits, if self.temperature == 0.0 { 1 } else { self.top_k })?;
         if let [(only, _)] = ranked[..] {
@@ -97,7 +95,7 @@ impl Sampling {
         });
         let running: Vec<f64> = running.collect();
         let last = running.partition_point(|&sum| sum < self.top_p * total);
-        let draw = (random.next_u64() >> 11) as f64 / (1u64 << 53) as f64 * running[last];
+        let draw = random.uniform() * running[last];
         Ok(ranked[running[..last].partition_point(|&sum| sum <= draw)].0)
     }
 }

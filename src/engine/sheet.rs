@@ -71,6 +71,19 @@ impl Sheet {
         self.values.reshape(self.slots.len(), self.values.columns());
     }
 
+    /// A slot's row, to be changed. If it has none, it gets a copy of the trace's.
+    pub fn own(&mut self, plan: &Plan, slot: usize) -> &mut [f32] {
+        let row = self.rows[slot].map_or(self.slots.len(), |row| row as usize);
+        if self.rows[slot].replace(row as u32).is_none() {
+            self.slots.push(slot);
+            self.values.reshape(row + 1, self.values.columns());
+            let old = self.traced(plan, plan.slots[slot]);
+            self.values.row_mut(row).copy_from_slice(old);
+        }
+        self.dirty[slot] = true;
+        self.values.row_mut(row)
+    }
+
     /// A slot's values: its own row, or else the trace's.
     pub fn get<'s>(&'s self, plan: &'s Plan, slot: usize) -> &'s [f32] {
         match self.rows[slot] {

@@ -1,6 +1,6 @@
 //! What an experiment changes, in terms that fit every prompt of a task.
 
-use std::{str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use super::{
     Example,
@@ -10,7 +10,7 @@ use crate::{Error, Result, Site, error::ensure};
 
 /// The positions of each prompt that are changed or measured.
 ///
-/// It parses from `all`, `last`, or a list such as `0,-1,S2`.
+/// It parses from `all`, `last`, or a list such as `0,-1,S2`, which `except:` may precede.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum At {
@@ -19,6 +19,8 @@ pub enum At {
     All,
     /// These positions.
     Places(Vec<Place>),
+    /// Every position of the prompt but these.
+    Except(Vec<Place>),
 }
 
 /// One position of each prompt.
@@ -43,8 +45,8 @@ impl At {
     }
 
     /// The listed positions in an example's prompt, rising and each once; `None` for all of them.
-    pub(super) fn resolve(&self, example: &Example) -> Result<Option<Vec<usize>>> {
-        let Self::Places(places) = self else { return Ok(None) };
+    pub(crate) fn resolve(&self, example: &Example) -> Result<Option<Vec<usize>>> {
+        let (Self::Places(places) | Self::Except(places)) = self else { return Ok(None) };
         let len = example.clean.len();
         let position = |place: &Place| match place {
             Place::Index(index) => resolve(*index, len, len),
@@ -59,6 +61,9 @@ impl At {
         let mut positions = places.iter().map(position).collect::<Result<Vec<_>>>()?;
         positions.sort_unstable();
         positions.dedup();
+        if matches!(self, Self::Except(_)) {
+            positions = (0..len).filter(|p| positions.binary_search(p).is_err()).collect();
+        }
         Ok(Some(positions))
     }
 }
@@ -80,7 +85,23 @@ impl FromStr for At {
                 Place::Index,
             ))
         };
-        text.split(',').map(str::trim).map(place).collect::<Result<_>>().map(Self::Places)
+        let places = |list: &str| list.split(',').map(str::trim).map(place).collect::<Result<_>>();
+        match text.trim().strip_prefix("except:") {
+            Some(list) => places(list).map(Self::Except),
+            None => places(text).map(Self::Places),
+        }
+    }
+}
+
+impl fmt::Display for At {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Places(places) | Self::Except(places)) = self else { return f.pad("all") };
+        let word = |place: &Place| match place {
+            Place::Index(index) => index.to_string(),
+            Place::Mark(name) => name.clone(),
+        };
+        let prefix = if matches!(self, Self::Except(_)) { "except:" } else { "" };
+        f.pad(&format!("{prefix}{}", places.iter().map(word).collect::<Vec<_>>().join(",")))
     }
 }
 
@@ -89,16 +110,27 @@ impl FromStr for At {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Target {
-    pub(super) site: Site,
-    pub(super) part: Part,
-    pub(super) at: At,
-    pub(super) added: Option<Arc<[f32]>>,
+    pub(crate) site: Site,
+    pub(crate) part: Part,
+    pub(crate) at: At,
+    pub(crate) change: Change,
+}
+
+/// What is done to a target.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Change {
+    /// It takes the values of the experiment's source.
+    Source,
+    /// It keeps the values of the unchanged run.
+    Freeze,
+    Add(Arc<[f32]>),
+    ProjectOut(Arc<[f32]>),
 }
 
 impl Target {
     /// A whole site.
     pub fn new(site: Site) -> Self {
-        Self { site, part: Part::Whole, at: At::All, added: None }
+        Self { site, part: Part::Whole, at: At::All, change: Change::Source }
     }
 
     /// Only one head: a key-value head, for keys and values.
@@ -119,6 +151,17 @@ impl Target {
     /// Adds a vector, as [`Intervention::add`](crate::Intervention::add) does, in place of taking
     /// the source's values.
     pub fn steer(self, vector: impl Into<Arc<[f32]>>) -> Self {
-        Self { added: Some(vector.into()), ..self }
+        Self { change: Change::Add(vector.into()), ..self }
+    }
+
+    /// Removes the part along a direction, as
+    /// [`Intervention::project_out`](crate::Intervention::project_out) does.
+    pub fn project_out(self, direction: impl Into<Arc<[f32]>>) -> Self {
+        Self { change: Change::ProjectOut(direction.into()), ..self }
+    }
+
+    /// Holds the values that the unchanged run has, whatever the cell's other targets do.
+    pub fn freeze(self) -> Self {
+        Self { change: Change::Freeze, ..self }
     }
 }

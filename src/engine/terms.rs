@@ -3,10 +3,7 @@
 use std::fmt;
 
 use super::{Activations, Trace, intervention::Part};
-use crate::{
-    Model, Result, SiteKind,
-    kernels::{Epilogue, Matrix},
-};
+use crate::{Model, Result, SiteKind};
 
 /// One term of the sum that the residual stream is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,20 +77,13 @@ impl Trace {
             }
             Term::Head { layer, head } => {
                 Part::Head(head).check(model, SiteKind::Z.at(layer))?;
-                let (z, own) = (
-                    self.activations(SiteKind::Z.at(layer))?,
-                    head * dims.d_head..(head + 1) * dims.d_head,
-                );
-                let (w_o, mut out) =
-                    (model.parts.blocks[layer].attn_out.rows(own.clone()), Matrix::default());
-                model.kernels.clone().product(
-                    len,
-                    |row| &z.row(row)[own.clone()],
-                    w_o,
-                    Epilogue::default(),
-                    &mut out,
-                );
-                (0..len).flat_map(|row| out.row(row)).copied().collect()
+                let (z, own) = (self.activations(SiteKind::Z.at(layer))?, dims.columns(head));
+                let w_o = model.parts.blocks[layer].attn_out.rows(own.clone());
+                model
+                    .kernels
+                    .clone()
+                    .affine(len, |row| &z.row(row)[own.clone()], w_o, None)
+                    .to_vec()
             }
         };
         Activations::new(values, dims.d_model)

@@ -11,7 +11,7 @@ use crate::{Model, Result, Site, SiteKind};
 /// the head's `d_model`-wide output. Patterns and neurons are recomputed when first asked for.
 #[derive(Clone)]
 pub struct Trace {
-    pub(super) model: Model,
+    pub(crate) model: Model,
     tokens: Vec<u32>,
     /// By layer, then kind, under canonical names.
     tables: Vec<OnceLock<Activations>>,
@@ -48,23 +48,34 @@ fn index(site: Site) -> usize {
 
 impl Trace {
     /// The run whose tables [`Trace::new`] takes.
-    pub(super) fn recording<'a>(model: &Model, tokens: &'a [u32]) -> Run<'a> {
+    pub(crate) fn recording<'a>(model: &Model, tokens: &'a [u32]) -> Run<'a> {
         Run { checked: true, ..Run::new(tokens).read_all(kept(model)).logits(Logits::None) }
     }
 
-    pub(super) fn new(model: &Model, tokens: &[u32], tables: Vec<Activations>) -> Self {
-        let mut trace = Self::empty(model);
-        trace.append(tokens, kept(model).zip(tables));
+    pub(crate) fn new(model: &Model, tokens: &[u32], tables: Vec<Activations>) -> Self {
+        Self::partial(model, tokens, kept(model).zip(tables))
+    }
+
+    /// A trace of only some sites, which can be read but not resumed from.
+    pub(crate) fn partial(
+        model: &Model,
+        tokens: &[u32],
+        tables: impl Iterator<Item = (Site, Activations)>,
+    ) -> Self {
+        let mut trace = Self { tokens: tokens.to_vec(), ..Self::empty(model) };
+        for (site, table) in tables {
+            trace.tables[index(site.canonical(model.dims()))] = OnceLock::from(table);
+        }
         trace
     }
 
-    pub(super) fn empty(model: &Model) -> Self {
+    pub(crate) fn empty(model: &Model) -> Self {
         let tables = vec![OnceLock::new(); (model.dims().layers + 1) * SiteKind::COUNT];
         Self { model: model.clone(), tokens: Vec::new(), tables }
     }
 
     /// Adds some positions at the end.
-    pub(super) fn append(
+    pub(crate) fn append(
         &mut self,
         tokens: &[u32],
         tables: impl Iterator<Item = (Site, Activations)>,
@@ -80,7 +91,7 @@ impl Trace {
     }
 
     /// The table of a canonical site, if it has been computed.
-    pub(super) fn stored(&self, site: Site) -> Option<&Activations> {
+    pub(crate) fn stored(&self, site: Site) -> Option<&Activations> {
         self.tables[index(site)].get()
     }
 

@@ -108,10 +108,12 @@ fn gelu_tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
     times_sigmoid(x, scaled_exp(high, Some(low)))
 }
 
+/// `exp(−a²/2)` and `Φ(−a)` for `a` from 0 to 15, both scaled as by [`scaled_exp`].
+///
 /// The normal distribution's tail is `Φ(−a) = exp(−a²/2) · P(s) / (a + 4)`, where
 /// `s = (a − 4) / (a + 4)` and `P` is smooth enough for a polynomial.
 #[inline(always)]
-fn gelu<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(super) fn normal_tail<S: Simd>(a: Vector<S>) -> (Vector<S>, Vector<S>) {
     /// The minimax fit of `P` for `a` up to 15, with a relative error of 0.31 · 2⁻²⁴.
     const FIT: [f32; 10] = [
         0.755_285_14,
@@ -125,13 +127,17 @@ fn gelu<S: Simd>(x: Vector<S>) -> Vector<S> {
         0.000_200_841_46,
         -0.000_122_502_75,
     ];
-    let simd = x.0;
-    let a = x.abs().at_most(simd.splat(15.0));
     let half = a * -0.5;
     let high = a * half;
     let gauss = scaled_exp(high, Some(a.mul_add(half, -high)));
-    let tail = gauss * polynomial((a - 4.0) / (a + 4.0), FIT) / (a + 4.0);
-    x.if_less(simd.splat(0.0), a * tail * -UNSCALE, x.mul_add(tail * -UNSCALE, x))
+    (gauss, gauss * polynomial((a - 4.0) / (a + 4.0), FIT) / (a + 4.0))
+}
+
+#[inline(always)]
+fn gelu<S: Simd>(x: Vector<S>) -> Vector<S> {
+    let a = x.abs().at_most(x.0.splat(15.0));
+    let tail = normal_tail(a).1;
+    x.if_less(x.0.splat(0.0), a * tail * -UNSCALE, x.mul_add(tail * -UNSCALE, x))
 }
 
 /// An odd polynomial near zero, where `(1 − e) / (1 + e)` with `e = exp(−2|x|)` would cancel.

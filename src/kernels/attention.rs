@@ -48,6 +48,18 @@ pub(crate) trait Sequences: Sync {
 }
 
 impl Kernels {
+    /// One head's query (`which` is 0) or key (1) as it enters a score.
+    pub(crate) fn prepare(
+        &self,
+        layer: &Attention,
+        which: usize,
+        position: usize,
+        stored: &[f32],
+        out: &mut [f32],
+    ) {
+        self.backend.run(Prepare(layer, which, position, stored, out));
+    }
+
     /// Attends for the rows of `z`, which has its shape already.
     ///
     /// `pattern` has a row for each row of `z` that `kept` lists, in rising order. Each head's
@@ -92,6 +104,25 @@ impl Kernels {
                 self.backend.run(Attend(task, scratch.each_mut().map(|lease| &mut **lease)));
             },
         );
+    }
+}
+
+/// Normalises a query (0) or a key (1) of one head, and turns it as at a position.
+struct Prepare<'a>(&'a Attention<'a>, usize, usize, &'a [f32], &'a mut [f32]);
+
+impl Job for Prepare<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(layer, which, position, stored, out) = self;
+        match layer.norms {
+            Some(norms) => simd.run(Normalize(&norms[which], stored, out)),
+            None => out.copy_from_slice(stored),
+        }
+        if let Some(rotary) = layer.rotary {
+            rotary.rotate(simd, position, out);
+        }
     }
 }
 
@@ -152,7 +183,7 @@ impl Job for Attend<'_> {
             let block = &block[..count];
             for (index, query) in block.iter().enumerate() {
                 let stored = &inputs.query(query.row)[task.columns(query.head)];
-                task.prepare(simd, 0, query.visible.end - 1, stored, turned.row_mut(index));
+                Prepare(layer, 0, query.visible.end - 1, stored, turned.row_mut(index)).run(simd);
             }
             score(simd, block, turned, keys, scores);
             for (index, query) in block.iter().enumerate() {
@@ -178,25 +209,6 @@ impl Task<'_> {
     fn visible(&self, row: usize) -> Range<usize> {
         let end = self.inputs.place(row).1 + 1;
         end.saturating_sub(self.layer.window)..end
-    }
-
-    /// Normalises (0 for a query, 1 for a key) and rotates one head's vector into `out`.
-    #[inline(always)]
-    fn prepare<S: Simd>(
-        &self,
-        simd: S,
-        which: usize,
-        position: usize,
-        stored: &[f32],
-        out: &mut [f32],
-    ) {
-        match self.layer.norms {
-            Some(norms) => simd.run(Normalize(&norms[which], stored, out)),
-            None => out.copy_from_slice(stored),
-        }
-        if let Some(rotary) = self.layer.rotary {
-            rotary.rotate(simd, position, out);
-        }
     }
 
     /// Lays the `seen` positions out as panels: `keys` has a row for each 16 positions, with a line
@@ -225,13 +237,8 @@ impl Task<'_> {
             }
             if !plain {
                 for position in positions {
-                    self.prepare(
-                        simd,
-                        1,
-                        position,
-                        stored[position % LANES],
-                        turned.row_mut(position % LANES),
-                    );
+                    let lane = position % LANES;
+                    Prepare(self.layer, 1, position, stored[lane], turned.row_mut(lane)).run(simd);
                 }
                 stored = std::array::from_fn(|lane| turned.row(lane));
             }

@@ -85,6 +85,18 @@ impl Matrix {
         (self.data[span].as_chunks_mut().0, self.stride)
     }
 
+    /// Every row with its padding, and the values from one row to the next.
+    pub(super) fn padded(&self) -> (&[f32], usize) {
+        (self.data.get(self.span(0..self.rows)).unwrap_or_default(), self.stride * LANES)
+    }
+
+    pub(crate) fn rows_mut(&mut self) -> Vec<&mut [f32]> {
+        let (span, columns) = (self.span(0..self.rows), self.columns);
+        let rows =
+            self.data.get_mut(span).unwrap_or_default().chunks_mut(self.stride.max(1) * LANES);
+        rows.map(|row| &mut row[..columns]).collect()
+    }
+
     /// Calls `each` on every row, in parallel where there is enough to share.
     pub(crate) fn for_each_row(&mut self, each: impl Fn(usize, &mut [f32]) + Sync) {
         if self.rows == 0 {

@@ -18,6 +18,7 @@
 mod activation;
 mod attention;
 mod buffer;
+mod dense;
 mod exp;
 mod isa;
 mod machine;
@@ -27,6 +28,7 @@ mod norm;
 mod rotary;
 mod scratch;
 mod simd;
+mod slopes;
 mod softmax;
 #[cfg(test)]
 mod tests;
@@ -129,6 +131,18 @@ impl Kernels {
     ) {
         out.reshape(count, norm.gain.len());
         out.for_each_row(|row, out| self.backend.run(norm::Normalize(norm, input(row), out)));
+    }
+
+    /// [`normalize_rows`](Self::normalize_rows), into a new matrix.
+    pub(crate) fn normalized<'a>(
+        &self,
+        count: usize,
+        input: impl Fn(usize) -> &'a [f32] + Sync,
+        norm: &Norm,
+    ) -> Matrix {
+        let mut out = Matrix::default();
+        self.normalize_rows(count, input, norm, &mut out);
+        out
     }
 
     /// `ln Σ exp(logit)`, which turns logits into log probabilities. NaN if any logit is.

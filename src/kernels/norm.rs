@@ -37,6 +37,31 @@ impl Norm {
     }
 }
 
+/// What is subtracted from a row, and what it is then multiplied by.
+#[inline(always)]
+pub(super) fn moments<S: Simd>(simd: S, norm: &Norm, x: &[f32]) -> (f32, f32) {
+    let ((lines, rest), width) = (x.as_chunks(), x.len() as f32);
+    let mut mean = 0.0;
+    if norm.centred {
+        let mut sum = simd.splat(0.0);
+        for line in lines {
+            sum = sum + simd.load(line);
+        }
+        mean = (sum + simd.load_part(rest, 0.0)).sum() / width;
+    }
+    let mut squares = simd.splat(0.0);
+    for line in lines {
+        let centred = simd.load(line) - mean;
+        squares = centred.mul_add(centred, squares);
+    }
+    let last = simd.load_part(rest, mean) - mean;
+    let variance = last.mul_add(last, squares).sum() / width;
+    // Squares that overflow would give a scale of zero, and a plausible row of biases.
+    let scale =
+        if variance.is_finite() { 1.0 / (variance + norm.epsilon as f32).sqrt() } else { f32::NAN };
+    (mean, scale)
+}
+
 /// Normalises the first slice into the second. Both have the norm's width.
 pub(super) struct Normalize<'a>(pub &'a Norm, pub &'a [f32], pub &'a mut [f32]);
 
@@ -46,35 +71,13 @@ impl Job for Normalize<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(norm, x, out) = self;
-        let ((lines, rest), width) = (x.as_chunks(), x.len() as f32);
-        let mut mean = 0.0;
-        if norm.centred {
-            let mut sum = simd.splat(0.0);
-            for line in lines {
-                sum = sum + simd.load(line);
-            }
-            mean = (sum + simd.load_part(rest, 0.0)).sum() / width;
-        }
-        let mut squares = simd.splat(0.0);
-        for line in lines {
-            let centred = simd.load(line) - mean;
-            squares = centred.mul_add(centred, squares);
-        }
-        let last = simd.load_part(rest, mean) - mean;
-        let variance = last.mul_add(last, squares).sum() / width;
-        // Squares that overflow would give a scale of zero, and a plausible row of biases.
-        let scale = if variance.is_finite() {
-            1.0 / (variance + norm.epsilon as f32).sqrt()
-        } else {
-            f32::NAN
-        };
-
+        let ((lines, rest), (mean, scale)) = (x.as_chunks(), moments(simd, norm, x));
         let (gain, bias, out) = (norm.gain.as_chunks(), norm.bias.as_chunks(), out.as_chunks_mut());
         for (((out, x), gain), bias) in out.0.iter_mut().zip(lines).zip(gain.0).zip(bias.0) {
             *out = ((simd.load(x) - mean) * scale).mul_add(simd.load(gain), simd.load(bias)).line();
         }
         if !rest.is_empty() {
-            (last * scale)
+            ((simd.load_part(rest, mean) - mean) * scale)
                 .mul_add(simd.load_part(gain.1, 0.0), simd.load_part(bias.1, 0.0))
                 .store_part(out.1);
         }

@@ -2,14 +2,17 @@
 
 use std::sync::OnceLock;
 
-use super::simd::{Simd, Vector};
+use super::{
+    Kernels,
+    simd::{Job, Simd, Vector},
+};
 
 /// Positions in one block of the table.
 const BLOCK: usize = 64;
 
 /// Turns dimensions `i` and `i + n` of a head, for each of `n` frequencies, by the position times
 /// the frequency. Later dimensions are left alone.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rotary {
     frequencies: Vec<f64>,
     /// Filled on first use, since a context may be a million positions long.
@@ -19,6 +22,10 @@ pub(crate) struct Rotary {
 impl Rotary {
     pub fn new(frequencies: Vec<f64>, context: usize) -> Self {
         Self { frequencies, blocks: vec![OnceLock::new(); context.div_ceil(BLOCK)] }
+    }
+
+    pub(super) fn pairs(&self) -> usize {
+        self.frequencies.len()
     }
 
     /// The cosines and sines for a position: evaluated in `f64` by the `libm` crate, which is the
@@ -60,5 +67,23 @@ impl Rotary {
             turned[0].store_part(x.1);
             turned[1].store_part(y.1);
         }
+    }
+}
+
+impl Kernels {
+    /// Turns one head's vector as at a position.
+    pub(crate) fn rotate(&self, rotary: &Rotary, position: usize, head: &mut [f32]) {
+        self.backend.run(Rotate(rotary, position, head));
+    }
+}
+
+struct Rotate<'a>(&'a Rotary, usize, &'a mut [f32]);
+
+impl Job for Rotate<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        self.0.rotate(simd, self.1, self.2);
     }
 }

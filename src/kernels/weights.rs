@@ -160,6 +160,11 @@ impl<'a> Weights<'a> {
         &self.shape
     }
 
+    /// Another view of the same bytes.
+    pub(super) fn with_shape(self, shape: Shape) -> Self {
+        Self { shape, ..self }
+    }
+
     /// The bytes of some elements of a stored row.
     #[inline(always)]
     pub(super) fn stored(&self, row: usize, elements: Range<usize>) -> &'a [u8] {

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::kernels::{Shape, Weights};
+use crate::kernels::{Kernels, Matrix, Shape, Weights};
 
 /// Part of a shared buffer, usually a mapped file.
 #[derive(Clone)]
@@ -20,6 +20,8 @@ impl Bytes {
 /// `x · W + b`, with `W` left as the file stores it.
 #[derive(Clone)]
 pub(crate) struct Linear {
+    /// The tensor that holds the weights, as its file names it.
+    pub name: Arc<str>,
     pub bytes: Bytes,
     pub shape: Shape,
     pub bias: Option<Vec<f32>>,
@@ -35,19 +37,30 @@ impl Linear {
         self.shape.inputs(inputs).over(self.bytes.get())
     }
 
+    /// The projection to some of the outputs, such as one head's queries.
+    pub fn outputs(&self, outputs: Range<usize>) -> Self {
+        Self {
+            name: self.name.clone(),
+            bytes: self.bytes.clone(),
+            shape: self.shape.outputs(outputs.clone()),
+            bias: self.bias.as_ref().map(|bias| bias[outputs].to_vec()),
+        }
+    }
+
+    pub fn apply(&self, kernels: &Kernels, input: &Matrix) -> Matrix {
+        kernels.affine(input.rows(), |row| input.row(row), self.weights(), self.bias.as_deref())
+    }
+
     /// Splits a fused projection whose outputs are all the queries, then the keys, then the values.
     pub fn thirds(&self) -> [Self; 3] {
         let len = self.shape.outputs / 3;
-        [0, len, 2 * len].map(|start| Self {
-            bytes: self.bytes.clone(),
-            shape: self.shape.outputs(start..start + len),
-            bias: self.bias.as_ref().map(|bias| bias[start..start + len].to_vec()),
-        })
+        [0, len, 2 * len].map(|start| self.outputs(start..start + len))
     }
 
     /// Splits a fused projection whose outputs are a query, a key and a value for each head in turn.
     pub fn thirds_by_head(&self, d_head: usize) -> [Self; 3] {
         [0, 1, 2].map(|which| Self {
+            name: self.name.clone(),
             bytes: self.bytes.clone(),
             shape: self.shape.interleaved(d_head, which, 3),
             bias: (self.bias.as_ref()).map(|bias| {

@@ -1,6 +1,9 @@
 //! A transformer as the engine sees it, whatever its family: shapes, sites and views of weights.
 
+#[cfg(feature = "analysis")]
+mod fingerprint;
 mod linear;
+mod overlay;
 mod rope;
 mod site;
 
@@ -13,7 +16,7 @@ pub use site::{Site, SiteKind};
 use crate::{
     Result,
     error::ensure,
-    kernels::{Activation, Isa, Kernels, Norm, Rotary},
+    kernels::{Activation, Attention, Isa, Kernels, Norm, Rotary},
 };
 
 /// A model's sizes.
@@ -38,6 +41,18 @@ pub struct Dims {
     pub context: usize,
 }
 
+impl Dims {
+    /// Where a head lies in a row of queries, keys, values or `z`.
+    pub(crate) fn columns(&self, head: usize) -> std::ops::Range<usize> {
+        head * self.d_head..(head + 1) * self.d_head
+    }
+
+    /// The key-value head that a head reads.
+    pub(crate) fn kv_head(&self, head: usize) -> usize {
+        head / (self.heads / self.kv_heads)
+    }
+}
+
 /// A transformer with read-only weights. Cloning is cheap, and threads may share one.
 #[derive(Clone)]
 pub struct Model {
@@ -46,6 +61,7 @@ pub struct Model {
     pub(crate) kernels: Kernels,
 }
 
+#[derive(Clone)]
 pub(crate) struct Parts {
     pub dims: Dims,
     /// A token's embedding is the column for that output, so that a tied unembedding is the same.
@@ -61,12 +77,14 @@ pub(crate) struct Parts {
 }
 
 /// The tokens that the config says begin and end a text.
+#[derive(Clone)]
 pub(crate) struct SpecialTokens {
     pub start: Option<u32>,
     pub ends: Vec<u32>,
 }
 
 /// How a model knows where a token stands.
+#[derive(Clone)]
 pub(crate) enum Positions {
     /// A position's embedding is the column for that output.
     Learned(Linear),
@@ -80,6 +98,7 @@ impl Positions {
 }
 
 /// One layer.
+#[derive(Clone)]
 pub(crate) struct Block {
     pub attn_norm: Norm,
     pub qkv: [Linear; 3],
@@ -122,6 +141,22 @@ impl Model {
     /// If this CPU lacks it.
     pub fn with_isa(&self, isa: Isa) -> Result<Self> {
         Ok(Self { parts: Arc::clone(&self.parts), kernels: Kernels::new(isa)? })
+    }
+
+    pub(crate) fn attention<'a>(&'a self, block: &'a Block) -> Attention<'a> {
+        let dims = self.dims();
+        Attention {
+            heads: dims.heads,
+            kv_heads: dims.kv_heads,
+            d_head: dims.d_head,
+            scale: (1.0 / (dims.d_head as f64).sqrt()) as f32,
+            window: block.window,
+            norms: block.qk_norms.as_ref(),
+            rotary: match &self.parts.positions {
+                Positions::Rotary(_, rotary) => Some(rotary),
+                Positions::Learned(_) => None,
+            },
+        }
     }
 
     /// Refuses a prompt that is empty, too long, or holds an id past the vocabulary.

@@ -121,6 +121,11 @@ impl Site {
         self.kind.in_layers().then_some(self.layer)
     }
 
+    /// Sorts canonical sites in the order of the forward pass.
+    pub(crate) fn order(self) -> (usize, SiteKind) {
+        (self.layer, self.kind)
+    }
+
     /// The engine's one name for the site: the stream after `n` layers is `ResidPre` of layer `n`,
     /// even after the last.
     pub(crate) fn canonical(self, dims: &Dims) -> Self {

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
 };
@@ -92,6 +93,38 @@ impl Tokenizer {
             start_with(self.bos.clone().map_err(missing)?, &mut ids);
         }
         Ok(ids)
+    }
+
+    /// [`encode`](Self::encode), with the positions of the tokens that overlap each of some spans
+    /// of the text's bytes.
+    ///
+    /// # Errors
+    /// As for `encode`, and if a span lies outside the text or has no token.
+    pub fn encode_spans(
+        &self,
+        text: &str,
+        bos: bool,
+        spans: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let ids = self.encode(text, bos)?;
+        let found = guarded(|| self.inner.encode(text, true))
+            .map_err(|error| Error::file(&self.path, error))?;
+        // `bos` adds or removes tokens only at the start.
+        let shift = ids.len().cast_signed() - found.len().cast_signed();
+        let tokens = |span: Range<usize>| {
+            text.get(span.clone()).filter(|part| !part.is_empty())?;
+            let overlaps = |&(start, end): &(usize, usize)| start < span.end && end > span.start;
+            let (first, last) = (
+                found.get_offsets().iter().position(overlaps)?,
+                found.get_offsets().iter().rposition(overlaps)?,
+            );
+            Some(first.saturating_add_signed(shift)..last.saturating_add_signed(shift) + 1)
+        };
+        let find = |span: Range<usize>| {
+            tokens(span.clone())
+                .ok_or_else(|| Error::Input(format!("no token of {text:?} lies in bytes {span:?}")))
+        };
+        Ok((ids, spans.into_iter().map(find).collect::<Result<_>>()?))
     }
 
     /// Tokenizes text that follows a prompt, such as an answer: no special tokens are added, and

@@ -1,14 +1,11 @@
 //! A few prompts whose traces are in memory together, and every cell on them.
 
-use super::{Experiment, Source, Tally};
+use super::{Experiment, Source};
 use crate::{
     Model, Result, Site,
     engine::{
-        Activations, Example, Intervention, Metric, Run, Target, Trace,
-        batch::Engine,
-        intervention::Positions,
-        metric::{Probe, score},
-        plan::shared_prefix,
+        Activations, Example, Intervention, Metric, Run, Target, Trace, batch::Engine,
+        intervention::Positions, metric::Probe, plan::shared_prefix, target::Change,
     },
 };
 
@@ -21,11 +18,11 @@ const ROWS_FOR_A_PASS: usize = 32;
 
 /// A prompt with the tokens that its metric needs after it.
 pub(super) struct Sequence<'a> {
-    index: usize,
+    pub index: usize,
     example: &'a Example,
     probe: Probe,
     /// Whether this is its example's last sequence.
-    completes: bool,
+    pub completes: bool,
     /// What is run and changed.
     tokens: Vec<u32>,
     /// What values are patched in from, if from one prompt.
@@ -65,20 +62,25 @@ impl<'a> Sequence<'a> {
     }
 }
 
-pub(super) struct Chunk<'a> {
+pub(crate) struct Chunk<'a> {
     source: Source,
-    sequences: Vec<Sequence<'a>>,
+    pub(super) sequences: Vec<Sequence<'a>>,
     traces: Vec<Trace>,
     /// The sites that take values from the source, sorted.
     sites: &'a [Site],
     /// By site.
     means: &'a [Activations],
-    /// By sequence, then site, then the last row of the final stream if the metric wants it.
-    donated: Vec<Vec<Activations>>,
+    /// By sequence, if they have donors: those sites, and the final stream if the metric wants it.
+    donors: Vec<Trace>,
 }
 
 impl<'a> Chunk<'a> {
-    pub fn has_room(model: &Model, cells: usize, sequences: &[Sequence], next: &Sequence) -> bool {
+    pub(super) fn has_room(
+        model: &Model,
+        cells: usize,
+        sequences: &[Sequence],
+        next: &Sequence,
+    ) -> bool {
         let dims = model.dims();
         let token_bytes = (dims.layers + 1)
             * (4 * dims.d_model + 2 * (dims.heads + dims.kv_heads) * dims.d_head)
@@ -92,7 +94,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// Traces the sequences, and runs their donors as far as the sites.
-    pub fn record(
+    pub(super) fn record(
         experiment: &Experiment,
         engine: &mut Engine,
         mut sequences: Vec<Sequence<'a>>,
@@ -101,12 +103,10 @@ impl<'a> Chunk<'a> {
     ) -> Result<Self> {
         let (model, source, count) = (experiment.model, experiment.source, sequences.len());
         let clean_is_donor = source == Source::Clean && experiment.metric == Metric::Kl;
-        let donor_run = |tokens| {
-            let run = Run::new(tokens).read_all(sites.iter().copied());
-            if clean_is_donor { run.read_final(tokens.len() - 1..tokens.len()) } else { run }
-        };
-        let donors =
-            sequences.iter().filter_map(|sequence| sequence.donor.as_deref()).map(donor_run);
+        let last = model.stream(model.dims().layers);
+        let read = || sites.iter().copied().chain(clean_is_donor.then_some(last));
+        let prompts = sequences.iter().filter_map(|sequence| sequence.donor.as_deref());
+        let donors = prompts.clone().map(|tokens| Run::new(tokens).read_all(read()));
         // A donor either joins the batch, or waits to take its leading rows from the trace.
         let waits = sequences.iter().map(Sequence::shared).sum::<usize>() >= ROWS_FOR_A_PASS;
         let recordings = sequences.iter().map(|sequence| Trace::recording(model, &sequence.tokens));
@@ -121,75 +121,73 @@ impl<'a> Chunk<'a> {
             donated = engine
                 .read(donors.zip(&traces).map(|(run, trace)| Run { base: Some(trace), ..run }))?;
         }
+        let donors: Vec<_> = (prompts.zip(donated))
+            .map(|(tokens, tables)| Trace::partial(model, tokens, read().zip(tables)))
+            .collect();
 
         if experiment.metric == Metric::Kl {
-            let last = model.stream(model.dims().layers);
-            let stream = |index: usize| {
-                if clean_is_donor {
-                    Ok(&donated[index][sites.len()])
-                } else {
-                    traces[index].activations(last)
-                }
-            };
-            let last_row = |index| stream(index).map(|table| table.row(table.positions() - 1));
+            let clean = if clean_is_donor { &donors } else { &traces };
+            let last_row =
+                |index: usize| clean[index].activations(last).map(|t| t.row(t.positions() - 1));
             let rows = (0..count).map(last_row).collect::<Result<Vec<_>>>()?;
             engine.head.logits(&rows, &mut sequences, |sequence, logits| {
                 sequence.probe.compare_with(&model.kernels, logits)
             });
         }
-        Ok(Self { source, sequences, traces, sites, means, donated })
+        Ok(Self { source, sequences, traces, sites, means, donors })
     }
 
-    /// Runs the unchanged sequences and every cell on them, and adds the figures to the tally.
-    pub fn measure(
-        &self,
-        engine: &mut Engine,
-        cells: &[Vec<Target>],
-        tally: &mut Tally,
-        progress: &mut impl FnMut(usize),
-    ) -> Result<()> {
-        let count = self.sequences.len();
-        // Row 0 is the baseline. A cell that changes nothing is not run, and keeps that figure.
-        let mut figures = vec![None; (1 + cells.len()) * count];
-        let pairs = std::iter::once(&[][..])
-            .chain(cells.iter().map(Vec::as_slice))
-            .flat_map(|cell| (0..count).map(move |at| (cell, at)));
-        let runs = pairs.enumerate().filter_map(|(place, (cell, at))| {
-            let (sequence, edits) = (
-                &self.sequences[at],
-                cell.iter().filter_map(|target| self.intervention(cell, target, at)),
-            );
-            let run = Run {
-                prompt: sequence.example.clean.len(),
-                ..Run::resume(&self.traces[at]).with_all(edits)
-            };
-            (place < count || !run.edits.is_empty())
-                .then(|| (run.read_final(sequence.probe.reads()), place))
-        });
-        let mut reported = count;
-        engine.stream(runs, |head, batch| {
-            let scored: Vec<_> = batch
-                .iter()
-                .map(|done| {
-                    (&self.sequences[done.tag % count].probe, done.run.tokens, &done.tables[0])
-                })
-                .collect();
-            for (done, figure) in batch.iter().zip(score(head, &scored)) {
-                figures[done.tag] = Some(figure);
-                tally.work += done.work;
-            }
-            let reached = batch.last().map_or(0, |done| done.tag + 1).max(reported);
-            progress(reached - std::mem::replace(&mut reported, reached));
-        })?;
-        progress(figures.len() - reported);
-        for (at, sequence) in self.sequences.iter().enumerate() {
-            let column = figures[at..]
-                .iter()
-                .step_by(count)
-                .map(|figure| figure.or(figures[at]).unwrap_or(f64::NAN));
-            tally.add(sequence.index, column, sequence.completes);
-        }
-        Ok(())
+    /// The number of sequences.
+    pub fn len(&self) -> usize {
+        self.sequences.len()
+    }
+
+    pub fn probe(&self, at: usize) -> &Probe {
+        &self.sequences[at].probe
+    }
+
+    pub fn example(&self, at: usize) -> &Example {
+        self.sequences[at].example
+    }
+
+    /// The positions before a sequence first differs from its donor.
+    pub fn shared(&self, at: usize) -> usize {
+        self.sequences[at].shared()
+    }
+
+    pub fn trace(&self, at: usize) -> &Trace {
+        &self.traces[at]
+    }
+
+    /// The other prompt's values at the chunk's sites, if the source is a prompt.
+    pub fn donor(&self, at: usize) -> Option<&Trace> {
+        self.donors.get(at)
+    }
+
+    /// A sequence, unchanged.
+    pub fn run(&self, at: usize) -> Run<'_> {
+        Run { prompt: self.example(at).clean.len(), ..Run::resume(&self.traces[at]) }
+    }
+
+    /// A sequence under a cell's changes.
+    pub fn changed<'s>(&'s self, cell: &'s [Target], at: usize) -> Run<'s> {
+        self.run(at).with_all(cell.iter().filter_map(|target| self.intervention(cell, target, at)))
+    }
+
+    /// Each cell on each sequence, with their indices, unless it can change nothing there.
+    pub fn cells<'s>(
+        &'s self,
+        cells: &'s [Vec<Target>],
+    ) -> impl Iterator<Item = (Run<'s>, usize, usize)> {
+        self.pairs(cells.len())
+            .map(|(cell, at)| (self.changed(&cells[cell], at), cell, at))
+            .filter(|(run, ..)| !run.edits.is_empty())
+    }
+
+    /// Each of some cells with each sequence.
+    pub fn pairs(&self, cells: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let count = self.len();
+        (0..cells).flat_map(move |cell| (0..count).map(move |at| (cell, at)))
     }
 
     /// A target as it applies to one sequence, unless it can change nothing there.
@@ -201,27 +199,31 @@ impl<'a> Chunk<'a> {
     ) -> Option<Intervention<'s>> {
         let (sequence, site) = (&self.sequences[at], target.site);
         let mut open = 0..sequence.tokens.len();
-        let which = self
-            .sites
-            .binary_search_by_key(&(site.layer, site.kind), |site| (site.layer, site.kind))
-            .ok();
-        let mut edit = match (&target.added, self.source) {
-            (Some(vector), _) => Intervention::add(site, &vector[..]),
-            (None, Source::Zero) => Intervention::zero(site),
-            (None, Source::Mean) => Intervention::replace(site, self.means[which?].as_slice()),
-            (None, Source::CorruptMean) => {
+        let mean = || {
+            let found = self.sites.binary_search_by_key(&site.order(), |site| site.order());
+            self.means.get(found.ok()?)
+        };
+        // Where two prompts are the same so far, a patch changes nothing, unless it undoes steering.
+        if matches!(target.change, Change::Source | Change::Freeze)
+            && cell.iter().all(|other| matches!(other.change, Change::Source | Change::Freeze))
+        {
+            open.start = sequence.shared();
+        }
+        let mut edit = match (&target.change, self.source) {
+            (Change::Add(vector), _) => Intervention::add(site, &vector[..]),
+            (Change::ProjectOut(vector), _) => Intervention::project_out(site, &vector[..]),
+            (Change::Freeze, _) => {
+                Intervention::patch(site, self.traces[at].activations(site).ok()?)
+            }
+            (Change::Source, Source::Zero) => Intervention::zero(site),
+            (Change::Source, Source::Mean) => Intervention::replace(site, mean()?.as_slice()),
+            (Change::Source, Source::CorruptMean) => {
                 // The corrupt prompts have no mean at an answer's tokens.
                 open.end = sequence.example.clean.len();
-                Intervention::patch(site, &self.means[which?])
+                Intervention::patch(site, mean()?)
             }
-            (None, Source::Corrupt | Source::Clean) => {
-                // Where the two prompts are the same so far, a patch changes nothing, unless it undoes steering.
-                open.start = if cell.iter().all(|other| other.added.is_none()) {
-                    sequence.shared()
-                } else {
-                    0
-                };
-                Intervention::patch(site, &self.donated[at][which?])
+            (Change::Source, Source::Corrupt | Source::Clean) => {
+                Intervention::patch(site, self.donors[at].activations(site).ok()?)
             }
         };
         edit.part = target.part;

@@ -1,17 +1,20 @@
 //! Measuring sets of changes over the prompts of a task.
 
 mod chunk;
+mod figures;
 mod sweep;
 mod tally;
 
 use std::collections::BTreeMap;
 
-use chunk::{Chunk, Sequence};
-pub use sweep::Sweep;
+pub(crate) use chunk::Chunk;
+use chunk::Sequence;
+pub(crate) use figures::Figures;
+pub use sweep::{Grid, Sweep};
 use tally::Tally;
 pub use tally::{Figure, Measurements};
 
-use super::{Activations, Example, Metric, Target, batch::Engine, mean};
+use super::{Activations, Example, Metric, Target, batch::Engine, mean, target::Change};
 use crate::{Error, Model, Result, Site, error::ensure, limits};
 
 /// Where a [`Target`]'s new values come from.
@@ -49,11 +52,11 @@ pub enum Source {
 #[derive(Clone)]
 #[must_use]
 pub struct Experiment<'a> {
-    model: &'a Model,
-    task: &'a [Example],
-    source: Source,
-    metric: Metric,
-    per_prompt: bool,
+    pub(crate) model: &'a Model,
+    pub(crate) task: &'a [Example],
+    pub(crate) source: Source,
+    pub(crate) metric: Metric,
+    pub(crate) per_prompt: bool,
     progress: &'a (dyn Fn(u64, u64) + Sync),
 }
 
@@ -90,36 +93,60 @@ impl<'a> Experiment<'a> {
         Self { progress, ..self }
     }
 
+    /// The same experiment on other prompts.
+    pub fn on_task(&self, task: &'a [Example]) -> Self {
+        Self { task, ..self.clone() }
+    }
+
     /// Measures each cell: a set of targets that are changed together.
     ///
     /// # Errors
     /// If the task is empty, an example lacks what the source or the metric needs, or a prompt,
     /// target or position does not fit. That is found before the model runs.
     pub fn measure(&self, cells: &[Vec<Target>]) -> Result<Measurements> {
-        let total = self.check(cells)? * cells.len() as u64;
-        let mut sites: Vec<Site> =
-            cells.iter().flatten().filter(|t| t.added.is_none()).map(|t| t.site).collect();
-        sites.sort_unstable_by_key(|site| (site.layer, site.kind));
+        self.drive(cells.len(), cells.iter().flatten(), [], |chunk, figures| {
+            figures.score(chunk.cells(cells))
+        })
+    }
+
+    /// Traces the task a chunk at a time, and lets `body` find each chunk's figures for some cells.
+    /// It may apply any of `targets`, and read `more_sites` of the source.
+    pub(crate) fn drive<'t>(
+        &self,
+        cells: usize,
+        targets: impl Iterator<Item = &'t Target> + Clone,
+        more_sites: impl IntoIterator<Item = Site>,
+        mut body: impl FnMut(&Chunk, &mut Figures) -> Result<()>,
+    ) -> Result<Measurements> {
+        let total = self.check(cells, targets.clone())? * cells as u64;
+        let patched = targets.filter(|target| target.change == Change::Source);
+        let mut sites: Vec<Site> = patched.map(|target| target.site).chain(more_sites).collect();
+        sites.sort_unstable_by_key(|site| site.order());
         sites.dedup();
 
         let (mut engine, mut done) = (Engine::new(self.model), 0);
-        let mut tally = Tally::new(cells.len(), self.task.len(), self.per_prompt);
-        let mut progress = |runs: usize| {
-            done += runs as u64;
-            (self.progress)(done, total);
-        };
-        progress(0);
+        let mut tally = Tally::new(cells, self.task.len(), self.per_prompt);
+        (self.progress)(0, total);
         for group in self.groups() {
             let means = self.means(&sites, &group)?;
             let mut run = |sequences: &mut Vec<Sequence>| {
                 let chunk =
                     Chunk::record(self, &mut engine, std::mem::take(sequences), &sites, &means)?;
-                chunk.measure(&mut engine, cells, &mut tally, &mut progress)
+                let progress = move |runs: usize| (self.progress)(done + runs as u64, total);
+                let mut figures = Figures::new(&mut engine, &chunk, cells, &progress)?;
+                body(&chunk, &mut figures)?;
+                for (at, sequence) in chunk.sequences.iter().enumerate() {
+                    tally.add(sequence.index, figures.of(at), sequence.completes);
+                }
+                tally.work += figures.work;
+                progress(cells * chunk.len());
+                done += (cells * chunk.len()) as u64;
+                Ok::<_, Error>(())
             };
             let mut sequences = Vec::new();
             for &index in &group {
                 for sequence in Sequence::all(self, index)? {
-                    if !Chunk::has_room(self.model, cells.len(), &sequences, &sequence) {
+                    if !Chunk::has_room(self.model, cells, &sequences, &sequence) {
                         run(&mut sequences)?;
                     }
                     sequences.push(sequence);
@@ -131,17 +158,21 @@ impl<'a> Experiment<'a> {
     }
 
     /// Refuses what cannot be measured, and counts the sequences that each cell is run on.
-    fn check(&self, cells: &[Vec<Target>]) -> Result<u64> {
+    pub(crate) fn check<'t>(
+        &self,
+        cells: usize,
+        targets: impl Iterator<Item = &'t Target>,
+    ) -> Result<u64> {
         ensure!(!self.task.is_empty(), "the task has no prompts");
-        limits::check("the number of cells", cells.len(), limits::CELLS)?;
-        let figures = if self.per_prompt { cells.len().saturating_mul(self.task.len()) } else { 0 };
+        limits::check("the number of cells", cells, limits::CELLS)?;
+        let figures = if self.per_prompt { cells.saturating_mul(self.task.len()) } else { 0 };
         limits::check(
             "the number of figures for single prompts",
             figures,
             limits::PER_PROMPT_FIGURES,
         )?;
         let mut places = Vec::new();
-        for target in cells.iter().flatten() {
+        for target in targets {
             target.part.check(self.model, target.site)?;
             places.push(&target.at);
         }

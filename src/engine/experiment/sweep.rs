@@ -18,6 +18,29 @@ pub struct Sweep {
     pub measurements: Measurements,
 }
 
+/// The cells of a sweep, before they are measured. See [`Experiment::grid`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The axes, as in [`Sweep::shape`].
+    pub shape: Vec<usize>,
+    /// The cells, in row-major order.
+    pub cells: Vec<Vec<Target>>,
+}
+
+impl Grid {
+    /// Makes a sweep of the figures that `measure` finds for the cells.
+    ///
+    /// # Errors
+    /// If `measure` fails.
+    pub fn fill(
+        self,
+        measure: impl FnOnce(&[Vec<Target>]) -> Result<Measurements>,
+    ) -> Result<Sweep> {
+        Ok(Sweep { measurements: measure(&self.cells)?, shape: self.shape })
+    }
+}
+
 impl Sweep {
     /// The cell with one index for each axis, if there is such a cell.
     pub fn get(&self, indices: &[usize]) -> Option<&Figure> {
@@ -35,7 +58,7 @@ impl Experiment<'_> {
     /// # Errors
     /// As for [`measure`](Self::measure), and if the kind of site does not lie in layers.
     pub fn sweep(&self, kind: SiteKind, at: &At) -> Result<Sweep> {
-        self.grid(kind, std::slice::from_ref(at), None)
+        self.grid(kind, Some(at))?.fill(|cells| self.measure(cells))
     }
 
     /// Like [`sweep`](Self::sweep), and at each position in turn.
@@ -43,6 +66,11 @@ impl Experiment<'_> {
     /// # Errors
     /// As for [`sweep`](Self::sweep), and if the prompts differ in length.
     pub fn sweep_each(&self, kind: SiteKind) -> Result<Sweep> {
+        self.grid(kind, None)?.fill(|cells| self.measure(cells))
+    }
+
+    /// The one length of every prompt.
+    fn common_length(&self) -> Result<usize> {
         let len = self.task.first().map_or(0, |example| example.clean.len());
         for (index, example) in self.task.iter().enumerate() {
             ensure!(
@@ -53,10 +81,17 @@ impl Experiment<'_> {
                 example.clean.len()
             );
         }
-        self.grid(kind, &(0..len.cast_signed()).map(At::index).collect::<Vec<_>>(), Some(len))
+        Ok(len)
     }
 
-    fn grid(&self, kind: SiteKind, places: &[At], position_axis: Option<usize>) -> Result<Sweep> {
+    /// The cells of a sweep at some positions, or with `None` at each in turn.
+    ///
+    /// # Errors
+    /// If the kind of site does not lie in layers, or `None` is given for prompts that differ in length.
+    pub fn grid(&self, kind: SiteKind, at: Option<&At>) -> Result<Grid> {
+        let position_axis = at.is_none().then(|| self.common_length()).transpose()?;
+        let each = (0..position_axis.unwrap_or(0).cast_signed()).map(At::index);
+        let places: Vec<At> = at.cloned().into_iter().chain(each).collect();
         ensure!(kind.in_layers(), "{} lies in no layer, so it cannot be swept", kind.at(0));
         let (layers, heads) = (self.model.dims().layers, kind.heads(self.model.dims()));
         let shape: Vec<usize> =
@@ -74,6 +109,6 @@ impl Experiment<'_> {
                 cells.extend(places.iter().map(|at| vec![target.clone().at(at.clone())]));
             }
         }
-        Ok(Sweep { shape, measurements: self.measure(&cells)? })
+        Ok(Grid { shape, cells })
     }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::limits;
 
-pub fn read(text: &str, rows: &mut Rows) -> Result<(), Fault> {
+pub(super) fn read(text: &str, rows: &mut Rows) -> Result<(), Fault> {
     let is_filler = |c: char| c.is_whitespace() || matches!(c, ',' | ';');
     let Some(start) = text.find(|c| !is_filler(c)) else { return Ok(()) };
     let start = text[..start].rfind('\n').map_or(0, |end| end + 1);
@@ -41,7 +41,7 @@ pub fn read(text: &str, rows: &mut Rows) -> Result<(), Fault> {
     Ok(())
 }
 
-fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
+pub fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
     let mut builder = ReaderBuilder::new();
     builder.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes())
 }
@@ -86,7 +86,7 @@ fn columns(header: &StringRecord) -> Result<Vec<Column<'_>>, Fault> {
 
 /// The `csv` crate forgives a quote that is left open or closed early, by swallowing rows or
 /// dropping the quotes. So each cell must account for its `source`.
-fn check_quotes(record: &StringRecord, mut source: &str) -> Result<(), Fault> {
+pub fn check_quotes(record: &StringRecord, mut source: &str) -> Result<(), String> {
     for cell in record {
         let rest = match source.starts_with('"') {
             true => source.strip_prefix(&format!("\"{}\"", cell.replace('"', "\"\""))),

@@ -1,6 +1,7 @@
 //! Task files: read into rows of text or ids, then tokenized into examples.
 
-mod csv;
+pub(super) mod csv;
+mod generate;
 mod json;
 mod row;
 mod tokenize;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+pub use self::generate::BuiltIn;
 use self::row::{Fault, Row, Rows};
 use super::Tokenizer;
 use crate::{Error, Example, Result, limits};

@@ -1,0 +1,96 @@
+//! The direct path beside the full model and the counts.
+
+use std::collections::BTreeMap;
+
+use super::{Counts, Path, rows};
+use crate::{Corpus, Model, Result, SiteKind, analysis::tokens::BLOCK, engine::Engine, top_tokens};
+
+/// How well one way of predicting does on a corpus.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Predictor {
+    /// The mean loss, in nats.
+    pub loss: f64,
+    /// The share of tokens that were its first choice.
+    pub accuracy: f64,
+    /// The share of positions at which its first choice is the token that it was given.
+    pub repeats: f64,
+    /// The share of positions at which its first choice is the counts'.
+    pub agreement: f64,
+}
+
+/// The result of [`compare`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The predictions that were scored.
+    pub pairs: u64,
+    /// `W_E · W_U`.
+    pub bare: Predictor,
+    /// The same through the final norm.
+    pub normed: Predictor,
+    /// The whole model, with each sequence as its context.
+    pub model: Predictor,
+    /// The corpus's own counts. They are scored on the text that they count, which flatters them.
+    pub counts: Predictor,
+}
+
+/// Predicts each next token of a corpus in four ways.
+///
+/// # Errors
+/// If the corpus is unreadable or does not fit the model, or a logit is not finite.
+pub fn compare(model: &Model, corpus: &dyn Corpus) -> Result<Comparison> {
+    let counts = Counts::new(corpus)?;
+    model.check_ids(&counts.tokens())?;
+    let commonest: BTreeMap<u32, u32> = (counts.next.iter())
+        .filter_map(|(&first, row)| {
+            Some((first, *row.iter().rev().max_by_key(|(_, count)| **count)?.0))
+        })
+        .collect();
+    let add = |sum: &mut Predictor, [first, second, choice]: [u32; 3], count: u64, loss: f64| {
+        let share = count as f64 / counts.total as f64;
+        sum.loss += share * loss;
+        sum.accuracy += share * f64::from(choice == second);
+        sum.repeats += share * f64::from(choice == first);
+        sum.agreement += share * f64::from(commonest.get(&first) == Some(&choice));
+    };
+
+    let mut found = Comparison { pairs: counts.total, ..Comparison::default() };
+    for ids in commonest.keys().copied().collect::<Vec<_>>().chunks(BLOCK) {
+        for (path, sum) in [(Path::Bare, &mut found.bare), (Path::Normed, &mut found.normed)] {
+            for (&first, logits) in ids.iter().zip(rows(model, ids, path).iter()) {
+                let (choice, log_sum) =
+                    (top_tokens(logits, 1)?[0].0, model.kernels.log_sum_exp(logits));
+                for (&second, &count) in &counts.next[&first] {
+                    add(
+                        sum,
+                        [first, second, choice],
+                        count,
+                        log_sum - f64::from(logits[second as usize]),
+                    );
+                }
+            }
+        }
+        for first in ids {
+            for (&second, &count) in &counts.next[first] {
+                add(&mut found.counts, [*first, second, commonest[first]], count, 0.0);
+            }
+        }
+    }
+    found.counts.loss = counts.entropy();
+
+    let mut head = Engine::new(model).head;
+    model.collect(corpus, &[SiteKind::Final.at(0)], |tokens, tables| {
+        let rows: Vec<_> = tables[0].rows().take(tokens.len() - 1).collect();
+        let mut places: Vec<_> = tokens.windows(2).map(|pair| (pair, Ok(0), 0.0)).collect();
+        head.logits(&rows, &mut places, |(pair, choice, loss), logits| {
+            *choice = top_tokens(logits, 1).map(|top| top[0].0);
+            *loss = model.kernels.log_sum_exp(logits) - f64::from(logits[pair[1] as usize]);
+        });
+        for (pair, choice, loss) in places {
+            add(&mut found.model, [pair[0], pair[1], choice?], 1, loss);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}

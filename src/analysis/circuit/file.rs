@@ -1,0 +1,120 @@
+//! The circuit file.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Circuit, Level};
+use crate::{At, Error, Model, Result, analysis::heads, error::ensure, files, limits};
+
+const FORMAT: &str = "residuum-circuit";
+const VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    #[serde(rename = "format")]
+    _format: String,
+    #[serde(rename = "version")]
+    _version: u32,
+    /// The layers, heads and key-value heads of the model that it was found in.
+    shape: Option<[usize; 3]>,
+    heads: Option<Vec<Entry>>,
+    edges: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(
+    expecting = "expected a name in quotes, such as \"9.10\", or an object with `name`, `score` and `at`"
+)]
+enum Entry {
+    Name(String),
+    Full {
+        name: String,
+        score: Option<f64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        at: Option<String>,
+    },
+}
+
+impl Circuit {
+    fn shape(&self) -> [usize; 3] {
+        [self.graph.dims.layers, self.graph.dims.heads, self.graph.dims.kv_heads]
+    }
+
+    /// Writes a circuit file.
+    ///
+    /// # Errors
+    /// If it cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let entry = |member: &usize| Entry::Full {
+            name: self.name(*member),
+            score: Some(self.scores[*member]),
+            at: self.places.get(member).map(At::to_string),
+        };
+        let key = if self.level == Level::Heads { "heads" } else { "edges" };
+        let members: Vec<_> = self.members.iter().map(entry).collect();
+        let stored =
+            json!({"format": FORMAT, "version": VERSION, "shape": self.shape(), key: members});
+        files::write(path.as_ref(), format!("{stored:#}\n").as_bytes())
+    }
+
+    /// Reads a circuit file, or the EAP-IG library's graph JSON.
+    ///
+    /// # Errors
+    /// If it is neither, is of a later version, or belongs to a model of another shape.
+    pub fn load(model: &Model, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let stored: Value = limits::read_json(path, limits::GRAPH_BYTES)?;
+        let read = if stored.get("cfg").is_some() {
+            Self::from_eap(model, stored)
+        } else {
+            limits::check_format(path, &stored, FORMAT, VERSION)?;
+            Self::from_stored(model, stored)
+        };
+        read.map_err(|error| Error::file(path, error))
+    }
+
+    fn from_stored(model: &Model, stored: Value) -> Result<Self> {
+        let stored =
+            Stored::deserialize(stored).map_err(|error| Error::Input(error.to_string()))?;
+        ensure!(
+            stored.heads.is_some() != stored.edges.is_some(),
+            "expected either `heads` or `edges`"
+        );
+        let own = Self::empty(model, Level::Heads)?.shape();
+        let shape = stored.shape.unwrap_or(own);
+        ensure!(
+            shape == own,
+            "its model has {shape:?} layers, heads and key-value heads, and this one {own:?}"
+        );
+        let of_heads = stored.heads.is_some();
+        let entries: Vec<_> = (stored.heads.or(stored.edges).into_iter().flatten())
+            .map(|entry| match entry {
+                Entry::Name(name) => (name, None, None),
+                Entry::Full { name, score, at } => (name, score, at),
+            })
+            .collect();
+        let mut circuit = if of_heads {
+            let head = |(name, _, at): &(String, _, Option<String>)| {
+                let head = heads::parse(name).ok_or_else(|| {
+                    Error::Input(format!("{name:?} is not a head such as \"9.6\""))
+                })?;
+                Ok((head, at.as_deref().map_or(Ok(At::All), str::parse)?))
+            };
+            Self::of_heads(model, entries.iter().map(head).collect::<Result<Vec<_>>>()?)?
+        } else {
+            ensure!(
+                entries.iter().all(|entry| entry.2.is_none()),
+                "an edge is kept at every position, so it takes no `at`"
+            );
+            Self::of_edges(model, entries.iter().map(|entry| &entry.0))?
+        };
+        for (&member, entry) in circuit.members.iter().zip(&entries) {
+            circuit.scores[member] = entry.1.unwrap_or(0.0);
+        }
+        Ok(circuit)
+    }
+}

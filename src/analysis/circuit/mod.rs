@@ -1,0 +1,199 @@
+//! Circuits: the heads or edges that do a job, found by estimate and checked by exact patching.
+//!
+//! To *run* a circuit is to patch everything outside it from the experiment's source. A circuit of
+//! heads keeps every MLP. Edges are patched only from another prompt.
+
+mod acdc;
+mod eap;
+mod file;
+mod judge;
+mod measure;
+mod names;
+mod scores;
+mod search;
+
+use std::collections::BTreeMap;
+
+pub use judge::{CurvePoint, Faithfulness, Judgement, Judging, Mean};
+pub use scores::rank;
+pub use search::{Discovery, Goal, Search, discover};
+
+use super::heads::Head;
+use crate::{
+    At, Model, Result,
+    engine::{Graph, Node},
+    error::ensure,
+};
+
+/// What a circuit is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Level {
+    /// Attention heads.
+    Heads,
+    /// Edges from the embedding, heads and MLPs to queries, keys, values, MLPs and the logits.
+    Edges,
+}
+
+/// A set of heads or edges, in order of importance.
+#[derive(Clone, Debug)]
+pub struct Circuit {
+    graph: Graph,
+    level: Level,
+    /// Edges by their numbers, or heads in the order of the pass.
+    members: Vec<usize>,
+    /// For members and others: the change in the metric when each is patched, or 0 if not known.
+    scores: Vec<f64>,
+    /// The heads that are kept only at some positions.
+    places: BTreeMap<usize, At>,
+}
+
+impl Circuit {
+    fn empty(model: &Model, level: Level) -> Result<Self> {
+        let graph = Graph::new(model);
+        let size = match level {
+            Level::Heads => graph.dims.layers * graph.dims.heads,
+            Level::Edges => graph.check_size().map(|()| graph.edges())?,
+        };
+        Ok(Self {
+            graph,
+            level,
+            members: Vec::new(),
+            scores: vec![0.0; size],
+            places: BTreeMap::new(),
+        })
+    }
+
+    /// Every head or edge of a model.
+    ///
+    /// # Errors
+    /// If there are more edges than [`limits::CELLS`](crate::limits::CELLS).
+    pub fn whole(model: &Model, level: Level) -> Result<Self> {
+        let empty = Self::empty(model, level)?;
+        Ok(empty.with((0..empty.scores.len()).collect()))
+    }
+
+    /// A circuit of heads, each kept at some positions and patched at the others.
+    ///
+    /// # Errors
+    /// If the model has no such head, or one is given twice.
+    pub fn of_heads(model: &Model, heads: impl IntoIterator<Item = (Head, At)>) -> Result<Self> {
+        let mut circuit = Self::empty(model, Level::Heads)?;
+        for (head, at) in heads {
+            model.check_head(head)?;
+            let index = head.0 * model.dims().heads + head.1;
+            circuit.members.push(index);
+            circuit.places.extend((at != At::All).then_some((index, at)));
+        }
+        circuit.without_repeats()
+    }
+
+    /// A circuit of edges, named like `a8.h6->a9.h9<q>`, `input->m0` and `m11->logits`.
+    ///
+    /// # Errors
+    /// If the model has no such edge, or one is given twice.
+    pub fn of_edges(
+        model: &Model,
+        edges: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        let mut circuit = Self::empty(model, Level::Edges)?;
+        for name in edges {
+            circuit.members.push(names::parse_edge(&circuit.graph, name.as_ref())?);
+        }
+        circuit.without_repeats()
+    }
+
+    fn without_repeats(self) -> Result<Self> {
+        let mut seen = vec![false; self.scores.len()];
+        for &member in &self.members {
+            ensure!(
+                !std::mem::replace(&mut seen[member], true),
+                "{} is given twice",
+                self.name(member)
+            );
+        }
+        Ok(self)
+    }
+
+    /// What the members are.
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    /// Each member's name, such as `9.6` or `input->m0`, and its score: the change in the metric
+    /// when it is patched, as the search last estimated or measured it.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = (String, f64)> {
+        self.members.iter().map(|&member| (self.name(member), self.scores[member]))
+    }
+
+    /// The heads that are members, or that send along a member.
+    pub fn heads(&self) -> Vec<Head> {
+        let mut heads = Vec::new();
+        for &member in &self.members {
+            let node = match self.level {
+                Level::Heads => Node::Head(self.head(member).0, self.head(member).1),
+                Level::Edges => self.graph.sender(self.graph.ends(member).0),
+            };
+            if let Node::Head(layer, head) = node
+                && !heads.contains(&(layer, head))
+            {
+                heads.push((layer, head));
+            }
+        }
+        heads
+    }
+
+    /// The circuit of the first `count` members.
+    #[must_use]
+    pub fn first(&self, count: usize) -> Self {
+        self.with(self.members.iter().copied().take(count).collect())
+    }
+
+    fn head(&self, index: usize) -> Head {
+        (index / self.graph.dims.heads, index % self.graph.dims.heads)
+    }
+
+    fn with(&self, members: Vec<usize>) -> Self {
+        Self { members, ..self.clone() }
+    }
+
+    /// For each head or edge, whether it is a member.
+    fn kept(&self) -> Vec<bool> {
+        let mut kept = vec![false; self.scores.len()];
+        self.members.iter().for_each(|&member| kept[member] = true);
+        kept
+    }
+
+    fn sort(&mut self) {
+        self.members.sort_by(|&a, &b| self.scores[b].abs().total_cmp(&self.scores[a].abs()));
+    }
+
+    /// Drops the edges that lie on no path from the input to the logits. That changes no figure: such
+    /// an edge carries the donor's values anyway, or carries its own to nowhere.
+    fn connected(mut self) -> Self {
+        if self.level == Level::Heads {
+            return self;
+        }
+        let (graph, kept) = (&self.graph, self.kept());
+        let senders = |receiver| {
+            graph.edges_into(receiver).zip(0..).filter(|&(edge, _)| kept[edge]).map(|e| e.1)
+        };
+        let mut fed = vec![true; graph.senders()];
+        for sender in 1..fed.len() {
+            fed[sender] =
+                graph.inputs_of(sender).into_iter().flat_map(senders).any(|from: usize| fed[from]);
+        }
+        let (mut heard, mut used) = (vec![false; graph.logits() + 1], vec![false; fed.len()]);
+        let mut open = vec![graph.logits()];
+        while let Some(receiver) = open.pop() {
+            heard[receiver] = true;
+            for sender in senders(receiver) {
+                if !std::mem::replace(&mut used[sender], true) {
+                    open.extend(graph.inputs_of(sender));
+                }
+            }
+        }
+        self.members.retain(|&edge| fed[graph.ends(edge).0] && heard[graph.ends(edge).1]);
+        self
+    }
+}

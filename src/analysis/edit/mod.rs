@@ -1,0 +1,193 @@
+//! Editing facts into MLPs: ROME (Meng et al. 2022) and MEMIT (Meng et al. 2023).
+
+mod overlay;
+mod prompts;
+mod scores;
+mod statistics;
+mod values;
+
+use std::path::PathBuf;
+
+pub use overlay::{Edit, save_checkpoint};
+use prompts::Request;
+pub use scores::{Scores, scores};
+
+use super::{Progress, linalg};
+use crate::{
+    Corpus, Model, Result, Run, SiteKind,
+    engine::Engine,
+    error::ensure,
+    kernels::Matrix,
+    limits,
+    text::{Fact, Tokenizer},
+};
+
+/// How facts are written into the weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// One fact after another, each a rank-one update of one layer that maps its key exactly.
+    Rome,
+    /// All facts at once, spread over several layers.
+    Memit,
+}
+
+/// How [`Editor`] works.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Editing {
+    /// ROME or MEMIT.
+    pub method: Method,
+    /// The layers whose MLPs change, rising. ROME takes one.
+    pub layers: Vec<usize>,
+    /// The most steps in which a value is optimised.
+    pub steps: usize,
+    /// The most that the subject's stream may move, as a multiple of its length.
+    pub reach: f32,
+    /// For MEMIT: how many of the corpus's keys weigh as much as one fact.
+    pub caution: f32,
+    /// Whether prompts start with the beginning-of-text token.
+    pub bos: bool,
+    /// Chooses the texts that the model puts before each prompt.
+    pub seed: u64,
+    /// A folder in which the keys' statistics are kept, under the model's and the corpus's content.
+    pub cache: Option<PathBuf>,
+}
+
+impl Editing {
+    /// The defaults for a model. They edit at about a sixth of its depth.
+    pub fn new(model: &Model, method: Method) -> Self {
+        let depth = model.dims().layers;
+        let layers = match method {
+            Method::Rome => vec![depth / 6],
+            Method::Memit => (depth / 12..=depth / 4).take(5).collect(),
+        };
+        Self {
+            method,
+            layers,
+            steps: 25,
+            reach: 1.5,
+            caution: 1000.0,
+            bos: false,
+            seed: 0,
+            cache: None,
+        }
+    }
+}
+
+/// A model with the statistics that editing it needs.
+#[derive(Debug)]
+pub struct Editor<'a> {
+    model: &'a Model,
+    settings: &'a Editing,
+    /// For each layer, the mean of `kᵀ · k` over the corpus.
+    statistics: Vec<Matrix>,
+}
+
+impl<'a> Editor<'a> {
+    /// Gathers the statistics of the layers' keys over a corpus, or finds them in the cache.
+    ///
+    /// # Errors
+    /// If a setting does not fit the model, or the corpus or the cache cannot be used.
+    pub fn new(model: &'a Model, corpus: &dyn Corpus, settings: &'a Editing) -> Result<Self> {
+        let Editing { method, layers, steps, reach, caution, .. } = settings;
+        ensure!(
+            !layers.is_empty() && layers.is_sorted_by(|a, b| a < b),
+            "give the layers in rising order, each once"
+        );
+        ensure!(
+            *method != Method::Rome || layers.len() == 1,
+            "ROME edits one layer, not {}",
+            layers.len()
+        );
+        layers.iter().try_for_each(|&layer| model.check_site(SiteKind::MlpPost.at(layer)))?;
+        limits::check("the number of steps", *steps, limits::STEPS)?;
+        ensure!(
+            *reach > 0.0 && *caution >= 0.0 && (reach + caution).is_finite(),
+            "the reach must be above 0, and the caution 0 or more"
+        );
+        let statistics = statistics::of_keys(model, corpus, layers, settings.cache.as_deref())?;
+        Ok(Self { model, settings, statistics })
+    }
+
+    /// Finds the change of weights that makes each fact's prompt go on with its new target.
+    ///
+    /// # Errors
+    /// If there is no fact, or one does not fit the model.
+    pub fn edit(&self, tokenizer: &Tokenizer, facts: &[Fact], progress: Progress) -> Result<Edit> {
+        ensure!(!facts.is_empty(), "there are no facts to edit");
+        limits::check("the number of facts", facts.len(), limits::PAIRS)?;
+        let requests = prompts::requests(self.model, tokenizer, facts, self.settings)?;
+        let (mut edit, mut model) = (Edit::none(self.model), self.model.clone());
+        let together = if self.settings.method == Method::Rome { 1 } else { requests.len() };
+        for (index, requests) in requests.chunks(together).enumerate() {
+            let report =
+                |done: usize| progress((index * together + done) as u64, facts.len() as u64);
+            model = self.write(model, requests, &mut edit, &report)?;
+        }
+        Ok(edit)
+    }
+
+    /// Each layer in turn takes an equal part of what the subjects' streams still lack.
+    fn write(
+        &self,
+        mut model: Model,
+        requests: &[Request],
+        edit: &mut Edit,
+        progress: &dyn Fn(usize),
+    ) -> Result<Model> {
+        let (layers, kernels) = (&self.settings.layers, &self.model.kernels);
+        let last = layers[layers.len() - 1];
+        let shifts = values::optimise(&model, requests, last, self.settings, progress)?;
+        let caution =
+            if self.settings.method == Method::Rome { 0.0 } else { self.settings.caution };
+        let mut goals: Option<Matrix> = None;
+        for (done, (&layer, statistics)) in layers.iter().zip(&self.statistics).enumerate() {
+            let [keys, mut lacking] = at_subjects(&model, requests, layer, last)?;
+            let goals = goals.get_or_insert_with(|| {
+                let mut goals = lacking.clone();
+                goals.add(&shifts);
+                goals
+            });
+            lacking.update(goals, |stream, goal| {
+                *stream = (goal - *stream) / (layers.len() - done) as f32
+            });
+            // The update is `C⁻¹Kᵀ · (caution · I + K C⁻¹Kᵀ)⁻¹ · lacking`, with the same `K` throughout.
+            let whitened = linalg::solve(statistics, &keys)?;
+            let mut overlaps = kernels.dots(&keys, &whitened);
+            overlaps.for_each_row(|row, values| values[row] += caution);
+            let values = linalg::solve(&overlaps, &lacking.transposed())?.transposed();
+            model = model.with_mlp_update(layer, &whitened, &values);
+            edit.updates.push((layer, whitened, values));
+        }
+        Ok(model)
+    }
+}
+
+/// For each request, at its subject's last token and averaged over its prompts: the neurons of
+/// `layer`, and the stream after `last`.
+fn at_subjects(
+    model: &Model,
+    requests: &[Request],
+    layer: usize,
+    last: usize,
+) -> Result<[Matrix; 2]> {
+    let dims = model.dims();
+    let mut means = [dims.d_mlp, dims.d_model].map(|width| Matrix::zeros(requests.len(), width));
+    let runs = requests.iter().enumerate().flat_map(|(index, request)| {
+        let share = 1.0 / request.keyed().count() as f32;
+        request.keyed().map(move |prompt| {
+            let sites = [SiteKind::MlpPost.at(layer), SiteKind::ResidPost.at(last)];
+            let reads = sites.map(|site| (site, prompt.subject..prompt.subject + 1)).into();
+            (Run { reads, ..Run::new(&prompt.tokens) }, (index, share))
+        })
+    });
+    Engine::new(model).stream(runs, |_, batch| {
+        for done in batch {
+            for (mean, table) in means.iter_mut().zip(&done.tables) {
+                model.kernels.add_scaled(mean.row_mut(done.tag.0), done.tag.1, table.as_slice());
+            }
+        }
+    })?;
+    Ok(means)
+}

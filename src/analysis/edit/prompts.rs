@@ -1,0 +1,73 @@
+//! The prompts that a fact is learned from.
+
+use super::Editing;
+use crate::{
+    Model, Result, Sampling,
+    text::{Fact, Tokenizer},
+};
+
+/// The model goes on from each of these, and the result is put before a fact's prompt, so that the
+/// edit does not hang on the subject's place in the text.
+const OPENINGS: [&str; 5] = ["The", "Therefore", "Because", "I", "You"];
+const PREFIX_TOKENS: usize = 9;
+
+pub(super) struct Prompt {
+    pub tokens: Vec<u32>,
+    /// The position of the subject's last token.
+    pub subject: usize,
+}
+
+pub(super) struct Request {
+    /// The fact's prompt, bare and then after each prefix.
+    pub prompts: Vec<Prompt>,
+    /// "{subject} is a", whose prediction should stay as it is.
+    pub essence: Prompt,
+    pub target: Vec<u32>,
+}
+
+impl Request {
+    /// The prompts that keys are averaged over. A text's first position has activations of its
+    /// own, many times larger, which would drown the subject's.
+    pub fn keyed(&self) -> impl Iterator<Item = &Prompt> {
+        self.prompts.iter().filter(|prompt| prompt.subject > 0)
+    }
+}
+
+pub(super) fn requests(
+    model: &Model,
+    tokenizer: &Tokenizer,
+    facts: &[Fact],
+    settings: &Editing,
+) -> Result<Vec<Request>> {
+    let mut prefixes = vec![String::new()];
+    for (seed, opening) in (settings.seed..=u64::MAX).chain(0..).zip(OPENINGS) {
+        let tokens = tokenizer.encode(opening, settings.bos)?;
+        let more =
+            model.generate(&tokens, PREFIX_TOKENS, &[], Sampling::random(1.0, seed).top_k(5))?;
+        let more = more.collect::<Result<Vec<_>>>()?;
+        let more = more.iter().filter(|token| !model.parts.special.ends.contains(token));
+        prefixes.push(format!(
+            "{opening}{}. ",
+            more.map(|&token| tokenizer.token(token)).collect::<String>()
+        ));
+    }
+    let request = |fact: &Fact| {
+        let prompt = |before: &str, after: &str| {
+            let text = format!("{before}{}{after}", fact.subject);
+            let (tokens, spans) = tokenizer.encode_spans(
+                &text,
+                settings.bos,
+                [before.len()..text.len() - after.len()],
+            )?;
+            Ok(Prompt { tokens, subject: spans[0].end - 1 })
+        };
+        let prompts =
+            prefixes.iter().map(|prefix| prompt(&format!("{prefix}{}", fact.before), &fact.after));
+        Ok(Request {
+            prompts: prompts.collect::<Result<_>>()?,
+            essence: prompt("", " is a")?,
+            target: tokenizer.encode_continuation(&fact.new)?,
+        })
+    };
+    facts.iter().map(request).collect()
+}

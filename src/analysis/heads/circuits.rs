@@ -1,0 +1,128 @@
+//! A head's QK and OV circuits, as matrices from the stream to the stream.
+
+use super::{Head, try_table};
+use crate::{
+    Model, Result,
+    analysis::{
+        Extremes, Factored,
+        tokens::{self, BLOCK, fold, scale_by},
+    },
+    error::ensure,
+    kernels::Matrix,
+};
+
+/// The directions in the stream that a head's queries (0), keys (1) or values (2) read.
+fn reader(model: &Model, (layer, head): Head, which: usize) -> Matrix {
+    let (dims, block) = (model.dims(), &model.parts.blocks[layer]);
+    let own = if which == 0 { head } else { dims.kv_head(head) };
+    let mut rows = block.qkv[which].weights().columns(dims.columns(own));
+    rows.for_each_row(|_, row| fold(&block.attn_norm, row));
+    rows
+}
+
+pub(super) fn check_offset(model: &Model, offset: usize) -> Result<()> {
+    let context = model.dims().context;
+    ensure!(offset < context, "the offset is {offset}, and the model's context is {context}");
+    Ok(())
+}
+
+/// `W_V · W_O`: from the stream at the source to what the head writes. The gain and centring of the
+/// layer's norm are folded in; its scale and all biases are left out.
+///
+/// # Errors
+/// If the model has no such head.
+pub fn ov(model: &Model, head: Head) -> Result<Factored> {
+    model.check_head(head)?;
+    let w_o = model.parts.blocks[head.0].attn_out.weights().transposed();
+    let (left, right) = (reader(model, head, 2), w_o.columns(model.dims().columns(head.1)));
+    Ok(Factored { left, right, kernels: model.kernels.clone() })
+}
+
+/// `W_Q · W_Kᵀ / √d_head`: rows are the stream at the query, and columns the stream at the key.
+/// Norms are folded as for [`ov`]. Under rotary, the key lies `offset` positions before the query.
+///
+/// # Errors
+/// If the model has no such head, or the offset is past its context.
+pub fn qk(model: &Model, head: Head, offset: usize) -> Result<Factored> {
+    model.check_head(head)?;
+    check_offset(model, offset)?;
+    let layer = model.attention(&model.parts.blocks[head.0]);
+    let [left, right] = [0, 1].map(|which| {
+        let mut by_input = reader(model, head, which).transposed();
+        by_input.for_each_row(|_, row| {
+            layer.norms.inspect(|norms| scale_by(row, &norms[which].gain));
+            if which == 0 {
+                layer.rotary.inspect(|rotary| model.kernels.rotate(rotary, offset, row));
+                row.iter_mut().for_each(|x| *x *= layer.scale);
+            }
+        });
+        by_input.transposed()
+    });
+    Ok(Factored { left, right, kernels: model.kernels.clone() })
+}
+
+/// One singular direction of an OV circuit, as tokens. Its sign is arbitrary: the head turns the
+/// top of `reads` into the top of `writes`, and the bottom into the bottom.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Direction {
+    /// The singular value.
+    pub value: f64,
+    /// The embeddings that lie along the input.
+    pub reads: Extremes,
+    /// The logits that the output moves.
+    pub writes: Extremes,
+}
+
+/// The first `directions` singular directions of a head's OV circuit, each with `count` tokens at each end.
+///
+/// # Errors
+/// If the model has no such head, or its weights are not finite.
+pub fn ov_directions(
+    model: &Model,
+    head: Head,
+    directions: usize,
+    count: usize,
+) -> Result<Vec<Direction>> {
+    let svd = ov(model, head)?.svd()?;
+    let first = |rows: &Matrix| Matrix::from_rows(rows.columns(), rows.iter().take(directions));
+    let reads = model.kernels.times(&first(&svd.left), model.parts.embed.weights());
+    let writes = tokens::promoted(model, first(&svd.right));
+    let direction = |((reads, writes), &value)| {
+        Ok(Direction {
+            value,
+            reads: Extremes::of(reads, count)?,
+            writes: Extremes::of(writes, count)?,
+        })
+    };
+    reads.iter().zip(writes.iter()).zip(&svd.values).map(direction).collect()
+}
+
+/// How much each head copies: `Σλ / Σ|λ|` over the eigenvalues of `W_E · W_V · W_O · W_U`, from −1
+/// to 1 (Elhage et al. 2021). Norms are folded, and the logits centred.
+///
+/// # Errors
+/// If the weights are not finite.
+pub fn copying(model: &Model) -> Result<Vec<Vec<f64>>> {
+    let (dims, kernels, vocabulary) = (model.dims(), &model.kernels, tokens::vocabulary(model));
+    let (embed, unembed) =
+        (model.parts.embed.weights().transposed(), model.parts.unembed.weights());
+    // `W_U · W_E` has the loop's eigenvalues too, and is only as wide as the stream.
+    let ones = vec![1.0 / dims.vocab as f32; dims.vocab];
+    let mean = kernels.affine(1, |_| &ones, unembed.transposed(), None);
+    let mut round = Matrix::zeros(dims.d_model, dims.d_model);
+    for ids in vocabulary.chunks(4 * BLOCK) {
+        let ids = ids[0] as usize..ids[0] as usize + ids.len();
+        let mut rows = unembed.columns(ids.clone());
+        rows.for_each_row(|_, row| kernels.add_scaled(row, -1.0, mean.row(0)));
+        round.add(&kernels.times(&rows.transposed(), embed.inputs(ids)));
+    }
+    try_table(dims, |head| {
+        let circuit = ov(model, head)?;
+        let right =
+            kernels.times(&tokens::through_final_norm(model, circuit.right), round.weights());
+        let values = Factored { right, ..circuit }.eigenvalues()?;
+        let size: f64 = values.iter().map(|&(re, im)| libm::hypot(re, im)).sum();
+        Ok(values.iter().map(|value| value.0).sum::<f64>() / size.max(f64::MIN_POSITIVE))
+    })
+}

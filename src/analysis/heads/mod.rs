@@ -1,0 +1,41 @@
+//! What attention heads look for and write, from their weights and from their patterns.
+//!
+//! A head is given as its layer and its index. Tables are by layer, then head.
+
+mod circuits;
+mod compose;
+mod lookup;
+mod scores;
+mod vocabulary;
+
+pub use circuits::{Direction, copying, ov, ov_directions, qk};
+pub use compose::{Composition, compose};
+pub use lookup::{Lookup, LookupScore, lookup};
+pub use scores::{Scores, attention_to_answer, repeated_tokens, scores};
+pub use vocabulary::{Trigram, looks_for, trigrams, writes};
+
+/// A layer and a head in it.
+pub type Head = (usize, usize);
+
+/// Reads `9.6`.
+pub(super) fn parse(text: &str) -> Option<Head> {
+    let (layer, head) = text.trim().split_once('.')?;
+    Some((layer.parse().ok()?, head.parse().ok()?))
+}
+
+/// A table of one value for each head.
+fn table<T>(dims: &crate::Dims, mut value: impl FnMut(Head) -> T) -> Vec<Vec<T>> {
+    (0..dims.layers)
+        .map(|layer| (0..dims.heads).map(|head| value((layer, head))).collect())
+        .collect()
+}
+
+/// [`table`], in parallel, of values that may fail.
+fn try_table<T: Send>(
+    dims: &crate::Dims,
+    value: impl Fn(Head) -> crate::Result<T> + Sync,
+) -> crate::Result<Vec<Vec<T>>> {
+    use rayon::prelude::*;
+    let layer = |layer| (0..dims.heads).into_par_iter().map(|head| value((layer, head))).collect();
+    (0..dims.layers).map(layer).collect()
+}

@@ -1,0 +1,122 @@
+//! Classes of heads, by where they attend.
+
+use super::table;
+use crate::{
+    Error, Example, Model, Result, Run, SiteKind, engine::Engine, error::ensure, random::Random,
+};
+
+/// Mean attention to some kinds of key, over the queries that have such a key. It is NaN if none has.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Scores {
+    /// To the position before.
+    pub previous_token: Vec<Vec<f64>>,
+    /// To earlier copies of the query's token.
+    pub duplicate_token: Vec<Vec<f64>>,
+    /// To the tokens after those copies.
+    pub induction: Vec<Vec<f64>>,
+    /// To the key at `offset`. The first position, where idle heads rest, does not count.
+    pub positional: Vec<Vec<f64>>,
+    /// The distance back, up to a quarter of the prompt, that gets the most attention.
+    pub offset: Vec<Vec<usize>>,
+}
+
+/// `count` different tokens, drawn from the commoner half of the vocabulary, said twice.
+///
+/// # Errors
+/// If they do not fit the vocabulary or the context.
+pub fn repeated_tokens(model: &Model, count: usize, seed: u64) -> Result<Vec<u32>> {
+    let (vocab, context) = (model.dims().vocab, model.dims().context);
+    // The first ids are single bytes and special tokens.
+    let ids = vocab / 50..vocab / 2;
+    let most = ids.len().min(context / 2);
+    ensure!(
+        (1..=most).contains(&count),
+        "this model takes from 1 to {most} tokens said twice, not {count}"
+    );
+    let chosen = Random::new(seed).choose(ids.len(), count);
+    Ok(chosen.iter().map(|index| (ids.start + index) as u32).collect::<Vec<_>>().repeat(2))
+}
+
+/// Scores every head on one prompt, which should repeat itself.
+///
+/// # Errors
+/// If the prompt does not fit the model, or the attention is not finite.
+pub fn scores(model: &Model, tokens: &[u32]) -> Result<Scores> {
+    let (trace, len, mut scores) = (model.trace(tokens)?, tokens.len(), Scores::default());
+    let copies: Vec<Vec<usize>> = (0..len)
+        .map(|query| (0..query).filter(|&key| tokens[key] == tokens[query]).collect())
+        .collect();
+    let mut engine = Engine::new(model);
+    for layer in 0..model.dims().layers {
+        let pattern = engine
+            .read([Run::resume(&trace).read(SiteKind::Pattern.at(layer))])?
+            .remove(0)
+            .remove(0);
+        if !pattern.as_slice().iter().all(|weight| weight.is_finite()) {
+            return Err(Error::NotFinite("an attention weight".into()));
+        }
+        let weight =
+            |head: usize, query: usize, key: usize| f64::from(pattern.row(query)[head * len + key]);
+        let back = |head, offset, first| {
+            mean((first..len).map(|query| weight(head, query, query - offset)))
+        };
+        let past_copies =
+            |head, step: usize| {
+                let queries = copies.iter().enumerate().filter(|(_, keys)| !keys.is_empty());
+                mean(queries.map(|(query, keys)| {
+                    keys.iter().map(|key| weight(head, query, key + step)).sum()
+                }))
+            };
+        let heads = 0..model.dims().heads;
+        scores.previous_token.push(heads.clone().map(|head| back(head, 1, 1)).collect());
+        scores.duplicate_token.push(heads.clone().map(|head| past_copies(head, 0)).collect());
+        scores.induction.push(heads.clone().map(|head| past_copies(head, 1)).collect());
+        let best = |head| {
+            let all = (0..=len / 4).map(|offset| (back(head, offset, offset + 1), offset));
+            all.reduce(|best, next| if next.0 > best.0 { next } else { best }).unwrap_or_default()
+        };
+        let (positional, offset) = heads.map(best).unzip();
+        scores.positional.push(positional);
+        scores.offset.push(offset);
+    }
+    Ok(scores)
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+/// The mean attention from each clean prompt's last token to wherever an answer's first token
+/// stands in that prompt. A name mover has much of it, and writes toward the answer.
+///
+/// # Errors
+/// If the task is empty, or a prompt does not fit the model.
+pub fn attention_to_answer(model: &Model, task: &[Example]) -> Result<Vec<Vec<f64>>> {
+    ensure!(!task.is_empty(), "the task has no prompts");
+    let (dims, mut sums) = (model.dims(), table(model.dims(), |_| 0.0));
+    let runs = task.iter().map(|example| {
+        let last = example.clean.len().saturating_sub(1)..example.clean.len();
+        let reads =
+            (0..dims.layers).map(|layer| (SiteKind::Pattern.at(layer), last.clone())).collect();
+        (Run { reads, ..Run::new(&example.clean) }, example)
+    });
+    Engine::new(model).stream(runs, |_, batch| {
+        for done in batch {
+            let answers =
+                |token: &u32| done.tag.answers.iter().any(|answer| answer.first() == Some(token));
+            for (sums, pattern) in sums.iter_mut().zip(&done.tables) {
+                for (sum, weights) in
+                    sums.iter_mut().zip(pattern.as_slice().chunks(done.run.tokens.len()))
+                {
+                    let own =
+                        weights.iter().zip(done.run.tokens).filter(|(_, token)| answers(token));
+                    *sum +=
+                        own.map(|(&weight, _)| f64::from(weight)).sum::<f64>() / task.len() as f64;
+                }
+            }
+        }
+    })?;
+    Ok(sums)
+}

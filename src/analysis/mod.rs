@@ -1,0 +1,48 @@
+//! The field's methods. None has a forward pass of its own: each hands runs to the engine.
+//!
+//! | question | use |
+//! |---|---|
+//! | what does each term add to the answer? | [`attribute`], [`lens`] |
+//! | what does the model know without its layers? | [`bigram`] |
+//! | what does a head look for, and write? | [`heads`], [`Factored`] |
+//! | which heads feed which? | [`paths`] |
+//! | what would a sweep show, quickly? | [`estimate`] |
+//! | which parts do the job? | [`circuit`] |
+//! | what does an MLP store, and where is a fact? | [`neurons`], [`causal_trace`], [`edit`] |
+//! | what does the stream encode? | [`probe`], [`sae`], [`save_activations`] |
+
+mod activations;
+mod adam;
+mod attribute;
+pub mod bigram;
+mod causal;
+pub mod circuit;
+mod contexts;
+pub mod edit;
+mod estimate;
+mod factored;
+pub mod heads;
+mod lens;
+mod linalg;
+mod loss;
+mod moments;
+pub mod neurons;
+mod paths;
+pub mod probe;
+pub mod sae;
+pub mod shards;
+mod tokens;
+
+pub use activations::save_activations;
+pub use attribute::{Attribution, Detail, attribute};
+pub use causal::{CausalTrace, Tracing, causal_trace};
+pub use contexts::{Context, Triggers};
+pub use estimate::estimate;
+pub use factored::{Factored, Svd};
+pub use lens::{Prediction, lens};
+pub use loss::perplexity;
+pub use paths::{Receivers, paths};
+pub use tokens::{Embedding, Extremes, Ranked};
+
+/// Told now and then how much is done, and how much there is in all.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

@@ -1,0 +1,135 @@
+//! MLPs as key-value memories (Geva et al. 2021).
+//!
+//! A neuron is given as its layer and its index. Its *key* is what makes it fire, and its *value*
+//! the vector that it then adds to the stream. For one prompt's neurons, see
+//! [`Detail::Neurons`](super::Detail::Neurons).
+
+use rayon::prelude::*;
+
+use super::{
+    Extremes, Triggers,
+    tokens::{self, BLOCK},
+};
+use crate::{
+    Corpus, Error, Model, Result, Site, SiteKind, engine::Part, error::ensure, kernels::Matrix,
+    limits, random::Random, top_tokens,
+};
+
+/// A layer and a neuron in it.
+pub type Neuron = (usize, usize);
+
+fn check(model: &Model, (layer, neuron): Neuron) -> Result<()> {
+    Part::Neuron(neuron).check(model, SiteKind::MlpPost.at(layer))
+}
+
+fn values(model: &Model, layer: usize, neurons: impl IntoIterator<Item = usize>) -> Matrix {
+    model.parts.blocks[layer].mlp_out.weights().transposed().columns(neurons)
+}
+
+/// A neuron's value vector.
+///
+/// # Errors
+/// If the model has no such neuron.
+pub fn value(model: &Model, neuron: Neuron) -> Result<Vec<f32>> {
+    check(model, neuron)?;
+    Ok(values(model, neuron.0, [neuron.1]).to_vec())
+}
+
+/// The tokens that a neuron's value promotes and suppresses, `count` of each, through the final
+/// norm's centring and gain.
+///
+/// # Errors
+/// If the model has no such neuron, or its weights are not finite.
+pub fn promotes(model: &Model, neuron: Neuron, count: usize) -> Result<Extremes> {
+    check(model, neuron)?;
+    Extremes::of(tokens::promoted(model, values(model, neuron.0, [neuron.1])).row(0), count)
+}
+
+/// The `count` neurons whose values promote a token most, with the figures of [`promotes`].
+///
+/// # Errors
+/// If the token is past the vocabulary, or the weights are not finite.
+pub fn promoting(model: &Model, token: u32, count: usize) -> Result<Vec<(Neuron, f32)>> {
+    model.check_ids(&[token])?;
+    let (dims, kernels) = (model.dims(), &model.kernels);
+    let mut mix = vec![-1.0 / dims.vocab as f32; dims.vocab];
+    mix[token as usize] += 1.0;
+    let mut read = kernels.affine(1, |_| &mix, model.parts.unembed.weights().transposed(), None);
+    tokens::fold(&model.parts.final_norm, read.row_mut(0));
+    let layers = model
+        .parts
+        .blocks
+        .iter()
+        .map(|block| kernels.times(&read, block.mlp_out.weights().transposed()));
+    let top = top_tokens(&layers.flat_map(|row| row.to_vec()).collect::<Vec<_>>(), count)?;
+    Ok(top
+        .into_iter()
+        .map(|(index, score)| ((index as usize / dims.d_mlp, index as usize % dims.d_mlp), score))
+        .collect())
+}
+
+/// The `count` contexts that trigger each of some neurons most, from one pass over a corpus that
+/// stops at the deepest of them.
+///
+/// # Errors
+/// As for [`Model::collect`], and if a neuron does not exist or an activation is not finite.
+pub fn triggers(
+    model: &Model,
+    corpus: &dyn Corpus,
+    neurons: &[Neuron],
+    count: usize,
+) -> Result<Vec<Triggers>> {
+    neurons.iter().try_for_each(|&neuron| check(model, neuron))?;
+    limits::check("the number of contexts", neurons.len().saturating_mul(count), limits::CONTEXTS)?;
+    let mut layers: Vec<usize> = neurons.iter().map(|neuron| neuron.0).collect();
+    layers.sort_unstable();
+    layers.dedup();
+    let sites: Vec<Site> = layers.iter().map(|&layer| SiteKind::MlpPost.at(layer)).collect();
+    let mut found = vec![Triggers::default(); neurons.len()];
+    model.collect(corpus, &sites, |tokens, tables| {
+        found.par_iter_mut().zip(neurons).try_for_each(|(found, &(layer, neuron))| {
+            let rows = tables[layers.partition_point(|&other| other < layer)].rows();
+            found.see(tokens, &rows.map(|row| row[neuron]).collect::<Vec<_>>(), count)
+        })
+    })?;
+    Ok(found)
+}
+
+/// For each layer, how often a value's top token is the token that follows one of its key's `count`
+/// top triggers, over a seeded sample of `sample` neurons in each.
+///
+/// # Errors
+/// As for [`triggers`], and if no trigger has a token after it.
+pub fn agreement(
+    model: &Model,
+    corpus: &dyn Corpus,
+    sample: usize,
+    count: usize,
+    seed: u64,
+) -> Result<Vec<f64>> {
+    ensure!(sample > 0 && count > 0, "agreement needs at least one neuron and one trigger");
+    let (dims, mut random) = (model.dims(), Random::new(seed));
+    let sample = sample.min(dims.d_mlp);
+    let neurons: Vec<Neuron> = (0..dims.layers)
+        .flat_map(|layer| random.choose(dims.d_mlp, sample).into_iter().map(move |n| (layer, n)))
+        .collect();
+    let found = triggers(model, corpus, &neurons, count)?;
+    let of_layer = |(neurons, found): (&[Neuron], &[Triggers])| {
+        let (mut hits, mut all) = (0, 0);
+        for (neurons, found) in neurons.chunks(BLOCK).zip(found.chunks(BLOCK)) {
+            let logits =
+                tokens::promoted(model, values(model, neurons[0].0, neurons.iter().map(|n| n.1)));
+            for (logits, found) in logits.iter().zip(found) {
+                let top = top_tokens(logits, 1)?[0].0;
+                for &next in
+                    found.contexts.iter().filter_map(|context| context.tokens.get(context.peak + 1))
+                {
+                    (hits, all) = (hits + u32::from(next == top), all + 1);
+                }
+            }
+        }
+        let short = || Error::Input("no trigger has a token after it; give a longer corpus".into());
+        (all > 0).then(|| f64::from(hits) / f64::from(all)).ok_or_else(short)
+    };
+    neurons.chunks(sample).zip(found.chunks(sample)).map(of_layer).collect()
+}

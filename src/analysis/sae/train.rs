@@ -1,0 +1,251 @@
+//! Feeding an autoencoder shuffled activations, and going on after a kill.
+
+use std::path::Path;
+
+use super::{Sae, learner::Learner};
+use crate::{
+    Activations, Corpus, Error, Model, Result, Site, SiteKind,
+    analysis::{Progress, adam::Learned},
+    checkpoint::mapped,
+    engine::corpus_fingerprint,
+    error::ensure,
+    files,
+    kernels::{Kernels, Matrix},
+    limits,
+    random::Random,
+};
+
+const FORMAT: &str = "residuum-training";
+
+/// How a TopK autoencoder is trained.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Training {
+    /// The number of features; by default 8 times the width.
+    pub features: Option<usize>,
+    /// The features that are active in a row.
+    pub active: usize,
+    /// The steps.
+    pub steps: usize,
+    /// The rows in a step.
+    pub batch: usize,
+    /// Adam's rate. It rises over the first twentieth of the steps, and falls over the last fifth.
+    pub rate: f32,
+    /// Chooses the starting directions and the order of the rows.
+    pub seed: u64,
+    /// The bytes of activations that are shuffled together. A corpus that fits is run only once.
+    pub buffer: usize,
+    /// The steps between two saves of the state.
+    pub save_every: usize,
+}
+
+impl Default for Training {
+    fn default() -> Self {
+        Self {
+            features: None,
+            active: 32,
+            steps: 4000,
+            batch: 1024,
+            rate: 1e-3,
+            seed: 0,
+            buffer: 1 << 30,
+            save_every: 500,
+        }
+    }
+}
+
+impl Training {
+    pub(super) fn count(&self, width: usize) -> usize {
+        self.features.unwrap_or(8 * width)
+    }
+
+    pub(super) fn rate_at(&self, step: usize) -> f32 {
+        let done = (step as f32 + 0.5) / self.steps as f32;
+        self.rate * (20.0 * done).min(5.0 * (1.0 - done)).min(1.0)
+    }
+
+    fn check(&self, width: usize) -> Result<()> {
+        let (count, active) = (self.count(width), self.active);
+        ensure!(
+            (1..=count).contains(&active),
+            "from 1 to {count} features can be active, not {active}"
+        );
+        ensure!(
+            self.steps > 0 && self.batch > 0 && self.save_every > 0,
+            "the steps and the batch must be at least 1"
+        );
+        ensure!(self.rate > 0.0 && self.rate.is_finite(), "the rate must be above 0");
+        let largest =
+            count.max(self.batch).saturating_mul(width).max(count.saturating_mul(self.batch));
+        limits::check("the features times the width or the batch", largest, limits::LEARNED)
+    }
+
+    /// The steps in one pass over some rows.
+    fn steps_for(&self, rows: usize) -> usize {
+        (rows / self.batch).max(1)
+    }
+}
+
+/// Takes the steps that are left of a shuffled pass over some rows, which began at step `first`.
+fn pass<'a>(
+    learner: &mut Option<Learner<'a>>,
+    (settings, kernels): (&'a Training, &Kernels),
+    rows: &Activations,
+    first: usize,
+    after: &mut dyn FnMut(&Learner) -> Result<()>,
+) -> Result<()> {
+    let order = Random::stream(settings.seed, first as u64).choose(rows.positions(), usize::MAX);
+    let rows: Vec<&[f32]> = order.into_iter().map(|row| rows.row(row)).collect();
+    let learner = learner
+        .get_or_insert_with(|| Learner::new(settings, kernels, &rows[..rows.len().min(1 << 14)]));
+    let steps = settings.steps_for(rows.len()).min(settings.steps - first);
+    for batch in rows.chunks(settings.batch).take(steps).skip(learner.step - first) {
+        learner.learn(batch)?;
+        after(learner)?;
+    }
+    Ok(())
+}
+
+/// Trains an autoencoder on rows that are in memory.
+///
+/// # Errors
+/// If there are none, one is not finite, or a setting is out of range.
+pub fn train_on(rows: &Activations, settings: &Training) -> Result<Sae> {
+    settings.check(rows.width())?;
+    let (mut learner, kernels) = (None, Kernels::default());
+    for first in (0..settings.steps)
+        .step_by(settings.steps_for(rows.positions()))
+        .filter(|_| rows.positions() > 0)
+    {
+        pass(&mut learner, (settings, &kernels), rows, first, &mut |_| Ok(()))?;
+    }
+    Ok(learner.ok_or_else(|| Error::Input("there are no rows to train on".into()))?.finish(None))
+}
+
+/// Trains an autoencoder on a site, going round a corpus and leaving out each sequence's first position.
+///
+/// Now and then the state is saved in the file `state`. A call that finds that file goes on from it,
+/// and ends with the bits of a run that was never stopped. The caller removes it.
+///
+/// # Errors
+/// As for [`Model::collect`], and if a setting is out of range or the state is another run's.
+pub fn train(
+    model: &Model,
+    corpus: &dyn Corpus,
+    site: Site,
+    settings: &Training,
+    state: Option<&Path>,
+    progress: Progress,
+) -> Result<Sae> {
+    model.check_site(site)?;
+    ensure!(site.kind != SiteKind::Pattern, "{site} has no fixed width");
+    let width = site.kind.width(model.dims(), 0);
+    settings.check(width)?;
+    let Training { active, steps, batch, rate, seed, buffer, .. } = *settings;
+    let job = serde_json::json!([
+        format!("{:x} {:x} {site}", model.fingerprint(), corpus_fingerprint(corpus)?),
+        [settings.count(width), active, steps, batch, buffer],
+        rate.to_bits(),
+        seed,
+    ]);
+    let saved = state.filter(|path| path.exists());
+    let mut learner =
+        saved.map(|path| load(path, &job, settings, &model.kernels, width)).transpose()?;
+    let mut after = |learner: &Learner| {
+        let due = state.filter(|_| learner.step.is_multiple_of(settings.save_every));
+        due.map(|path| save(path, &job, learner)).transpose()?;
+        progress(learner.step as u64, steps as u64);
+        Ok(())
+    };
+
+    let (mut first, mut rows, mut held) = (0, Activations::zeros(0, width), Vec::new());
+    while first < steps {
+        let (mut sequences, start) = (corpus.sequences(), first);
+        while first < steps {
+            let (mut section, mut count) = (Vec::new(), 0);
+            while count < (buffer / (4 * width)).max(batch)
+                && let Some(sequence) = sequences.next().transpose()?
+            {
+                count += sequence.len().saturating_sub(1);
+                section.push(sequence);
+            }
+            if count == 0 {
+                break;
+            }
+            // A section whose steps were taken before a kill is not run again.
+            let end = first.saturating_add(settings.steps_for(count));
+            if learner.as_ref().is_none_or(|learner| learner.step < end.min(steps)) {
+                if section != held {
+                    rows.values.clear();
+                    rows.values.reserve_exact(count * width);
+                    model.collect(&section, &[site], |_, tables| {
+                        rows.values.extend(&tables[0].as_slice()[width..]);
+                        Ok(())
+                    })?;
+                    held = section;
+                }
+                pass(&mut learner, (settings, &model.kernels), &rows, first, &mut after)?;
+            }
+            first = end;
+        }
+        ensure!(first > start, "the corpus needs at least two tokens in a row");
+    }
+    Ok(learner
+        .ok_or_else(|| Error::Input("there are no rows to train on".into()))?
+        .finish(Some(site)))
+}
+
+fn save(path: &Path, job: &serde_json::Value, learner: &Learner) -> Result<()> {
+    let about = serde_json::json!({
+        "format": FORMAT, "version": 1, "job": job, "step": learner.step, "spread": learner.spread,
+    });
+    let matrices =
+        learner.parts.iter().flat_map(|part| [&part.values, &part.moments[0], &part.moments[1]]);
+    let named = matrices
+        .chain([&learner.idle])
+        .enumerate()
+        .map(|(index, matrix)| (index.to_string(), matrix));
+    files::write_matrices(path, named, &about)
+}
+
+fn load<'a>(
+    path: &Path,
+    job: &serde_json::Value,
+    settings: &'a Training,
+    kernels: &Kernels,
+    width: usize,
+) -> Result<Learner<'a>> {
+    let (about, tensors) = mapped::open_own(path, FORMAT, 1)?;
+    if about["job"] != *job {
+        return Err(Error::file(
+            path,
+            "is the state of a run with another model, corpus or settings; remove it to start anew",
+        ));
+    }
+    let count = settings.count(width);
+    let matrix = |index: usize, shape: [usize; 2]| -> Option<Matrix> {
+        tensors.get(&index.to_string()).filter(|tensor| tensor.shape == shape)?.to_matrix()
+    };
+    let part = |index: usize, shape| {
+        Some(Learned {
+            values: matrix(3 * index, shape)?,
+            moments: [matrix(3 * index + 1, shape)?, matrix(3 * index + 2, shape)?],
+        })
+    };
+    let read = || {
+        Some(Learner {
+            settings,
+            kernels: kernels.clone(),
+            parts: [
+                part(0, [count, width])?,
+                part(1, [count, width])?,
+                part(2, [1, count])?,
+                part(3, [1, width])?,
+            ],
+            idle: matrix(12, [1, count])?,
+            spread: about["spread"].as_f64()? as f32,
+            step: about["step"].as_u64()? as usize,
+        })
+    };
+    read().ok_or_else(|| Error::file(path, "the state is damaged; remove it to start anew"))
+}

@@ -1,0 +1,67 @@
+//! Writes a checkpoint that transformers loads.
+
+use std::{collections::BTreeMap, path::Path};
+
+use safetensors::tensor::TensorView;
+use serde_json::Value;
+
+use super::{Repo, config::read_object, mapped, tensors::weight_files};
+use crate::{Error, Result, files};
+
+/// The files beside the weights that are carried over from another checkpoint.
+const COMPANIONS: [&str; 8] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+
+/// Writes a new folder, with the tokenizer of `source` if there is one.
+pub(crate) fn save(
+    folder: &Path,
+    mut config: Value,
+    tensors: Vec<(String, TensorView)>,
+    source: Option<&Repo>,
+) -> Result<()> {
+    // Otherwise transformers would round what was computed here to the source's type.
+    (config["dtype"], config["torch_dtype"]) = ("float32".into(), "float32".into());
+    files::write_folder(folder, |folder| {
+        for name in COMPANIONS {
+            if let Some((_, path)) = source.map(|repo| repo.find(&[name])).transpose()?.flatten() {
+                files::write(&folder.join(name), &std::fs::read(&path).map_err(Error::io(&path))?)?;
+            }
+        }
+        files::write(&folder.join("config.json"), format!("{config:#}\n").as_bytes())?;
+        files::write_tensors(&folder.join("model.safetensors"), tensors, ("format", "pt"))
+    })
+}
+
+/// Writes a copy of a checkpoint in which some tensors hold other `f32` bytes.
+pub(crate) fn save_changed(
+    folder: &Path,
+    source: &Repo,
+    changed: &BTreeMap<&str, &[u8]>,
+) -> Result<()> {
+    let config = read_object(&super::config_path(source)?)?;
+    let mut stored = Vec::new();
+    for file in weight_files(source)?.1 {
+        stored.extend(mapped::open(&file)?.into_values());
+    }
+    let mut tensors = Vec::new();
+    for tensor in &stored {
+        let (dtype, bytes) = match changed.get(&*tensor.name) {
+            Some(&bytes) => (safetensors::Dtype::F32, bytes),
+            None => (tensor.dtype, tensor.bytes.get()),
+        };
+        let view = TensorView::new(dtype, tensor.shape.clone(), bytes);
+        tensors
+            .push((tensor.name.clone(), view.map_err(|error| Error::file(&tensor.path, error))?));
+    }
+    // Wide types first, so that every tensor is aligned.
+    tensors.sort_by_key(|(_, view)| std::cmp::Reverse(view.dtype().bitsize()));
+    save(folder, config.into(), tensors, Some(source))
+}

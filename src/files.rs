@@ -1,0 +1,122 @@
+//! Writing, so that a reader finds either the whole of a result or none of it.
+
+use std::{
+    fs::{self, File},
+    io::{BufWriter, Write},
+    path::Path,
+};
+
+use safetensors::tensor::TensorView;
+
+use crate::{Error, Result, checkpoint::mapped::ABOUT, kernels::Matrix};
+
+fn beside(path: &Path) -> (tempfile::Builder<'static, 'static>, &Path) {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".residuum-");
+    (builder, path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")))
+}
+
+/// Fills a temporary file, and renames it to `path`.
+pub(crate) fn write_with<T>(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> Result<T>,
+) -> Result<T> {
+    let (builder, folder) = beside(path);
+    // Created as any file is, so that the user's umask decides who may read it.
+    let file = builder.make_in(folder, |path| File::create_new(path)).map_err(Error::io(path))?;
+    let mut out = BufWriter::new(file.as_file());
+    let result = fill(&mut out)?;
+    out.flush().and_then(|()| file.as_file().sync_all()).map_err(Error::io(path))?;
+    drop(out);
+    file.persist(path).map_err(|error| Error::io(path)(error.error))?;
+    Ok(result)
+}
+
+/// Writes a file atomically.
+///
+/// # Errors
+/// If it cannot be written. An older file of that name is then as it was.
+pub fn write(path: &Path, contents: &[u8]) -> Result<()> {
+    write_with(path, |out| out.write_all(contents).map_err(Error::io(path)))
+}
+
+/// Refuses a path that holds anything but an empty folder.
+///
+/// # Errors
+/// If it does.
+pub fn check_new_folder(path: &Path) -> Result<()> {
+    let empty = fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
+    if path.symlink_metadata().is_ok() && !empty {
+        return Err(Error::file(
+            path,
+            "exists already and is left as it is; remove it or name another folder",
+        ));
+    }
+    Ok(())
+}
+
+/// Fills a temporary folder, and renames it to `path`, which must be new or empty.
+pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    check_new_folder(path)?;
+    let (builder, parent) = beside(path);
+    let folder = builder.tempdir_in(parent).map_err(Error::io(path))?;
+    fill(folder.path())?;
+    fs::rename(folder.path(), path).map_err(Error::io(path))
+}
+
+/// A tensor to be written.
+pub(crate) fn view<'a>(shape: &[usize], values: &'a [f32]) -> TensorView<'a> {
+    TensorView::new(safetensors::Dtype::F32, shape.into(), bytemuck::cast_slice(values))
+        .expect("the shape is that of the values")
+}
+
+/// Writes a safetensors file atomically, with one entry of metadata.
+pub(crate) fn write_tensors<'a>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (impl Into<String>, TensorView<'a>)>,
+    (key, value): (&str, &str),
+) -> Result<()> {
+    let tensors: Vec<(String, _)> =
+        tensors.into_iter().map(|(name, view)| (name.into(), view)).collect();
+    let layout =
+        tensors.iter().map(|(name, view)| (name.clone(), view.dtype(), view.shape().to_vec()));
+    let (header, _) = tensors_header(layout, (key, value));
+    write_with(path, |out| {
+        let mut parts =
+            [&header[..]].into_iter().chain(tensors.iter().map(|(_, view)| view.data()));
+        parts.try_for_each(|part| out.write_all(part)).map_err(Error::io(path))
+    })
+}
+
+/// Writes a safetensors file of our own. `about` states its format and version.
+pub(crate) fn write_matrices<'a>(
+    path: &Path,
+    matrices: impl Iterator<Item = (String, &'a Matrix)>,
+    about: &serde_json::Value,
+) -> Result<()> {
+    let dense: Vec<_> =
+        matrices.map(|(name, own)| (name, [own.rows(), own.columns()], own.to_vec())).collect();
+    let tensors = dense.iter().map(|(name, shape, values)| (name, view(shape, values)));
+    write_tensors(path, tensors, (ABOUT, &about.to_string()))
+}
+
+/// The start of a safetensors file whose tensors follow in order, and the offset of each in the file.
+/// The `safetensors` crate writes only tensors that are whole in memory, and only in place.
+pub(crate) fn tensors_header(
+    tensors: impl Iterator<Item = (String, safetensors::Dtype, Vec<usize>)>,
+    (key, value): (&str, &str),
+) -> (Vec<u8>, Vec<u64>) {
+    let (mut header, mut offsets) = (serde_json::json!({"__metadata__": {key: value}}), vec![0]);
+    for (name, dtype, shape) in tensors {
+        let start = offsets[offsets.len() - 1];
+        let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        header[name] =
+            serde_json::json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
+        offsets.push(end);
+    }
+    let mut text = header.to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    let bytes = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+    let places = offsets.iter().map(|offset| (bytes.len() + offset) as u64).collect();
+    (bytes, places)
+}

@@ -1,0 +1,176 @@
+//! Whole matrices and vectors, for gradients and for work on weights.
+
+use rayon::prelude::*;
+
+use super::{
+    Dtype, Epilogue, Kernels, Layout, Matrix, Shape, Weights,
+    simd::{Job, LANES, Simd},
+};
+
+impl Matrix {
+    pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
+        let mut matrix = Self::default();
+        matrix.reshape(rows, columns);
+        matrix
+    }
+
+    /// `fill` is given each row's index, and the row as zeros.
+    pub(crate) fn from_fn(
+        rows: usize,
+        columns: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Self {
+        let mut matrix = Self::zeros(rows, columns);
+        matrix.for_each_row(fill);
+        matrix
+    }
+
+    pub(crate) fn from_rows<'a>(columns: usize, rows: impl IntoIterator<Item = &'a [f32]>) -> Self {
+        let rows: Vec<_> = rows.into_iter().collect();
+        Self::from_fn(rows.len(), columns, |row, out| out.copy_from_slice(rows[row]))
+    }
+
+    /// The rows, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> + Clone {
+        (0..self.rows()).map(|row| self.row(row))
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<f32> {
+        self.iter().collect::<Vec<_>>().concat()
+    }
+
+    /// The matrix as the right side of a product.
+    pub(crate) fn weights(&self) -> Weights<'_> {
+        let (values, stride) = self.padded();
+        let whole = Shape::new(Dtype::F32, Layout::InOut, self.rows(), stride);
+        whole.outputs(0..self.columns()).over(bytemuck::cast_slice(values))
+    }
+
+    pub(crate) fn transposed(&self) -> Self {
+        let mut out = Self::zeros(self.columns(), self.rows());
+        // Sixteen new rows at a time, so that each line that is read is used whole.
+        let mut rows = out.rows_mut();
+        rows.par_chunks_mut(LANES)
+            .with_min_len(4096 / self.rows().max(1) + 1)
+            .enumerate()
+            .for_each(|(block, out)| {
+                for (index, row) in self.iter().enumerate() {
+                    out.iter_mut().zip(&row[block * LANES..]).for_each(|(out, &x)| out[index] = x);
+                }
+            });
+        out
+    }
+
+    /// Calls `each` on every value, with the value at the same place in `other`.
+    pub(crate) fn update(&mut self, other: &Self, each: impl Fn(&mut f32, f32) + Sync) {
+        self.for_each_row(|index, row| {
+            row.iter_mut().zip(other.row(index)).for_each(|(x, &other)| each(x, other));
+        });
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.update(other, |sum, x| *sum += x);
+    }
+}
+
+impl Clone for Matrix {
+    fn clone(&self) -> Self {
+        Self::from_rows(self.columns(), self.iter())
+    }
+}
+
+impl Weights<'_> {
+    pub(crate) fn transposed(self) -> Self {
+        self.with_shape(self.shape().transposed())
+    }
+
+    pub(crate) fn inputs(self, range: std::ops::Range<usize>) -> Self {
+        self.with_shape(self.shape().inputs(range))
+    }
+
+    pub(crate) fn outputs(self, range: std::ops::Range<usize>) -> Self {
+        self.with_shape(self.shape().outputs(range))
+    }
+
+    /// A row for each of some outputs, with its weights from every input.
+    pub(crate) fn columns(self, outputs: impl IntoIterator<Item = usize>) -> Matrix {
+        let outputs: Vec<_> = outputs.into_iter().collect();
+        Matrix::from_fn(outputs.len(), self.shape().inputs, |row, out| {
+            out.iter_mut().zip(self.column(outputs[row])).for_each(|(out, weight)| *out = weight);
+        })
+    }
+}
+
+impl Kernels {
+    /// `input · weights`.
+    pub(crate) fn times(&self, input: &Matrix, weights: Weights) -> Matrix {
+        self.affine(input.rows(), |row| input.row(row), weights, None)
+    }
+
+    /// `a · bᵀ`: each row of one with each row of the other.
+    pub(crate) fn dots(&self, a: &Matrix, b: &Matrix) -> Matrix {
+        self.times(a, b.weights().transposed())
+    }
+
+    /// `count` rows of `input · weights + bias`.
+    pub(crate) fn affine<'a>(
+        &self,
+        count: usize,
+        input: impl Fn(usize) -> &'a [f32] + Sync,
+        weights: Weights,
+        bias: Option<&[f32]>,
+    ) -> Matrix {
+        let mut out = Matrix::zeros(count, weights.shape().outputs);
+        if weights.shape().inputs > 0 && weights.shape().outputs > 0 {
+            self.product(count, input, weights, Epilogue { bias, ..Epilogue::default() }, &mut out);
+        }
+        out
+    }
+
+    /// `Σ aᵢbᵢ` over slices of one length, summed as a norm's row is.
+    pub(crate) fn dot(&self, a: &[f32], b: &[f32]) -> f32 {
+        self.backend.run(Dot(a, b))
+    }
+
+    /// `sum += factor · values`, over slices of one length.
+    pub(crate) fn add_scaled(&self, sum: &mut [f32], factor: f32, values: &[f32]) {
+        self.backend.run(AddScaled(sum, factor, values));
+    }
+}
+
+struct Dot<'a>(&'a [f32], &'a [f32]);
+
+impl Job for Dot<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f32 {
+        let (a, b, mut sum) = (self.0.as_chunks(), self.1.as_chunks(), simd.splat(0.0));
+        for (a, b) in a.0.iter().zip(b.0) {
+            sum = simd.load(a).mul_add(simd.load(b), sum);
+        }
+        if !a.1.is_empty() {
+            sum = simd.load_part(a.1, 0.0).mul_add(simd.load_part(b.1, 0.0), sum);
+        }
+        sum.sum()
+    }
+}
+
+struct AddScaled<'a>(&'a mut [f32], f32, &'a [f32]);
+
+impl Job for AddScaled<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let (sum, factor, values) =
+            (self.0.as_chunks_mut(), simd.splat(self.1), self.2.as_chunks());
+        for (sum, values) in sum.0.iter_mut().zip(values.0) {
+            *sum = factor.mul_add(simd.load(values), simd.load(sum)).line();
+        }
+        if !sum.1.is_empty() {
+            let last = factor.mul_add(simd.load_part(values.1, 0.0), simd.load_part(sum.1, 0.0));
+            last.store_part(sum.1);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A text file as a stream of token sequences.
+
+use std::{
+    collections::VecDeque,
+    fs::File,
+    io::{BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use super::Tokenizer;
+use crate::{Corpus, Error, Result, error::ensure, limits};
+
+/// Text is tokenized in pieces of at least this many bytes.
+const PIECE: usize = 1 << 14;
+
+/// A UTF-8 file, tokenized as it is read and cut into sequences of one length. The last may be shorter.
+#[derive(Clone)]
+#[must_use]
+pub struct TextCorpus<'a> {
+    path: PathBuf,
+    tokenizer: &'a Tokenizer,
+    len: usize,
+    bos: Option<u32>,
+    tokens: std::ops::Range<usize>,
+    progress: &'a (dyn Fn(u64, u64) + Sync),
+}
+
+impl<'a> TextCorpus<'a> {
+    /// Sequences of `len` tokens, of which the first is `bos` if that is given.
+    ///
+    /// # Errors
+    /// If there is no such regular file, or `len` is below 2.
+    pub fn open(
+        path: impl AsRef<Path>,
+        tokenizer: &'a Tokenizer,
+        len: usize,
+        bos: Option<u32>,
+    ) -> Result<Self> {
+        let path = path.as_ref();
+        if !path.metadata().map_err(Error::io(path))?.is_file() {
+            return Err(Error::file(
+                path,
+                "a corpus is read several times, so it must be a regular file",
+            ));
+        }
+        ensure!(len > 1, "a corpus's sequences need at least 2 tokens");
+        Ok(Self {
+            path: path.into(),
+            tokenizer,
+            len,
+            bos,
+            tokens: 0..usize::MAX,
+            progress: &|_, _| (),
+        })
+    }
+
+    /// Only these of the text's tokens.
+    pub fn tokens(self, tokens: std::ops::Range<usize>) -> Self {
+        Self { tokens, ..self }
+    }
+
+    /// Reports how far each pass has come, in thousandths.
+    pub fn on_progress(self, progress: &'a (dyn Fn(u64, u64) + Sync)) -> Self {
+        Self { progress, ..self }
+    }
+}
+
+struct Reader<'a> {
+    corpus: &'a TextCorpus<'a>,
+    file: BufReader<File>,
+    /// The bytes that have been read, and those in all.
+    bytes: (u64, u64),
+    /// Spaces and line ends that wait for the text after them, with which they may share a token.
+    rest: Vec<u8>,
+    ready: VecDeque<u32>,
+    /// The tokens that have left `ready`.
+    taken: usize,
+}
+
+impl Reader<'_> {
+    /// Tokenizes one more piece, unless the file is at its end.
+    fn refill(&mut self) -> Result<bool> {
+        let (path, mut piece) = (&self.corpus.path, std::mem::take(&mut self.rest));
+        let (start, waiting) = (self.bytes.0, piece.len());
+        // The piece ends before some white space, however long its line is.
+        let read =
+            (&mut self.file).take(PIECE as u64).read_to_end(&mut piece).map_err(Error::io(path))?;
+        let more = (&mut self.file)
+            .take(limits::PROMPT_BYTES as u64 / 2)
+            .read_until(b' ', &mut piece)
+            .map_err(Error::io(path))?;
+        if more > 0 && piece.last() != Some(&b' ') {
+            // No space came, so it ends with a whole character instead.
+            let tail = self
+                .file
+                .fill_buf()
+                .map_err(Error::io(path))?
+                .iter()
+                .take_while(|&&byte| byte & 0xc0 == 0x80)
+                .count();
+            (&mut self.file).take(tail as u64).read_to_end(&mut piece).map_err(Error::io(path))?;
+        }
+        self.bytes.0 += (piece.len() - waiting) as u64;
+        let text = std::str::from_utf8(&piece).map_err(|error| {
+            let at = start + error.valid_up_to() as u64 - waiting as u64;
+            Error::file(path, format!("not UTF-8 text at byte {at}; save it as UTF-8"))
+        })?;
+        let end =
+            Some(text.trim_end().len()).filter(|&end| more > 0 && end > 0).unwrap_or(text.len());
+        self.rest = text.as_bytes()[end..].to_vec();
+        let text = text[..end].replace('\u{feff}', "").replace("\r\n", "\n");
+        self.ready.extend(self.corpus.tokenizer.encode_continuation(&text)?);
+        Ok(read > 0)
+    }
+
+    fn sequence(&mut self) -> Result<Option<Vec<u32>>> {
+        let TextCorpus { len, bos, tokens, progress, .. } = self.corpus;
+        let mut sequence: Vec<u32> = bos.iter().copied().collect();
+        while sequence.len() < *len && self.taken < tokens.end {
+            match self.ready.pop_front() {
+                Some(token) => {
+                    sequence.extend((self.taken >= tokens.start).then_some(token));
+                    self.taken += 1;
+                }
+                None if self.refill()? || !self.ready.is_empty() => {}
+                None => break,
+            }
+        }
+        let share = (self.bytes.0 as f64 / self.bytes.1.max(1) as f64)
+            .max(self.taken as f64 / tokens.end as f64);
+        progress((1000.0 * share) as u64, 1000);
+        Ok((sequence.len() > usize::from(bos.is_some())).then_some(sequence))
+    }
+}
+
+impl Corpus for TextCorpus<'_> {
+    fn sequences(&self) -> Box<dyn Iterator<Item = Result<Vec<u32>>> + '_> {
+        let opened = File::open(&self.path).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (size, file) = match opened {
+            Ok(opened) => opened,
+            Err(error) => return Box::new([Err(Error::io(&self.path)(error))].into_iter()),
+        };
+        let file = BufReader::new(file);
+        let mut reader = Reader {
+            corpus: self,
+            file,
+            bytes: (0, size),
+            rest: Vec::new(),
+            ready: VecDeque::new(),
+            taken: 0,
+        };
+        Box::new(std::iter::from_fn(move || reader.sequence().transpose()))
+    }
+}

@@ -1,0 +1,37 @@
+//! Finding a subject in a prompt.
+
+use std::ops::Range;
+
+use crate::{Error, Result, error::ensure};
+
+/// The bytes of `part`, less any spaces around it, in `text`. Where it stands as a whole word, its
+/// appearances inside other words do not count.
+///
+/// ```
+/// assert_eq!(residuum::text::find_once("Parisians love Paris", "Paris")?, 15..20);
+/// # Ok::<(), residuum::Error>(())
+/// ```
+///
+/// # Errors
+/// If it is absent, or appears twice.
+pub fn find_once(text: &str, part: &str) -> Result<Range<usize>> {
+    let part = part.trim();
+    ensure!(!part.is_empty(), "the text to look for is empty");
+    let mut found: Vec<_> =
+        text.match_indices(part).map(|(start, _)| start..start + part.len()).collect();
+    let is_word = |span: &Range<usize>| {
+        !text[..span.start].ends_with(char::is_alphanumeric)
+            && !text[span.end..].starts_with(char::is_alphanumeric)
+    };
+    if found.iter().any(is_word) {
+        found.retain(is_word);
+    }
+    ensure!(
+        found.len() < 2,
+        "{part:?} appears {} times in {text:?}; it must appear once",
+        found.len()
+    );
+    found.pop().ok_or_else(|| {
+        Error::Input(format!("{part:?} does not appear in {text:?}; capitals count"))
+    })
+}
