@@ -19,4 +19,4 @@ pub use records::read_pairs;
 pub use span::find_once;
 pub use task::{BuiltIn, Task, TaskFile, TaskOptions};
 pub use tokenizer::Tokenizer;
-pub use vector::read_vector;
+pub use vector::{read_vector, read_vectors};

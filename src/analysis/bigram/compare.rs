@@ -6,7 +6,7 @@ use super::{Counts, Path, rows};
 use crate::{Corpus, Model, Result, SiteKind, analysis::tokens::BLOCK, engine::Engine, top_tokens};
 
 /// How well one way of predicting does on a corpus.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Predictor {
     /// The mean loss, in nats.
@@ -20,7 +20,7 @@ pub struct Predictor {
 }
 
 /// The result of [`compare`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// The predictions that were scored.

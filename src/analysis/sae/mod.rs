@@ -95,6 +95,14 @@ impl Sae {
         Self { centred, ..self }
     }
 
+    /// The same autoencoder on another back end. Results keep their bits.
+    ///
+    /// # Errors
+    /// If the CPU lacks it.
+    pub fn with_isa(self, isa: crate::kernels::Isa) -> Result<Self> {
+        Ok(Self { kernels: Kernels::new(isa)?, ..self })
+    }
+
     /// What a feature adds to the reconstruction for each unit of its value.
     ///
     /// # Errors

@@ -1,22 +1,24 @@
 //! What every command starts with: the model, its tokenizer when needed, and prompts as tokens.
 
-use std::{cell::OnceCell, sync::Mutex};
+use std::{cell::OnceCell, path::Path, sync::Mutex};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use indicatif::ProgressBar;
 use residuum::{
     Example, Experiment, Metric, Model, Repo,
-    text::{TaskFile, TaskOptions, Tokenizer, printable},
+    analysis::edit::Edit,
+    kernels::Isa,
+    text::{BuiltIn, TaskFile, TaskOptions, Tokenizer, printable},
 };
 
 use crate::{
-    args::{Global, Prompt, TaskArgs},
+    args::{Global, Prompt, TaskArgs, Token},
     output,
 };
 
 pub struct Context {
     pub global: Global,
-    repo: Repo,
+    pub repo: Repo,
     model: OnceCell<Model>,
     tokenizer: OnceCell<residuum::Result<Tokenizer>>,
 }
@@ -38,9 +40,16 @@ impl Context {
         if let Some(model) = self.model.get() {
             return Ok(model);
         }
-        let model = Model::from_repo(&self.repo)?;
-        let model = model.with_isa(self.global.isa.unwrap_or(model.isa()))?;
+        let edits = self.global.edit.iter().map(Edit::load).collect::<Result<Vec<_>, _>>()?;
+        let mut model = Model::from_repo(&self.repo)?.with_isa(self.isa())?;
+        for (edit, path) in edits.iter().zip(&self.global.edit) {
+            model = edit.apply(&model).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        }
         Ok(self.model.get_or_init(|| model))
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.global.isa.unwrap_or_else(Isa::best)
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
@@ -60,8 +69,23 @@ impl Context {
         self.token(id).map_or_else(|| format!("#{id}"), |text| format!("\"{}\"", printable(&text)))
     }
 
+    pub fn labels(&self, ids: &[u32]) -> Vec<String> {
+        ids.iter().map(|&id| self.label(id)).collect()
+    }
+
+    /// The token of `--token` or `--id`, if either is given.
+    pub fn one_token(&self, token: &Token) -> Result<Option<u32>> {
+        let Some(text) = &token.token else { return Ok(token.id) };
+        match self.tokenizer()?.encode_continuation(text)?[..] {
+            [id] => Ok(Some(id)),
+            ref ids => {
+                bail!("{text:?} is {} tokens, not one: {}", ids.len(), self.labels(ids).join(" "))
+            }
+        }
+    }
+
     /// The token that `--bos` puts first.
-    fn bos(&self) -> Result<Option<u32>> {
+    pub fn bos(&self) -> Result<Option<u32>> {
         if !self.global.bos {
             return Ok(None);
         }
@@ -86,9 +110,24 @@ impl Context {
         Ok(bos.into_iter().chain(tokens.skip_while(|&id| Some(id) == bos)).collect())
     }
 
-    /// Reads a task file and prints its warnings.
-    pub fn task(&self, path: &std::path::Path, single_token_answers: bool) -> Result<Vec<Example>> {
-        let file = TaskFile::read(path)?;
+    /// Reads a task file, or generates the task of `@name:count:seed`.
+    pub fn task(&self, path: &Path, single_token_answers: bool) -> Result<Vec<Example>> {
+        let built_in = path.to_str().and_then(|name| name.strip_prefix('@'));
+        let Some(name) = built_in.filter(|_| !path.exists()) else {
+            return self.examples(&TaskFile::read(path)?, single_token_answers);
+        };
+        let mut parts = name.splitn(3, ':');
+        let kind: BuiltIn = parts.next().unwrap_or_default().parse()?;
+        let numbers =
+            parts.next().unwrap_or("16").parse().ok().zip(parts.next().unwrap_or("0").parse().ok());
+        let (count, seed) =
+            numbers.ok_or_else(|| anyhow!("expected a task such as @ioi, @ioi:64 or @ioi:64:1"))?;
+        let text = kind.generate(self.tokenizer()?, count, seed)?;
+        self.examples(&TaskFile::parse(&text, path)?, single_token_answers)
+    }
+
+    /// Tokenizes a task and prints its warnings.
+    pub fn examples(&self, file: &TaskFile, single_token_answers: bool) -> Result<Vec<Example>> {
         self.model()?;
         let mut options = TaskOptions::default();
         (options.bos, options.single_token_answers) = (self.bos()?, single_token_answers);
@@ -104,21 +143,17 @@ impl Context {
         &self,
         args: &TaskArgs,
         source: residuum::Source,
-        run: impl FnOnce(Experiment) -> residuum::Result<T>,
+        run: impl FnOnce(Experiment, &[Example]) -> residuum::Result<T>,
     ) -> Result<(T, Vec<Example>, f64)> {
         let metric = args.metric()?;
         let task = self.task(&args.task, metric == Metric::LogitDiff)?;
-        let bar = output::bar("{wide_bar} {pos}/{len} runs, {eta} left");
-        let report = |done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        };
+        let report = output::progress("running");
         let experiment = Experiment::new(self.model()?, &task)
             .source(source)
             .metric(metric)
             .per_prompt(args.per_prompt);
         let start = std::time::Instant::now();
-        let result = run(experiment.on_progress(&report))?;
+        let result = run(experiment.on_progress(&report), &task)?;
         Ok((result, task, start.elapsed().as_secs_f64()))
     }
 }

@@ -3,12 +3,13 @@
 mod args;
 mod commands;
 mod context;
-mod heat_map;
 mod output;
+mod overwrite;
+mod view;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::{args::Global, commands::Command, context::Context};
 
@@ -23,8 +24,10 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
-    match Context::open(global).and_then(|context| command.run(&context)) {
+    let matches = Cli::command().get_matches();
+    let Cli { command, global } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
+    let opened = overwrite::check(&matches).and_then(|()| Context::open(global));
+    match opened.and_then(|context| command.run(&context)) {
         Ok(status) => status,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {

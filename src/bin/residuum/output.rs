@@ -1,13 +1,16 @@
 //! Standard output and standard error. Nothing here panics when either is closed.
 
-use std::io::{self, BufWriter, Write};
+use std::{
+    io::{self, BufWriter, Write},
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use residuum::text::printable;
 use serde::Serialize;
 
-use crate::context::Context;
+use crate::{context::Context, view::View};
 
 /// A line on standard error. The message may quote users' text, which stays text.
 pub fn notice(kind: &str, message: &str) {
@@ -22,12 +25,26 @@ pub fn bar(template: &str) -> ProgressBar {
     ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// Prints a command's result: `json`, with the model and back end, under `--json`, and otherwise
-/// what `text` writes.
+/// Takes reports of how much is done. They move a bar, or in a log add a line each minute.
+pub fn progress(what: &'static str) -> impl Fn(u64, u64) + Sync {
+    let (bar, said) = (bar("{msg} {wide_bar} {percent}%, {eta} left"), AtomicU64::new(0));
+    bar.set_message(what);
+    move |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+        let minutes = bar.elapsed().as_secs() / 60;
+        if bar.is_hidden() && said.fetch_max(minutes, Ordering::Relaxed) < minutes {
+            notice(what, &format!("{}%", 100 * done / total.max(1)));
+        }
+    }
+}
+
+/// Gives a command's result: `json`, with the model and back end, under `--json`, and otherwise
+/// what `show` puts in a view. That view is also the page of `--html`.
 pub fn report(
     context: &Context,
     json: impl Serialize,
-    text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    show: impl FnOnce(&mut View) -> Result<()>,
 ) -> Result<()> {
     #[derive(Serialize)]
     struct Report<T> {
@@ -36,14 +53,21 @@ pub fn report(
         #[serde(flatten)]
         json: T,
     }
+    let (global, mut view) = (&context.global, View::default());
+    let model = global.model.display().to_string();
+    if !global.json || global.html.is_some() {
+        show(&mut view)?;
+    }
+    if let Some(path) = &global.html {
+        residuum::files::write(path, view.page(&model)?.as_bytes())?;
+    }
     let mut out = BufWriter::new(io::stdout().lock());
-    if context.global.json {
-        let (model, isa) =
-            (context.global.model.display().to_string(), context.model()?.isa().to_string());
-        serde_json::to_writer(&mut out, &Report { model, isa, json }).map_err(io::Error::from)?;
+    if global.json {
+        let report = Report { model, isa: context.isa().to_string(), json };
+        serde_json::to_writer(&mut out, &report).map_err(io::Error::from)?;
         writeln!(out)?;
     } else {
-        text(&mut out)?;
+        view.print(&mut out)?;
     }
     Ok(out.flush()?)
 }

@@ -11,9 +11,10 @@ use residuum::{At, Intervention, Place, Sampling, Trace, text::printable};
 use serde_json::json;
 
 use crate::{
-    args::{Changes, Part, Prompt},
+    args::{Action, Changes, Part, Prompt},
     context::Context,
     output,
+    view::Section,
 };
 
 #[derive(clap::Args)]
@@ -41,10 +42,10 @@ pub struct Args {
     #[arg(long, value_enum)]
     with: Option<With>,
     /// For `--with mean`: average over this task's clean prompts rather than over the prompt
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["add", "corrupt"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["vector", "corrupt"])]
     task: Option<PathBuf>,
     /// For `--with corrupt`: a prompt of as many tokens to patch from
-    #[arg(long, value_name = "TEXT", conflicts_with = "add", allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", conflicts_with = "vector", allow_hyphen_values = true)]
     corrupt: Option<String>,
 }
 
@@ -93,16 +94,22 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let new = &tokens[prompt.len()..];
     let added = tokenizer
         .map(|_| whole.strip_prefix(&text(&prompt)).map_or_else(|| text(new), str::to_owned));
-    output::report(context, json!({"tokens": prompt, "generated": new, "text": added}), |out| {
-        writeln!(out)
+    output::report(context, json!({"tokens": prompt, "generated": new, "text": added}), |view| {
+        view.add(Section::Streamed { text: lines(&whole) });
+        Ok(())
     })
 }
 
-/// Prints the part of `text` that is not `shown` yet. Line breaks stay; other controls are escaped.
+/// Line breaks stay; other controls are escaped.
+fn lines(text: &str) -> String {
+    text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
+}
+
+/// Prints the part of `text` that is not `shown` yet.
 fn show(text: &str, shown: &mut String) -> io::Result<()> {
     let Some(new) = text.get(shown.len()..) else { return Ok(()) };
     let mut out = io::stdout().lock();
-    out.write_all(new.split('\n').map(printable).collect::<Vec<_>>().join("\n").as_bytes())?;
+    out.write_all(lines(new).as_bytes())?;
     text.clone_into(shown);
     out.flush()
 }
@@ -113,7 +120,8 @@ fn interventions<'a>(
     prompt: &[u32],
     donor: Option<&'a Trace>,
 ) -> Result<Vec<Intervention<'a>>> {
-    let (model, parts, vector) = (context.model()?, args.changes.parts(), args.changes.vector()?);
+    let (model, chosen) = (context.model()?, args.changes.read()?);
+    let (parts, vector) = (chosen.parts, chosen.action);
     let with = args.with.unwrap_or(if donor.is_some() { With::Corrupt } else { With::Zero });
     let described = args.with.is_some() || vector.is_some() || donor.is_some();
     ensure!(
@@ -133,6 +141,17 @@ fn interventions<'a>(
     };
     let positions = match &args.changes.at {
         At::Places(places) => Some(places.iter().map(index).collect::<Result<Vec<_>>>()?),
+        At::Except(places) => {
+            let len = len.cast_signed();
+            let spared = places.iter().map(index).collect::<Result<Vec<_>>>()?;
+            let outside = spared.iter().find(|at| !(-len..len).contains(at));
+            outside.map_or(Ok(()), |at| Err(anyhow!("the prompt has no position {at}")))?;
+            Some(
+                (0..len)
+                    .filter(|at| !spared.contains(at) && !spared.contains(&(at - len)))
+                    .collect(),
+            )
+        }
         _ => donor.map(|_| (0..len.cast_signed()).collect()),
     };
 
@@ -141,7 +160,8 @@ fn interventions<'a>(
     for group in parts.chunk_by(|a, b| a.0 == b.0) {
         let site = group[0].0;
         let mut whole = match (&vector, donor, with) {
-            (Some(vector), ..) => Intervention::add(site, vector.clone()),
+            (Some(Action::Add(vector)), ..) => Intervention::add(site, vector.clone()),
+            (Some(Action::ProjectOut(own)), ..) => Intervention::project_out(site, own.clone()),
             (_, Some(donor), _) => Intervention::patch(site, donor.activations(site)?),
             (.., With::Mean) => Intervention::mean(site, model, &averaged)?,
             _ => Intervention::zero(site),

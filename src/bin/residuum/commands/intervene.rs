@@ -1,11 +1,13 @@
 //! `intervene`: some parts of the model, changed together.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
-use residuum::{Source, Target};
+use residuum::{Source, Target, analysis::circuit::Circuit};
 use serde_json::json;
 
 use crate::{
-    args::{Changes, Part, TaskArgs, name},
+    args::{Action, Changes, Part, TaskArgs, name},
     context::Context,
     output,
 };
@@ -16,10 +18,17 @@ pub struct Args {
     task: TaskArgs,
     #[command(flatten)]
     changes: Changes,
+    /// Keep this circuit, and change everything outside it
+    #[arg(long, value_name = "FILE", conflicts_with = "Changes")]
+    circuit: Option<PathBuf>,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let vector = args.changes.vector()?;
+    let chosen = args.changes.read()?;
+    let circuit = match &args.circuit {
+        Some(path) => Some(Circuit::load(context.model()?, path)?),
+        None => None,
+    };
     let target = |(site, part)| {
         let whole = Target::new(site).at(args.changes.at.clone());
         let target = match part {
@@ -27,18 +36,25 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
             Part::Head(head) => whole.head(head),
             Part::Neuron(neuron) => whole.neuron(neuron),
         };
-        match &vector {
-            Some(vector) => target.steer(&vector[..]),
+        match &chosen.action {
+            Some(Action::Add(vector)) => target.steer(&vector[..]),
+            Some(Action::ProjectOut(direction)) => target.project_out(&direction[..]),
             None => target,
         }
     };
-    let cell: Vec<Target> = args.changes.parts().into_iter().map(target).collect();
-    ensure!(!cell.is_empty(), "say what to change, with --heads, --layers or --neurons");
+    let cell: Vec<Target> = chosen.parts.iter().copied().map(target).collect();
+    ensure!(
+        !cell.is_empty() || circuit.is_some(),
+        "say what to change, with --heads, --layers, --neurons, --probe or --circuit"
+    );
     // Steering takes no values, and runs on the clean prompts.
     let source =
-        if vector.is_some() { Source::Zero } else { args.task.with.unwrap_or_default().into() };
+        chosen.action.as_ref().map_or(args.task.with.unwrap_or_default().into(), |_| Source::Zero);
     let (measured, task, seconds) =
-        context.experiment(&args.task, source, |experiment| experiment.measure(&[cell]))?;
+        context.experiment(&args.task, source, |experiment, _| match circuit {
+            Some(circuit) => circuit.measure(&experiment),
+            None => experiment.measure(&[cell]),
+        })?;
     output::check_finite(&measured)?;
 
     let (before, after) = (&measured.baseline, &measured.cells[0]);
@@ -49,22 +65,20 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     if args.task.per_prompt {
         json["per_prompt"] = json!({"baseline": before.per_prompt, "metric": after.per_prompt});
     }
-    output::report(context, json, |out| {
-        writeln!(
-            out,
-            "{:<12} {:>10} {:>10} {:>10}",
-            name(args.task.metric),
-            "baseline",
-            "changed",
-            "effect"
-        )?;
+    output::report(context, json, |view| {
         let prompts = before.per_prompt.iter().zip(&after.per_prompt).enumerate();
         let rows = prompts.map(|(prompt, figures)| (format!("prompt {prompt}"), figures));
-        for (label, (before, after)) in
-            rows.chain([(format!("mean of {}", task.len()), (&before.mean, &after.mean))])
-        {
-            writeln!(out, "{label:<12} {before:>10.4} {after:>10.4} {:>+10.4}", after - before)?;
-        }
-        writeln!(out, "\n{} rows recomputed, {seconds:.2} s", measured.work.rows)
+        let rows = rows.chain([(format!("mean of {}", task.len()), (&before.mean, &after.mean))]);
+        let rows = rows.map(|(label, (before, after))| {
+            [
+                label,
+                format!("{before:.4}"),
+                format!("{after:.4}"),
+                format!("{:+.4}", after - before),
+            ]
+        });
+        view.table("", [&name(args.task.metric), "baseline", "changed", "effect"], rows);
+        view.text(format!("{} rows recomputed, {seconds:.2} s", measured.work.rows));
+        Ok(())
     })
 }

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use residuum::{Logits, Run, kernels::Kernels, top_tokens};
 use serde::Serialize;
+use serde_json::Value;
 
+use super::ranked;
 use crate::{args::Prompt, context::Context, output};
 
 #[derive(clap::Args)]
@@ -21,16 +23,9 @@ pub struct Args {
 #[derive(Serialize)]
 struct Json<'a> {
     tokens: &'a [u32],
-    top: Vec<Ranked>,
+    top: Vec<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     logits: Option<&'a [&'a [f32]]>,
-}
-
-#[derive(Serialize)]
-struct Ranked {
-    id: u32,
-    token: Option<String>,
-    logit: f32,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
@@ -42,40 +37,28 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let last = rows[rows.len() - 1];
     let top = top_tokens(last, args.top)?;
 
-    let ranked =
-        top.iter().map(|&(id, logit)| Ranked { id, token: context.token(id), logit }).collect();
-    let kernels = Kernels::new(model.isa())?;
+    let log_sum = Kernels::new(model.isa())?.log_sum_exp(last);
+    let logits = args.all.then_some(&rows[..]);
     output::report(
         context,
-        Json { tokens: &tokens, top: ranked, logits: args.all.then_some(&rows) },
-        |out| {
-            let labels: Vec<_> = tokens.iter().map(|&id| context.label(id)).collect();
+        Json { tokens: &tokens, top: ranked::json(context, &top), logits },
+        |view| {
+            let labels = context.labels(&tokens);
             if args.all {
-                writeln!(
-                    out,
-                    "{:>8}  {:<18}  {:<18}  {:>9}",
-                    "position", "token", "likeliest next", "logit"
-                )?;
-                for (position, (label, &(id, logit))) in labels.iter().zip(&best).enumerate() {
-                    writeln!(
-                        out,
-                        "{position:>8}  {label:<18}  {:<18}  {logit:>9.3}",
-                        context.label(id)
-                    )?;
-                }
+                let row = |(position, (label, &(id, logit))): (usize, (String, &(u32, f32)))| {
+                    [position.to_string(), label, context.label(id), format!("{logit:.3}")]
+                };
+                let rows = labels.into_iter().zip(&best).enumerate().map(row);
+                view.table("", ["position", "token", "likeliest next", "logit"], rows);
             } else {
-                writeln!(out, "{}", labels.join(" "))?;
+                view.text(labels.join(" "));
             }
-            writeln!(out, "\n{:>8}  {:>9}  {:>11}  token", "id", "logit", "probability")?;
-            let log_sum = kernels.log_sum_exp(last);
-            top.iter().try_for_each(|&(id, logit)| {
-                writeln!(
-                    out,
-                    "{id:>8}  {logit:>9.3}  {:>11.4}  {}",
-                    (f64::from(logit) - log_sum).exp(),
-                    context.label(id)
-                )
-            })
+            let row = |&(id, logit): &(u32, f32)| {
+                let probability = format!("{:.4}", (f64::from(logit) - log_sum).exp());
+                [id.to_string(), format!("{logit:.3}"), probability, context.label(id)]
+            };
+            view.table("", ["id", "logit", "probability", "token"], top.iter().map(row));
+            Ok(())
         },
     )
 }

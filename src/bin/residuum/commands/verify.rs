@@ -45,33 +45,31 @@ pub fn run(context: &Context, args: &Args) -> Result<ExitCode> {
         "first_divergence": report.first_divergence().map(Check::name),
         "sites": report.checks.iter().map(row).collect::<Vec<_>>(),
     });
-    let written = output::report(context, json, |out| {
-        writeln!(out, "{:<28}     scale     error own error allowance", "site")?;
-        for check in &report.checks {
-            write!(out, "{:<28}", check.name())?;
-            for figure in [check.scale, check.error, check.own_error, check.allowance] {
-                write!(out, " {figure:>9.1e}")?;
-            }
-            writeln!(out, "  {}", verdict(check))?;
-        }
-        writeln!(out)?;
+    let written = output::report(context, json, |view| {
+        let row = |check: &Check| {
+            let figures = [check.scale, check.error, check.own_error, check.allowance];
+            let [scale, error, own, allowance] = figures.map(|figure| format!("{figure:.1e}"));
+            [check.name(), scale, error, own, allowance, verdict(check)]
+        };
+        let columns = ["site", "scale", "error", "own error", "allowance", ""];
+        view.table("", columns, report.checks.iter().map(row));
         let residual = if args.against.is_some() { "residual stream" } else { "residual sum" };
-        for (what, error) in [("logits", report.logit_error()), (residual, report.residual_error)] {
-            error.map_or(Ok(()), |error| {
-                writeln!(out, "Largest error of the {what}: {error:.1e}")
-            })?;
-        }
-        match report.first_divergence() {
-            Some(check) => writeln!(
-                out,
+        let errors = [("logits", report.logit_error()), (residual, report.residual_error)];
+        let lines = errors.into_iter().filter_map(|(what, error)| {
+            Some(format!("Largest error of the {what}: {:.1e}\n", error?))
+        });
+        let finding = match report.first_divergence() {
+            Some(check) => format!(
                 "First wrong site: {}, off by {:.1e} at position {}, where rounding explains {:.1e}",
                 check.name(),
                 check.own_error,
                 check.position,
                 check.allowance
             ),
-            None => writeln!(out, "Every site is within rounding of the plain model."),
-        }
+            None => "Every site is within rounding of the plain model.".into(),
+        };
+        view.text(lines.chain([finding]).collect::<String>());
+        Ok(())
     });
     // A reader that stops early must not turn a failure into a success.
     match written {

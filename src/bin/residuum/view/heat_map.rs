@@ -2,24 +2,20 @@
 
 use std::io::{self, Write};
 
-use console::{Style, Term};
+use console::{Alignment, Style, Term, measure_text_width, pad_str};
+
+use super::Heat;
 
 /// Shades from the 256-colour palette, strongest last.
 const BELOW: [u8; 5] = [224, 217, 210, 203, 160];
 const ABOVE: [u8; 5] = [189, 153, 111, 69, 26];
 const ZERO: u8 = 255;
 
-pub struct HeatMap<'a> {
-    /// What the rows and the columns are.
-    pub corner: &'a str,
-    pub rows: Vec<String>,
-    pub columns: Vec<String>,
-    /// Row by row.
-    pub values: &'a [f64],
-}
-
-impl HeatMap<'_> {
-    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+impl Heat {
+    pub(super) fn print(&self, out: &mut dyn Write) -> io::Result<()> {
+        if self.values.is_empty() {
+            return writeln!(out, "(nothing: the model has no layers)");
+        }
         let largest = self
             .values
             .iter()
@@ -34,21 +30,22 @@ impl HeatMap<'_> {
         let width = self
             .columns
             .iter()
-            .map(String::len)
+            .map(|column| measure_text_width(column) + 1)
             .fold(format!(" {largest:+.decimals$}").len(), usize::max);
-        let margin = self.rows.iter().map(String::len).fold(self.corner.len(), usize::max);
+        let margin =
+            self.rows.iter().map(|row| measure_text_width(row)).fold(self.corner.len(), usize::max);
         let screen =
             Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
         let fit = (screen.saturating_sub(margin + 1) / width).clamp(1, self.columns.len().max(1));
 
         for first in (0..self.columns.len()).step_by(fit) {
             let shown = first..self.columns.len().min(first + fit);
-            write!(out, "\n{:>margin$} ", self.corner)?;
-            self.columns[shown.clone()]
-                .iter()
-                .try_for_each(|column| write!(out, "{column:>width$}"))?;
+            write!(out, "{}{:>margin$} ", if first > 0 { "\n" } else { "" }, self.corner)?;
+            self.columns[shown.clone()].iter().try_for_each(|column| {
+                write!(out, "{}", pad_str(column, width, Alignment::Right, None))
+            })?;
             for (row, values) in self.rows.iter().zip(self.values.chunks(self.columns.len())) {
-                write!(out, "\n{row:>margin$} ")?;
+                write!(out, "\n{} ", pad_str(row, margin, Alignment::Right, None))?;
                 for &value in &values[shown.clone()] {
                     // An exact zero means that the change reached nothing.
                     let text = if value == 0.0 {

@@ -1,0 +1,80 @@
+//! A task, and what is measured on it.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use residuum::{At, Metric, Source};
+
+#[derive(Args)]
+pub struct TaskArgs {
+    /// A file of prompt pairs, or a built-in task: @ioi, @induction or @greater-than, then :COUNT:SEED
+    #[arg(long, value_name = "FILE")]
+    pub task: PathBuf,
+    /// Where the new values come from [default: corrupt]
+    #[arg(long, value_enum)]
+    pub with: Option<With>,
+    /// What is measured
+    #[arg(long, value_enum, default_value_t = MetricName::LogitDiff)]
+    pub metric: MetricName,
+    /// For `--metric loss`: the positions from which the next token is predicted
+    #[arg(long, value_name = "POSITIONS", allow_hyphen_values = true)]
+    pub loss_at: Option<At>,
+    /// Report each prompt's figures beside their mean
+    #[arg(long)]
+    pub per_prompt: bool,
+}
+
+impl TaskArgs {
+    pub fn metric(&self) -> Result<Metric> {
+        ensure!(
+            self.loss_at.is_none() || self.metric == MetricName::Loss,
+            "--loss-at needs --metric loss"
+        );
+        Ok(match self.metric {
+            MetricName::LogitDiff => Metric::LogitDiff,
+            MetricName::Logprob => Metric::LogProb,
+            MetricName::Kl => Metric::Kl,
+            MetricName::Loss => Metric::Loss(self.loss_at.clone().unwrap_or_default()),
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum MetricName {
+    /// The answer's logit minus the foil's, at the last token
+    LogitDiff,
+    /// The log probability of the whole answer
+    Logprob,
+    /// KL(clean ‖ changed) of the last token's prediction, in nats
+    Kl,
+    /// The mean next-token loss
+    Loss,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum With {
+    /// Zeros
+    Zero,
+    /// The mean over every token of every clean prompt
+    Mean,
+    /// The corrupt prompt's values
+    #[default]
+    Corrupt,
+    /// Each position's mean over the corrupt prompts of the same group, or else length
+    CorruptMean,
+    /// The clean prompt's values, put into the corrupt prompt
+    Clean,
+}
+
+impl From<With> for Source {
+    fn from(with: With) -> Self {
+        match with {
+            With::Zero => Self::Zero,
+            With::Mean => Self::Mean,
+            With::Corrupt => Self::Corrupt,
+            With::CorruptMean => Self::CorruptMean,
+            With::Clean => Self::Clean,
+        }
+    }
+}

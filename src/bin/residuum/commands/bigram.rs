@@ -1,0 +1,149 @@
+//! `bigram`: the direct path.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ArgGroup;
+use residuum::{
+    analysis::bigram::{self, Counts, Fitting, Predictor},
+    top_tokens,
+};
+use serde_json::json;
+
+use super::ranked;
+use crate::{
+    args::{Cutting, Token},
+    context::Context,
+    output,
+};
+
+#[derive(clap::Args)]
+#[command(subcommand_negates_reqs = true)]
+#[command(group(ArgGroup::new("mode").required(true).args(["token", "id", "strongest", "corpus"])))]
+pub struct Args {
+    #[command(subcommand)]
+    fit: Option<Fit>,
+    #[command(flatten)]
+    token: Token,
+    /// List the strongest pairs of different tokens in the whole table
+    #[arg(long)]
+    strongest: bool,
+    /// Compare the direct path, the model and the counted bigrams on this text
+    #[arg(long, value_name = "FILE")]
+    corpus: Option<PathBuf>,
+    #[command(flatten)]
+    cutting: Cutting,
+    /// Go through the final norm
+    #[arg(long, conflicts_with = "corpus")]
+    normed: bool,
+    /// How many tokens or pairs to list
+    #[arg(long, value_name = "K", default_value_t = 10)]
+    top: usize,
+}
+
+#[derive(clap::Subcommand)]
+enum Fit {
+    /// Train a transformer of no layers on a text, with the model's tokenizer
+    #[command(
+        after_help = "Example: residuum bigram fit --corpus text.txt --rank 64 --out bigrams"
+    )]
+    Fit(FitArgs),
+}
+
+#[derive(clap::Args)]
+struct FitArgs {
+    /// The text
+    #[arg(long, value_name = "FILE")]
+    corpus: PathBuf,
+    #[command(flatten)]
+    cutting: Cutting,
+    /// The width of the stream
+    #[arg(long, value_name = "N", default_value_t = Fitting::default().rank)]
+    rank: usize,
+    /// Passes over the different tokens
+    #[arg(long, value_name = "N", default_value_t = Fitting::default().epochs)]
+    epochs: usize,
+    /// Chooses the starting weights
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// A new folder for the checkpoint
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    if let Some(Fit::Fit(args)) = &args.fit {
+        return fit(context, args);
+    }
+    if let Some(corpus) = &args.corpus {
+        return compare(context, corpus, &args.cutting);
+    }
+    let path = if args.normed { bigram::Path::Normed } else { bigram::Path::Bare };
+    let Some(token) = context.one_token(&args.token)? else {
+        return strongest(context, path, args.top);
+    };
+    let top = top_tokens(&bigram::row(context.model()?, token, path)?, args.top)?;
+    output::report(context, json!({"id": token, "top": ranked::json(context, &top)}), |view| {
+        let rows = top
+            .iter()
+            .map(|&(id, logit)| [id.to_string(), format!("{logit:.3}"), context.label(id)]);
+        view.table(format!("After {}", context.label(token)), ["id", "logit", "token"], rows);
+        Ok(())
+    })
+}
+
+fn strongest(context: &Context, path: bigram::Path, count: usize) -> Result<()> {
+    let found = bigram::strongest(context.model()?, path, count, &output::progress("scanning"))?;
+    let pairs = found.iter().map(|&(first, next, logit)| {
+        json!({"ids": [first, next], "tokens": [context.token(first), context.token(next)], "logit": logit})
+    });
+    output::report(context, json!({"pairs": pairs.collect::<Vec<_>>()}), |view| {
+        let row = |&(first, next, logit): &(u32, u32, f32)| {
+            [format!("{logit:.3}"), context.label(first), context.label(next)]
+        };
+        view.table("", ["logit", "token", "next"], found.iter().map(row));
+        Ok(())
+    })
+}
+
+fn compare(context: &Context, path: &Path, cutting: &Cutting) -> Result<()> {
+    let found = bigram::compare(
+        context.model()?,
+        &cutting.open(context, path, &output::progress("reading"))?,
+    )?;
+    output::report(context, &found, |view| {
+        let row = |(name, own): (&str, &Predictor)| {
+            let figures = [own.loss, own.accuracy, own.repeats, own.agreement];
+            let [loss, accuracy, repeats, agreement] = figures.map(|figure| format!("{figure:.3}"));
+            [name.into(), loss, accuracy, repeats, agreement]
+        };
+        let rows = [
+            ("direct path, bare", &found.bare),
+            ("direct path, normed", &found.normed),
+            ("whole model", &found.model),
+            ("counts", &found.counts),
+        ];
+        let columns = ["", "loss", "right", "repeats the token", "agrees with counts"];
+        view.table(format!("{} predictions", found.pairs), columns, rows.map(row));
+        Ok(())
+    })
+}
+
+fn fit(context: &Context, args: &FitArgs) -> Result<()> {
+    args.out.as_deref().map(residuum::files::check_new_folder).transpose()?;
+    let counts =
+        Counts::new(&args.cutting.open(context, &args.corpus, &output::progress("counting"))?)?;
+    let mut settings = Fitting::default();
+    (settings.rank, settings.epochs, settings.seed) = (args.rank, args.epochs, args.seed);
+    let found = bigram::fit(context.model()?, &counts, &settings, &output::progress("training"))?;
+    args.out.as_ref().map(|folder| found.save(folder, Some(&context.repo))).transpose()?;
+    let (loss, entropy, tokens) = (found.loss(), counts.entropy(), counts.tokens().len());
+    let json = json!({"loss": loss, "entropy": entropy, "rank": args.rank, "tokens": tokens});
+    output::report(context, json, |view| {
+        view.text(format!(
+            "Loss {loss:.4} at rank {}, over {tokens} different tokens. The text's bigram entropy is {entropy:.4}",
+            args.rank
+        ));
+        Ok(())
+    })
+}

@@ -1,0 +1,63 @@
+//! `compose`: composition scores.
+
+use anyhow::{Result, ensure};
+use residuum::analysis::heads::compose;
+use serde_json::json;
+
+use crate::{
+    args::{dotted, member},
+    context::Context,
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Map what this head reads, in place of listing the strongest pairs
+    #[arg(long, value_name = "9.6", value_parser = member)]
+    head: Option<(usize, usize)>,
+    /// Under rotary, how many positions a key lies before its query
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    offset: usize,
+    /// How many pairs of each kind to list
+    #[arg(long, value_name = "K", default_value_t = 10)]
+    top: usize,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    let dims = context.model()?.dims();
+    ensure!(
+        args.head
+            .is_none_or(|(layer, head)| (1..dims.layers).contains(&layer) && head < dims.heads),
+        "--head must be in a layer after the first, of {} layers with {} heads",
+        dims.layers,
+        dims.heads
+    );
+    let mut found = compose(context.model()?, args.offset)?;
+    found.pairs.retain(|pair| args.head.is_none_or(|head| head == pair.1));
+    let pairs = (found.pairs.iter())
+        .map(|&(from, to, [q, k, v])| json!({"from": dotted(from), "to": dotted(to), "q": q, "k": k, "v": v}));
+    let json =
+        json!({"chance": found.chance, "offset": args.offset, "pairs": pairs.collect::<Vec<_>>()});
+    output::report(context, json, |view| {
+        view.text(format!("The level of chance is {:.4}", found.chance));
+        for (which, kind) in ["Q", "K", "V"].into_iter().enumerate() {
+            if let Some(head) = args.head {
+                let mut table = vec![vec![0.0; dims.heads]; head.0];
+                for &((layer, from), _, scores) in &found.pairs {
+                    table[layer][from] = scores[which] - found.chance;
+                }
+                view.heads(
+                    format!("{kind}-composition into {}, less chance", dotted(head)),
+                    &table,
+                );
+            } else {
+                found.pairs.sort_by(|a, b| b.2[which].total_cmp(&a.2[which]));
+                let rows = (found.pairs.iter().take(args.top)).map(|&(from, to, scores)| {
+                    [dotted(from), dotted(to), format!("{:.4}", scores[which])]
+                });
+                view.table(format!("{kind}-composition"), ["from", "to", "score"], rows);
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,198 @@
+//! `edit`: facts, or one neuron's value, written into the weights.
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Result, anyhow};
+use clap::{ArgGroup, ValueEnum};
+use residuum::{
+    Corpus, Model,
+    analysis::{
+        edit::{self, Edit, Editing, Editor, Method},
+        neurons, perplexity,
+    },
+    text::{Fact, TextCorpus, read_vector},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Cutting, member, trimmed},
+    context::Context,
+    output,
+};
+
+/// The corpus's tokens that are read unless the user says, and the most that perplexity is measured on.
+const TOKENS: usize = 50_000;
+const HELD_OUT: usize = 2048;
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("what").required(true).args(["facts", "prompt", "neuron"])))]
+#[command(group(ArgGroup::new("new_value").args(["scale", "value"]).requires("neuron")))]
+#[command(mut_arg("max_tokens", |arg| arg.help(format!("Read only this many of the corpus's tokens [default: {TOKENS}]"))))]
+pub struct Args {
+    /// A file of CounterFact records
+    #[arg(long, value_name = "FILE", requires = "corpus")]
+    facts: Option<PathBuf>,
+    /// One fact's prompt, with its subject or {} in it
+    #[arg(long, value_name = "TEXT", requires_all = ["subject", "target", "corpus"])]
+    prompt: Option<String>,
+    /// That fact's subject
+    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    subject: Option<String>,
+    /// What the prompt should go on with
+    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    target: Option<String>,
+    /// What it should no longer go on with [default: the likeliest token]
+    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    old: Option<String>,
+    /// In place of facts: change this neuron's value vector
+    #[arg(long, value_name = "L.N", value_parser = member, requires = "new_value")]
+    neuron: Option<(usize, usize)>,
+    /// Multiply that vector by this
+    #[arg(long, allow_negative_numbers = true)]
+    scale: Option<f32>,
+    /// Set it to this JSON list of numbers
+    #[arg(long, value_name = "FILE")]
+    value: Option<PathBuf>,
+    /// Text for the keys' statistics. The end of what is read is held out, for perplexity
+    #[arg(long, value_name = "FILE")]
+    corpus: Option<PathBuf>,
+    #[command(flatten)]
+    cutting: Cutting,
+    /// [default: rome for one fact, memit for several]
+    #[arg(long, value_enum)]
+    method: Option<MethodName>,
+    /// The layers to edit [default: around a sixth of the depth]
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', value_parser = trimmed::<usize>)]
+    layers: Vec<usize>,
+    /// The most steps in which a value is optimised
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
+    /// The most that the subject's stream may move, as a multiple of its length
+    #[arg(long)]
+    reach: Option<f32>,
+    /// For MEMIT: how many of the corpus's keys weigh as much as one fact
+    #[arg(long)]
+    caution: Option<f32>,
+    /// Chooses the texts that are put before each prompt
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Where statistics are kept [default: residuum in the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// A new folder for the whole edited checkpoint
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Write the edit alone, for --edit
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum MethodName {
+    /// One fact after another, in one layer
+    Rome,
+    /// All facts at once, over several layers
+    Memit,
+}
+
+impl Args {
+    fn facts(&self, context: &Context) -> Result<Vec<Fact>> {
+        let (Some(prompt), Some(subject), Some(new)) = (&self.prompt, &self.subject, &self.target)
+        else {
+            return Ok(self.facts.as_ref().map(Fact::read_all).transpose()?.unwrap_or_default());
+        };
+        let mut fact = Fact::new(prompt, subject, new, self.old.as_deref())?;
+        if fact.old.is_none() {
+            let tokens = context.tokenizer()?.encode(&fact.prompt(), context.global.bos)?;
+            fact.old =
+                context.token(residuum::top_tokens(&context.model()?.logits(&tokens)?, 1)?[0].0);
+        }
+        Ok(vec![fact])
+    }
+
+    fn settings(&self, context: &Context, facts: usize) -> Result<Editing> {
+        let method = match (self.method, facts) {
+            (Some(MethodName::Rome), _) | (None, 1) => Method::Rome,
+            _ => Method::Memit,
+        };
+        let mut own = Editing::new(context.model()?, method);
+        if !self.layers.is_empty() {
+            own.layers.clone_from(&self.layers);
+        }
+        own.steps = self.steps.unwrap_or(own.steps);
+        own.reach = self.reach.unwrap_or(own.reach);
+        own.caution = self.caution.unwrap_or(own.caution);
+        (own.bos, own.seed) = (context.global.bos, self.seed);
+        own.cache = self.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("residuum")));
+        Ok(own)
+    }
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    args.out.as_deref().map(residuum::files::check_new_folder).transpose()?;
+    let (facts, model, reading) =
+        (args.facts(context)?, context.model()?, output::progress("reading"));
+    let corpus = args.corpus.as_ref().map(|path| args.cutting.open(context, path, &reading));
+    let parts = corpus.map(|corpus| split(corpus?, args.cutting.max_tokens.unwrap_or(TOKENS)));
+    let (known, held_out) = parts.transpose()?.unzip();
+    let measure = |model: &Model| -> Result<Value> {
+        let mut json = json!({});
+        if !facts.is_empty() {
+            json = json!(edit::scores(model, context.tokenizer()?, &facts, context.global.bos)?);
+        }
+        json["perplexity"] =
+            json!(held_out.as_ref().map(|text| perplexity(model, text)).transpose()?);
+        Ok(json)
+    };
+    let before = measure(model)?;
+
+    let mut start = Instant::now();
+    let found = if let Some(neuron) = args.neuron {
+        let value =
+            args.value.as_ref().map_or_else(|| neurons::value(model, neuron), read_vector)?;
+        let scaled: Vec<_> = value.iter().map(|x| x * args.scale.unwrap_or(1.0)).collect();
+        Edit::set_value(model, neuron, &scaled)?
+    } else {
+        let settings = args.settings(context, facts.len())?;
+        let editor =
+            Editor::new(model, &known.ok_or_else(|| anyhow!("facts need --corpus"))?, &settings)?;
+        start = Instant::now();
+        editor.edit(context.tokenizer()?, &facts, &output::progress("editing"))?
+    };
+    let (seconds, edited) = (start.elapsed().as_secs_f64(), found.apply(model)?);
+    let after = measure(&edited)?;
+    drop(reading);
+    args.save.as_ref().map(|path| found.save(path)).transpose()?;
+    args.out
+        .as_ref()
+        .map(|folder| edit::save_checkpoint(&edited, &context.repo, folder))
+        .transpose()?;
+
+    let json = json!({"before": before, "after": after, "facts": facts.len(), "seconds": seconds});
+    output::report(context, json, |view| {
+        let row = |key: &str| {
+            Some([
+                key.into(),
+                format!("{:.3}", before[key].as_f64()?),
+                format!("{:.3}", after[key].as_f64()?),
+            ])
+        };
+        let rows =
+            ["efficacy", "paraphrase", "neighborhood", "perplexity"].into_iter().filter_map(row);
+        view.table("", ["", "before", "after"], rows);
+        let kept = args.out.is_some() || args.save.is_some();
+        view.text(format!(
+            "The edit took {seconds:.2} s.{}",
+            if kept { "" } else { " Keep it with --out or --save." }
+        ));
+        Ok(())
+    })
+}
+
+/// The start of a corpus, as a part for statistics and a part that is held out.
+fn split(corpus: TextCorpus, most: usize) -> Result<(TextCorpus, TextCorpus)> {
+    let corpus = corpus.tokens(0..most);
+    let count = corpus.sequences().map(|own| Ok(own?.len())).sum::<Result<usize>>()?.min(most);
+    let cut = count - HELD_OUT.min(count / 4);
+    Ok((corpus.clone().tokens(0..cut), corpus.tokens(cut..count)))
+}

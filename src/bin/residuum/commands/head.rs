@@ -1,0 +1,146 @@
+//! `qk`, `ov` and `trigrams`: one head's circuits, as tokens.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use residuum::analysis::{Embedding, bigram::Counts, heads};
+use serde_json::json;
+
+use super::ranked;
+use crate::{
+    args::{Cutting, Token, dotted, member},
+    context::Context,
+    output,
+};
+
+#[derive(clap::Args)]
+struct Head {
+    /// The head, as layer.head
+    #[arg(long, value_name = "9.6", value_parser = member)]
+    head: (usize, usize),
+    /// Take a token to be its embedding alone, without what the first MLP adds
+    #[arg(long)]
+    bare: bool,
+    /// How many to list
+    #[arg(long, value_name = "K", default_value_t = 10)]
+    top: usize,
+}
+
+impl Head {
+    fn embedding(&self) -> Embedding {
+        if self.bare { Embedding::Bare } else { Embedding::AfterFirstMlp }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Qk {
+    #[command(flatten)]
+    own: Head,
+    #[command(flatten)]
+    token: Token,
+    /// Under rotary, how many positions back the source lies
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    offset: usize,
+}
+
+pub fn qk(context: &Context, Qk { own, token, offset }: &Qk) -> Result<()> {
+    let token = context
+        .one_token(token)?
+        .ok_or_else(|| anyhow!("give the query's token, with --token or --id"))?;
+    let found =
+        heads::looks_for(context.model()?, own.head, token, *offset, own.embedding(), own.top)?;
+    let mut json = ranked::extremes_json(context, &found);
+    json["offset"] = json!(offset);
+    output::report(context, json, |view| {
+        let (head, token) = (dotted(own.head), context.label(token));
+        let title = format!("Head {head}'s attention scores from {token}, at offset {offset}");
+        ranked::extremes(view, context, title, &found);
+        Ok(())
+    })
+}
+
+#[derive(clap::Args)]
+pub struct Ov {
+    #[command(flatten)]
+    own: Head,
+    #[command(flatten)]
+    token: Token,
+    /// Without a token: how many singular directions to show
+    #[arg(long, value_name = "N", default_value_t = 3, conflicts_with = "Token")]
+    directions: usize,
+}
+
+pub fn ov(context: &Context, Ov { own, token, directions }: &Ov) -> Result<()> {
+    let (model, head) = (context.model()?, dotted(own.head));
+    if let Some(token) = context.one_token(token)? {
+        let found = heads::writes(model, own.head, token, own.embedding(), own.top)?;
+        return output::report(context, ranked::extremes_json(context, &found), |view| {
+            let title = format!("What head {head} writes on attending to {}", context.label(token));
+            ranked::extremes(view, context, title, &found);
+            Ok(())
+        });
+    }
+    let found = heads::ov_directions(model, own.head, *directions, own.top)?;
+    let json = found.iter().map(|own| {
+        let [reads, writes] =
+            [&own.reads, &own.writes].map(|ends| ranked::extremes_json(context, ends));
+        json!({"value": own.value, "reads": reads, "writes": writes})
+    });
+    output::report(context, json!({"directions": json.collect::<Vec<_>>()}), |view| {
+        for (index, own) in found.iter().enumerate() {
+            let title = format!(
+                "Direction {index} of head {head}, with singular value {:.3}, reads",
+                own.value
+            );
+            ranked::extremes(view, context, title, &own.reads);
+            ranked::extremes(view, context, "and writes", &own.writes);
+        }
+        Ok(())
+    })
+}
+
+#[derive(clap::Args)]
+pub struct Trigrams {
+    #[command(flatten)]
+    own: Head,
+    /// Under rotary, how many positions back the source lies
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    offset: usize,
+    /// Choose among the tokens of this text, which leaves out those that the model hardly knows
+    #[arg(long, value_name = "FILE")]
+    corpus: Option<PathBuf>,
+    #[command(flatten)]
+    cutting: Cutting,
+}
+
+pub fn trigrams(
+    context: &Context,
+    Trigrams { own, offset, corpus, cutting }: &Trigrams,
+) -> Result<()> {
+    let among = match corpus {
+        Some(path) => Some(
+            Counts::new(&cutting.open(context, path, &output::progress("counting"))?)?.tokens(),
+        ),
+        None => None,
+    };
+    let found = heads::trigrams(
+        context.model()?,
+        own.head,
+        among.as_deref(),
+        *offset,
+        own.embedding(),
+        own.top,
+    )?;
+    let json = found.iter().map(|own| {
+        let ids = [own.source, own.destination, own.output];
+        json!({"ids": ids, "tokens": ids.map(|id| context.token(id)), "qk": own.qk, "ov": own.ov})
+    });
+    output::report(context, json!({"trigrams": json.collect::<Vec<_>>()}), |view| {
+        let rows = found.iter().map(|own| {
+            let [a, b, c] = [own.source, own.destination, own.output].map(|id| context.label(id));
+            [format!("{:.2}", own.qk), format!("{:.2}", own.ov), format!("{a} … {b} → {c}")]
+        });
+        view.table(format!("Head {}", dotted(own.head)), ["QK", "OV", "skip-trigram"], rows);
+        Ok(())
+    })
+}

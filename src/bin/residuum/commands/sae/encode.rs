@@ -1,0 +1,53 @@
+//! `sae encode`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use residuum::{analysis::sae::Active, text::read_vectors};
+use serde::{Serialize, Serializer};
+
+use super::Which;
+use crate::{context::Context, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// A JSON list of vectors
+    #[arg(long, value_name = "FILE")]
+    input: PathBuf,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    features: Vec<Dense<'a>>,
+    reconstruction: Vec<&'a [f32]>,
+}
+
+/// A row's active features, and the number of all. It is spread out only while it is written.
+struct Dense<'a>(&'a Active, usize);
+
+impl Serialize for Dense<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut row = vec![0.0; self.1];
+        self.0.iter().for_each(|&(feature, value)| row[feature] = value);
+        row.serialize(serializer)
+    }
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    let (rows, sae) = (read_vectors(&args.input)?, args.which.load(context)?);
+    let (active, rebuilt) = sae.reconstruct(&rows)?;
+    let features = active.iter().map(|row| Dense(row, sae.features())).collect();
+    output::report(context, Json { features, reconstruction: rebuilt.rows().collect() }, |view| {
+        let rows = active.iter().enumerate().map(|(row, active)| {
+            let mut sorted = active.clone();
+            sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let largest =
+                sorted.iter().take(8).map(|(feature, value)| format!("#{feature} {value:.3}"));
+            [row.to_string(), active.len().to_string(), largest.collect::<Vec<_>>().join("  ")]
+        });
+        view.table("", ["row", "active", "largest features"], rows);
+        Ok(())
+    })
+}

@@ -1,0 +1,59 @@
+//! `sae feature`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::Which;
+use crate::{
+    args::{Cutting, trimmed},
+    commands::ranked,
+    context::Context,
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The features
+    #[arg(required = true, value_name = "N", value_delimiter = ',', value_parser = trimmed::<usize>)]
+    features: Vec<usize>,
+    #[command(flatten)]
+    which: Which,
+    /// A text in which to find them
+    #[arg(long, value_name = "FILE")]
+    corpus: PathBuf,
+    #[command(flatten)]
+    cutting: Cutting,
+    /// How many tokens and contexts to list
+    #[arg(long, value_name = "K", default_value_t = 10)]
+    top: usize,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    let (sae, model) = (args.which.load(context)?, context.model()?);
+    let promoted = args.features.iter().map(|&feature| sae.promotes(model, feature, args.top));
+    let promoted = promoted.collect::<Result<Vec<_>, _>>()?;
+    let found = {
+        let progress = output::progress("reading");
+        sae.triggers(
+            model,
+            &args.cutting.open(context, &args.corpus, &progress)?,
+            &args.features,
+            args.top,
+        )?
+    };
+    let all = || args.features.iter().zip(promoted.iter().zip(&found));
+    let json = all().map(|(feature, (promoted, found))| {
+        let (promoted, found) =
+            (ranked::extremes_json(context, promoted), ranked::triggers_json(context, found));
+        json!({"feature": feature, "promotes": promoted, "triggers": found})
+    });
+    output::report(context, json!({"features": json.collect::<Vec<_>>()}), |view| {
+        for (feature, (promoted, found)) in all() {
+            ranked::triggers(view, context, &format!("feature {feature}"), found);
+            ranked::extremes(view, context, format!("What feature {feature} promotes"), promoted);
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,88 @@
+//! `sae train`.
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::Result;
+use residuum::{
+    Site,
+    analysis::sae::{Training, train},
+};
+use serde_json::json;
+
+use crate::{args::Cutting, context::Context, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text
+    #[arg(long, value_name = "FILE")]
+    corpus: PathBuf,
+    #[command(flatten)]
+    cutting: Cutting,
+    /// The site, such as blocks.8.hook_resid_pre or blocks.3.mlp.hook_post
+    #[arg(long)]
+    site: Site,
+    /// The number of features [default: 8 times the site's width]
+    #[arg(long, value_name = "N")]
+    features: Option<usize>,
+    /// The features that are active in a row
+    #[arg(long, short = 'k', value_name = "K", default_value_t = Training::default().active)]
+    active: usize,
+    /// Steps of the optimiser
+    #[arg(long, value_name = "N", default_value_t = Training::default().steps)]
+    steps: usize,
+    /// Rows in a step
+    #[arg(long, value_name = "N", default_value_t = Training::default().batch)]
+    batch: usize,
+    /// The optimiser's rate
+    #[arg(long, default_value_t = Training::default().rate)]
+    rate: f32,
+    /// Chooses the starting directions and the order of the rows
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Steps between two saves of the state, which is kept beside --out until the end
+    #[arg(long, value_name = "N", default_value_t = Training::default().save_every)]
+    save_every: usize,
+    /// A new folder for the autoencoder
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    residuum::files::check_new_folder(&args.out)?;
+    let mut own = Training::default();
+    (own.features, own.active, own.steps) = (args.features, args.active, args.steps);
+    (own.batch, own.rate, own.seed) = (args.batch, args.rate, args.seed);
+    own.save_every = args.save_every;
+    let mut name = args.out.file_name().unwrap_or_default().to_owned();
+    name.push(".partial");
+    let (state, start) = (args.out.with_file_name(name), Instant::now());
+    if state.exists() {
+        output::notice("resuming", &state.display().to_string());
+    }
+    let corpus = args.cutting.open(context, &args.corpus, &|_, _| ())?;
+    let sae = train(
+        context.model()?,
+        &corpus,
+        args.site,
+        &own,
+        Some(&state),
+        &output::progress("training"),
+    )?;
+    sae.save(&args.out)?;
+    // A run that is shorter than `save_every` leaves no state.
+    let _ = std::fs::remove_file(state);
+
+    let (features, rows, seconds) =
+        (sae.features(), own.steps * own.batch, start.elapsed().as_secs_f64());
+    output::report(
+        context,
+        json!({"features": features, "rows": rows, "seconds": seconds}),
+        |view| {
+            view.text(format!(
+                "Trained {features} features on {rows} rows of {}, in {seconds:.1} s",
+                args.site
+            ));
+            Ok(())
+        },
+    )
+}

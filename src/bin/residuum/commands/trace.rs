@@ -1,0 +1,113 @@
+//! `trace`: causal tracing.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use residuum::{
+    SiteKind,
+    analysis::{Tracing, causal_trace},
+    text::find_once,
+    top_tokens,
+};
+use serde_json::json;
+
+use crate::{
+    args::name,
+    context::Context,
+    output,
+    view::{Heat, numbers},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A prompt that asks for a fact
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// The part of it that gets noise
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    subject: String,
+    /// What should follow, with any leading space [default: the likeliest token]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    answer: Option<String>,
+    /// What is restored
+    #[arg(long, value_enum, default_value_t = Restored::Resid)]
+    site: Restored,
+    /// How many layers are restored together [default: 1 for resid, else a fifth of the layers]
+    #[arg(long, value_name = "N")]
+    window: Option<usize>,
+    /// The noise's standard deviation, in those of the embedding matrix
+    #[arg(long, default_value_t = Tracing::default().noise)]
+    noise: f32,
+    /// Draws of noise that are averaged
+    #[arg(long, value_name = "N", default_value_t = Tracing::default().samples)]
+    samples: usize,
+    /// Chooses the noise
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Restored {
+    /// The stream after a layer
+    Resid,
+    /// MLPs' outputs
+    Mlp,
+    /// Attention's outputs
+    Attn,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    let span = find_once(&args.prompt, &args.subject)?;
+    let (model, tokenizer) = (context.model()?, context.tokenizer()?);
+    let (tokens, mut spans) = tokenizer.encode_spans(&args.prompt, context.global.bos, [span])?;
+    let answer = match &args.answer {
+        Some(text) => tokenizer.encode_continuation(text)?,
+        None => vec![top_tokens(&model.logits(&tokens)?, 1)?[0].0],
+    };
+    let (subject, wide) = (spans.remove(0), model.dims().layers.div_ceil(5).max(1));
+    let (kind, window) = match args.site {
+        Restored::Resid => (SiteKind::ResidPost, 1),
+        Restored::Mlp => (SiteKind::MlpOut, wide),
+        Restored::Attn => (SiteKind::AttnOut, wide),
+    };
+    let mut tracing = Tracing::default();
+    (tracing.kind, tracing.window) = (kind, args.window.unwrap_or(window));
+    (tracing.noise, tracing.samples, tracing.seed) = (args.noise, args.samples, args.seed);
+    let found = causal_trace(
+        model,
+        &tokens,
+        subject.clone(),
+        &answer,
+        &tracing,
+        &output::progress("running"),
+    )?;
+
+    let json = json!({
+        "tokens": tokens, "subject": [subject.start, subject.end], "answer": answer, "window": tracing.window,
+        "clean": found.clean, "corrupt": found.corrupt, "restored": found.restored,
+    });
+    output::report(context, json, |view| {
+        let answer = context.labels(&answer).join(" ");
+        view.text(format!(
+            "The probability of {answer} is {:.4}, and {:.4} with noise on the subject (*)",
+            found.clean, found.corrupt
+        ));
+        let row = |at: usize| {
+            format!("{}{}", context.label(tokens[at]), if subject.contains(&at) { "*" } else { "" })
+        };
+        let gains = |at: usize| found.restored.iter().map(move |layer| layer[at] - found.corrupt);
+        let map = Heat {
+            title: format!(
+                "Probability recovered by restoring {} in {} layer(s)",
+                name(args.site),
+                tracing.window
+            ),
+            corner: "token\\layer",
+            rows: (0..tokens.len()).map(row).collect(),
+            columns: numbers(found.restored.len()),
+            values: (0..tokens.len()).flat_map(gains).collect(),
+            labels: Vec::new(),
+        };
+        view.ranked(map, " in layer ");
+        Ok(())
+    })
+}
