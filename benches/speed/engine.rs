@@ -11,7 +11,7 @@ use residuum::{At, Example, Experiment, Intervention, Logits, Model, Run, Sampli
 use crate::common::{Random, Spec};
 
 /// Loaded by the first benchmark that is not filtered out.
-type Lazy = LazyCell<Model>;
+pub type Lazy = LazyCell<Model>;
 
 pub fn bench(criterion: &mut Criterion) {
     let model: Lazy = LazyCell::new(|| match std::env::var_os("RESIDUUM_BENCH_MODEL") {
@@ -19,19 +19,23 @@ pub fn bench(criterion: &mut Criterion) {
         None => Spec::gpt2_small().model(),
     });
     type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
-    let groups: [(&str, Bench); 5] = [
+    let groups: &[(&str, Bench)] = &[
         ("forward", forward),
         ("attention", attention),
         ("generate", generate),
         ("intervention", intervention),
         ("sweep", sweep),
+        #[cfg(feature = "analysis")]
+        ("gradient", crate::methods::gradient),
+        #[cfg(feature = "analysis")]
+        ("circuits", crate::methods::circuits),
     ];
-    for (name, bench) in groups {
+    for &(name, bench) in groups {
         bench(criterion.benchmark_group(name).sampling_mode(SamplingMode::Flat), &model);
     }
 }
 
-fn prompt(model: &Model, len: usize, seed: u64) -> Vec<u32> {
+pub fn prompt(model: &Model, len: usize, seed: u64) -> Vec<u32> {
     Random::new(seed).tokens(len, model.dims().vocab)
 }
 
@@ -111,16 +115,18 @@ fn intervention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     }
 }
 
-/// Every head, patched from prompts of 14 tokens that differ from the second or only at the tenth.
-fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
-    let task = |count: u64, differs: std::ops::Range<usize>| -> Vec<Example> {
-        let example = |seed| {
-            let (clean, mut corrupt) = (prompt(model, 14, seed), prompt(model, 14, seed));
-            corrupt[differs.clone()].copy_from_slice(&prompt(model, differs.len(), !seed));
-            Example::new(clean).corrupt(corrupt).answer([0]).foil([1])
-        };
-        (0..count).map(example).collect()
+/// Pairs of 14 tokens that differ at some positions.
+pub fn pairs(model: &Model, count: u64, differs: std::ops::Range<usize>) -> Vec<Example> {
+    let example = |seed| {
+        let (clean, mut corrupt) = (prompt(model, 14, seed), prompt(model, 14, seed));
+        corrupt[differs.clone()].copy_from_slice(&prompt(model, differs.len(), !seed));
+        Example::new(clean).corrupt(corrupt).answer([0]).foil([1])
     };
+    (0..count).map(example).collect()
+}
+
+/// Every head, patched from prompts that differ from the second token or only at the tenth.
+fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     for (name, count, differs, at) in [
         ("heads", 8, 1..10, Some(At::All)),
         ("heads-swap", 8, 9..10, Some(At::All)),
@@ -128,7 +134,7 @@ fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
         ("heads-each", 1, 1..10, None),
     ] {
         group.bench_function(name, |b| {
-            let task = task(count, differs.clone());
+            let task = pairs(model, count, differs.clone());
             let experiment = Experiment::new(model, &task);
             b.iter(|| {
                 at.as_ref()

@@ -10,6 +10,8 @@ mod engine;
 mod kernels;
 mod machine;
 mod matmul;
+#[cfg(feature = "analysis")]
+mod methods;
 
 use std::time::Duration;
 

@@ -171,7 +171,10 @@ pub fn merge(paths: &[PathBuf]) -> Result<(Sweep, String)> {
     }
     let missing: Vec<_> = (0..first.count)
         .filter(|&index| seen[index].is_none())
-        .map(|index| format!("{index}/{}", first.count))
+        .map(|index| match first.count {
+            count if index == 0 => format!("0/{count} (or {count}/{count})"),
+            count => format!("{index}/{count}"),
+        })
         .collect();
     ensure!(
         missing.is_empty(),

@@ -11,6 +11,7 @@ mod cone;
 mod exact;
 mod experiments;
 mod generation;
+mod gradients;
 mod properties;
 mod refusals;
 mod same_bits;

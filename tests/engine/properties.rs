@@ -10,13 +10,17 @@ use crate::{
     common::{FAMILIES, Random, Spec, back_ends, distance},
 };
 
+/// How many models a family has: `PROPTEST_CASES`, or 12.
+pub fn cases() -> u32 {
+    std::env::var("PROPTEST_CASES").map_or(12, |cases| cases.parse().unwrap())
+}
+
 /// Checks a fact on random models of each family, each on every back end, with two random prompts
-/// of one length that share a prefix. `PROPTEST_CASES` sets how many models a family has.
+/// of one length that share a prefix.
 fn for_any_model(fact: impl Fn(&Model, &Trace, &Trace, &mut Random)) {
-    let cases = std::env::var("PROPTEST_CASES").map_or(12, |cases| cases.parse().unwrap());
     for (number, family) in (0..).zip(FAMILIES) {
         let config = Config {
-            cases,
+            cases: cases(),
             rng_seed: RngSeed::Fixed(number),
             failure_persistence: None,
             max_shrink_iters: 0,

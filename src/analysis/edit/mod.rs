@@ -66,7 +66,7 @@ impl Editing {
             method,
             layers,
             steps: 25,
-            reach: 1.5,
+            reach: 0.75,
             caution: 1000.0,
             bos: false,
             seed: 0,

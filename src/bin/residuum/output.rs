@@ -30,6 +30,11 @@ pub fn progress(what: &'static str) -> impl Fn(u64, u64) + Sync {
     let (bar, said) = (bar("{msg} {wide_bar} {percent}%, {eta} left"), AtomicU64::new(0));
     bar.set_message(what);
     move |done, total| {
+        if done < bar.position() {
+            // Another pass has begun.
+            bar.reset();
+            said.store(0, Ordering::Relaxed);
+        }
         bar.set_length(total);
         bar.set_position(done);
         let minutes = bar.elapsed().as_secs() / 60;

@@ -57,6 +57,12 @@ fn task(context: &Context, args: &Args) -> Result<Vec<Example>> {
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let task = task(context, args)?;
+    if task.iter().any(|example| example.foils.is_empty()) {
+        output::notice(
+            "warning",
+            "without a foil, a part includes what it adds to every logit alike, which changes no prediction",
+        );
+    }
     let sources = args.sources.iter().map(|&(layer, head)| Detail::Sources(layer, head));
     let details: Vec<_> =
         sources.chain(args.neurons.iter().copied().map(Detail::Neurons)).collect();

@@ -64,7 +64,10 @@ pub fn triggers(view: &mut View, context: &Context, name: &str, found: &Triggers
     let faint: u64 = bins.drain(..bins.len().saturating_sub(23)).map(|bin| bin.1).sum();
     bins.splice(..0, (faint > 0).then_some((0.0, faint)));
     view.add(Section::Chart(Chart {
-        title: format!("It is above zero at {active} of {} positions", found.positions),
+        title: format!(
+            "It is above zero at {active} of {} positions; four bins make a doubling",
+            found.positions
+        ),
         axis: ("activation from", bins.iter().map(|bin| bin.0.into()).collect()),
         series: vec![("positions", bins.iter().map(|bin| bin.1 as f64).collect())],
         bars: true,

@@ -1,26 +1,21 @@
-//! Published models against transformers in `f64`. These tests download about 1 GB:
-//!
-//!     cargo test --test real_models -- --ignored --nocapture
-#![cfg(all(feature = "hub", feature = "text"))]
+//! Logits and sweeps.
 
-mod common;
-
-use common::{distance, ids, numbers, read_json};
 use residuum::{
-    At, Experiment, Logits, Model, Repo, Run, SiteKind, Source,
+    At, Experiment, Logits, Run, SiteKind, Source,
     kernels::Kernels,
     reference::verify,
-    text::{TaskFile, TaskOptions, Tokenizer},
+    text::{TaskFile, TaskOptions},
     top_tokens,
 };
 
-fn open(id: &str) -> (Model, Tokenizer) {
-    let repo = Repo::open(id).unwrap();
-    (Model::from_repo(&repo).unwrap(), Tokenizer::load(&repo).unwrap())
-}
+use crate::{
+    MODELS,
+    common::{distance, ids, numbers, read_json},
+    open,
+};
 
-/// Holds a model to every file in its folder of `tests/reference`.
-fn check(id: &str, folder: &str, logit_tolerance: f64, cell_tolerance: f64) {
+/// Holds a model to the logits and sweeps in its folder of `tests/reference`.
+fn check((id, folder, logit_tolerance, cell_tolerance): (&str, &str, f64, f64)) {
     let ((model, tokenizer), folder) =
         (open(id), std::path::Path::new("tests/reference").join(folder));
     for expected in read_json(folder.join("logits.json")).as_array().unwrap() {
@@ -92,19 +87,19 @@ fn check(id: &str, folder: &str, logit_tolerance: f64, cell_tolerance: f64) {
 #[test]
 #[ignore = "downloads a model"]
 fn gpt2_matches_the_reference_values() {
-    check("openai-community/gpt2", "gpt2", 5e-4, 1e-4);
+    check(MODELS[0]);
 }
 
 #[test]
 #[ignore = "downloads a model"]
 fn smollm2_matches_the_reference_values() {
-    check("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m", 5e-4, 1e-4);
+    check(MODELS[1]);
 }
 
 #[test]
 #[ignore = "downloads a model"]
 fn pythia_matches_the_reference_values() {
-    check("EleutherAI/pythia-70m", "pythia-70m", 3e-2, 2e-2);
+    check(MODELS[2]);
 }
 
 #[test]

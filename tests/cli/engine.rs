@@ -1,71 +1,15 @@
-//! The binary, as scripts and people use it.
-#![cfg(feature = "cli")]
+//! `logits`, `sweep`, `intervene`, `generate` and `verify`, and what holds for every command.
 
-mod common;
+use std::{fs, process::Stdio};
 
-use std::{
-    fs,
-    process::{Command, Output, Stdio},
-};
-
-use common::{Checkpoint, assert_mentions, distance, numbers, read_json};
-use residuum::{
-    At, Example, Experiment, Intervention, Model, Sampling, SiteKind, Source, Target, kernels::Isa,
-};
+use residuum::{At, Experiment, Intervention, Sampling, SiteKind, Source, Target, kernels::Isa};
 use serde_json::{Value, json};
 
-/// A folder with a tiny model, the test tokenizer and a task, in which commands run.
-struct Folder(tempfile::TempDir);
-
-impl Folder {
-    fn new() -> Self {
-        Self::of(&Checkpoint::tiny("gpt2-relu"))
-    }
-
-    fn of(checkpoint: &Checkpoint) -> Self {
-        let folder = Self(checkpoint.write());
-        folder
-            .write("tokenizer.json", fs::read("tests/fixtures/tokenizer/tokenizer.json").unwrap());
-        folder.write("task.jsonl", r#"{"clean": "When Mary and John went to", "corrupt": "When Dan and John went to", "answer": " Mary", "foil": " John"}"#);
-        folder.write(
-            "ids.jsonl",
-            r#"{"clean": [5, 6, 7], "corrupt": [5, 8, 7], "answer": [1], "foil": [2]}"#,
-        );
-        folder
-    }
-
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), contents).unwrap();
-    }
-
-    /// Arguments are split at spaces, and `_` stands for a space within one.
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_residuum"));
-        command.args(line.split(' ').map(|word| word.replace('_', " "))).args(["--model", "."]);
-        command.current_dir(self.0.path()).env("HF_HUB_OFFLINE", "1");
-        command
-    }
-
-    fn run(&self, line: &str, status: i32) -> (String, String) {
-        let Output { status: found, stdout, stderr } = self.command(line).output().unwrap();
-        let (stdout, stderr) =
-            (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
-        assert_eq!(found.code(), Some(status), "{line}: {stderr}");
-        (stdout, stderr)
-    }
-
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.run(&format!("{line} --json"), 0).0).unwrap()
-    }
-
-    fn model(&self) -> Model {
-        Model::load(self.0.path()).unwrap()
-    }
-}
-
-fn ids_task() -> [Example; 1] {
-    [Example::new([5, 6, 7]).corrupt([5, 8, 7]).answer([1]).foil([2])]
-}
+use crate::{
+    Folder,
+    common::{Checkpoint, assert_mentions, distance, numbers, read_json},
+    ids_task,
+};
 
 #[test]
 fn logits_of_token_ids_need_no_tokenizer_and_are_the_same_on_every_back_end() {
@@ -236,6 +180,16 @@ fn nan_in_the_weights_is_an_error_in_every_command() {
         "sweep --task ids.jsonl",
         "intervene --task ids.jsonl --layers 0",
         "generate --prompt a",
+        "attribute --task ids.jsonl",
+        "lens --prompt a",
+        "paths --task ids.jsonl",
+        "discover --task ids.jsonl --max-edges 4",
+        "trace --prompt a_b --subject a",
+        "neuron 1.7 --corpus text.txt",
+        "bigram --corpus text.txt",
+        "edit --neuron 0.0 --scale 2 --corpus text.txt",
+        "probe --train pairs.csv --test pairs.csv --label attribute",
+        "sae train --corpus text.txt --site blocks.1.hook_mlp_out --steps 2 --out sae",
     ] {
         assert_mentions(&folder.run(line, 2).1, &["NaN"]);
     }

@@ -1,0 +1,91 @@
+//! Probes, and the files that they learn from.
+
+use residuum::{
+    analysis::probe::{Probe, Probing, train},
+    text::Labelled,
+};
+
+use crate::{
+    assert_near,
+    common::{Random, assert_mentions, refusal},
+    quiet, with_tokenizer,
+};
+
+fn read(name: &str, text: &str, label: &str) -> residuum::Result<Vec<(String, String, String)>> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), text).unwrap();
+    let parts = |own: &Labelled| -> Vec<_> {
+        own.spans
+            .iter()
+            .map(|(span, label)| (own.text.clone(), own.text[span.clone()].into(), label.clone()))
+            .collect()
+    };
+    Ok(Labelled::read_all(folder.path().join(name), label)?.iter().flat_map(parts).collect())
+}
+
+#[test]
+fn conllu_gives_syntactic_words_without_multi_word_tokens_and_empty_nodes() {
+    let text = "# text = Zoé's\n1-2 Zoé's _ _ _ _ _ _ _ _\n1 Zoé _ PROPN _ Number=Sing 0 root _ _\n1.1 is _ AUX _ _ _ _ _ _\n2 's _ PART _ _ 1 case _ _\n\n";
+    let text = text.replace(' ', "\t").replace('\n', "\r\n");
+    let labels = |label| {
+        read("a.conllu", &text, label)
+            .unwrap()
+            .into_iter()
+            .map(|own| own.1 + "/" + &own.2)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(labels("upos"), ["Zoé/PROPN", "'s/PART"]);
+    assert_eq!(labels("deprel"), ["Zoé/root", "'s/case"]);
+    assert_eq!(labels("Number"), ["Zoé/Sing"]);
+    assert_mentions(&refusal(read("a.conllu", &text, "Tense")), &["Tense", "upos"]);
+    assert_mentions(&refusal(read("a.conllu", "1 word _", "upos")), &["line 1", "tabs"]);
+}
+
+#[test]
+fn words_spans_and_sentences_are_read_from_json_lines_and_csv() {
+    let expected = [("Zoé ran".to_owned(), "ran".to_owned(), "verb".to_owned())];
+    for text in [
+        r#"{"words": ["Zoé", "ran"], "kind": [null, "verb"]}"#,
+        r#"{"text": "Zoé ran", "start": 4, "end": 7, "kind": "verb"}"#,
+        "\u{feff}Text;Span;Kind\r\nZoé ran;ran;verb\r\n",
+        "sentence,word,kind\n1,Zoé,\n1,ran,verb\n",
+    ] {
+        assert_eq!(read("a", text, "kind").unwrap(), expected, "{text}");
+    }
+    assert_eq!(read("a", "text,kind\nZoé ran,past\n", "kind").unwrap()[0].1, "Zoé ran");
+    assert_mentions(
+        &refusal(read("a", r#"{"words": ["a", "b"], "kind": [1]}"#, "kind")),
+        &["line 1", "2 words"],
+    );
+}
+
+#[test]
+fn a_probe_learns_what_a_words_last_token_shows_and_survives_saving() {
+    let ((folder, model, tokenizer), mut random) = (with_tokenizer("llama"), Random::new(0));
+    let mut sentences = |count: usize| -> Vec<Labelled> {
+        let sentence = |_| {
+            let mut own = Labelled::default();
+            for _ in 0..5 {
+                let (word, last) = (random.tokens(3, 10), random.pick(&['x', 'y', 'y', 'z']));
+                own.push(&format!("{}{}{}{last}", word[0], word[1], word[2]), Some(last.into()));
+            }
+            own
+        };
+        (0..count).map(sentence).collect()
+    };
+    let (training, test) = (sentences(40), sentences(20));
+    let found = train(&model, &tokenizer, [&training, &test], &Probing::default(), &quiet).unwrap();
+    assert_eq!((found.accuracy.len(), found.accuracy[0]), (4, 1.0));
+    assert!(found.control.iter().all(|&share| share < 0.65), "{:?}", found.control);
+    let commonest = test.iter().flat_map(|own| &own.spans).filter(|span| span.1 == "y").count();
+    assert_near(&[found.majority], &[commonest as f64 / 100.0], 1e-9);
+
+    found.probes[0].save(folder.path().join("probe.json")).unwrap();
+    let probe = Probe::load(folder.path().join("probe.json")).unwrap();
+    let trace = model.trace(&tokenizer.encode("z", false).unwrap()).unwrap();
+    let row = trace.activations(probe.site()).unwrap().as_slice();
+    let steered: Vec<_> =
+        row.iter().zip(probe.direction("x").unwrap()).map(|(x, d)| x + 50.0 * d).collect();
+    assert_eq!([probe.predict(row).unwrap(), probe.predict(&steered).unwrap()], ["z", "x"]);
+    assert_mentions(&refusal(probe.direction("w")), &["w", "x"]);
+}
