@@ -25,7 +25,7 @@ pub struct Findings {
     pub to_values: Ranking,
     /// The share of answers that a name mover's OV circuit copies into its top five tokens.
     pub copied: f64,
-    /// How much more each late head's patching costs once the name movers are patched: the backups.
+    /// With the name movers patched, each later head held at its usual value: the backups.
     pub backups: Ranking,
     /// The share of the logit difference that is left then.
     pub without_movers: f64,
@@ -76,21 +76,16 @@ pub fn study(model: &Model, task: &[Example]) -> Result<Findings> {
         copied += f64::from(top.iter().any(|token| token.0 == name)) / (3 * names.len()) as f64;
     }
 
-    // A backup is a head whose own patching matters more once the movers are gone.
+    // A backup reacts to the movers' absence, so holding it at its usual value then costs.
     let target = |(layer, head): Head| Target::new(SiteKind::Z.at(layer)).head(head).at(At::last());
     let gone: Vec<_> = movers.iter().copied().map(target).collect();
-    let late: Vec<_> = to_logits
-        .iter()
-        .map(|own| own.0)
-        .filter(|own| own.0 >= 10 && !movers.contains(own))
-        .collect();
-    let pairs =
-        late.iter().flat_map(|&head| [vec![target(head)], [&gone[..], &[target(head)]].concat()]);
-    let found = experiment.measure(&[gone.clone()].into_iter().chain(pairs).collect::<Vec<_>>())?;
+    let heads = to_logits.iter().map(|own| own.0);
+    let late: Vec<_> = heads.filter(|head| head.0 >= 10 && !movers.contains(head)).collect();
+    let held = late.iter().map(|&head| [&gone[..], &[target(head).freeze()]].concat());
+    let found = experiment.measure(&[gone.clone()].into_iter().chain(held).collect::<Vec<_>>())?;
     let (clean, ablated) = (found.baseline.mean, found.cells[0].mean);
-    let gains =
-        found.cells[1..].chunks(2).map(|pair| (pair[1].mean - ablated) - (pair[0].mean - clean));
-    let mut backups: Ranking = late.into_iter().zip(gains).collect();
+    let costs = found.cells[1..].iter().map(|cell| cell.mean - ablated);
+    let mut backups: Ranking = late.into_iter().zip(costs).collect();
     backups.sort_by(|a, b| a.1.total_cmp(&b.1));
 
     let kept = published(model)?.measure(&experiment.source(Source::CorruptMean))?.cells[0].mean;

@@ -85,7 +85,7 @@ def edit(facts: str, corpus: str) -> dict[str, float]:
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
-            shift.data /= max(1.0, float(shift.data.norm()) / (0.75 * size))
+            shift.data /= max(1.0, float(shift.data.norm()) / (0.6 * size))
         hook.remove()
         shifts.append(shift.detach())
     k = torch.stack(keys)

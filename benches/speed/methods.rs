@@ -17,7 +17,11 @@ pub fn gradient(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     for len in [14, 128] {
         group.bench_function(len.to_string(), |b| {
             let example = Example::new(prompt(model, len, 0)).answer([0]).foil([1]);
-            b.iter(|| model.gradients(&example, &Metric::LogitDiff, &[], &[SiteKind::Embed.at(0)]).unwrap());
+            b.iter(|| {
+                model
+                    .gradients(&example, &Metric::LogitDiff, &[], &[SiteKind::Embed.at(0)])
+                    .unwrap()
+            });
         });
     }
 }
@@ -28,7 +32,9 @@ pub fn circuits(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     let jobs: [(&str, Job); 3] = [
         ("paths-to-logits", |own| paths(own, &Receivers::Logits, &At::All).map(drop)),
         ("eap", |own| rank(own, Level::Edges, 1).map(drop)),
-        ("discover-26-heads", |own| discover(own, &Search::new(Level::Heads, Goal::Size(26))).map(drop)),
+        ("discover-26-heads", |own| {
+            discover(own, &Search::new(Level::Heads, Goal::Size(26))).map(drop)
+        }),
     ];
     for (name, job) in jobs {
         group.bench_function(name, |b| {

@@ -77,6 +77,18 @@ pub fn forward(
     Ok(linear(&parts.unembed, &normalize(&parts.final_norm, &visit(Final.at(0), stream))))
 }
 
+/// One layer's attention pattern, from the stream at its input.
+pub(crate) fn pattern_from(model: &Model, layer: usize, stream: &Table) -> Table {
+    let block = &model.parts.blocks[layer];
+    let normed = normalize(&block.attn_norm, stream);
+    attention_pattern(
+        model,
+        block,
+        &linear(&block.qkv[0], &normed),
+        &linear(&block.qkv[1], &normed),
+    )
+}
+
 /// The keys that a query sees.
 fn visible(block: &Block, query: usize) -> std::ops::Range<usize> {
     (query + 1).saturating_sub(block.window)..query + 1

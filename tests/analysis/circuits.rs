@@ -64,7 +64,7 @@ fn every_search_finds_the_only_heads_that_write_anything() {
     let task = task(&model, 8);
     let experiment = Experiment::new(&model, &task).metric(Metric::Kl);
     for level in [Level::Heads, Level::Edges] {
-        let size = Goal::Size(if level == Level::Heads { 2 } else { 27 });
+        let size = Goal::Size(if level == Level::Heads { 2 } else { 23 });
         for goal in [size, Goal::Faithfulness(0.999), Goal::Threshold(1e-7)] {
             let found = discover(&experiment, &Search::new(level, goal)).unwrap();
             let mut heads = found.circuit.heads();

@@ -128,7 +128,8 @@ fn both_methods_make_the_new_targets_likelier_than_the_old() {
         };
         let facts = ["Mary", "John", "Dan"].map(|subject| fact(subject).unwrap());
         let mut settings = Editing::new(&model, method);
-        (settings.caution, settings.cache) = (1.0, Some(cache.path().into()));
+        // Random weights hold no facts, and need a harder push than trained ones.
+        (settings.reach, settings.caution, settings.cache) = (4.0, 1.0, Some(cache.path().into()));
         settings.layers = if method == Method::Rome { vec![1] } else { vec![0, 1] };
         let edited = |sequences| {
             let editor = Editor::new(&model, &corpus(&model, sequences), &settings).unwrap();

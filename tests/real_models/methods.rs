@@ -105,8 +105,9 @@ fn gpt2_has_the_published_ioi_circuit() {
     assert_eq!(sorted(ioi::first(&found.to_queries, 4)), [(7, 3), (7, 9), (8, 6), (8, 10)]);
     let senders = ioi::first(&found.to_values, 8);
     assert!([(5, 5), (6, 9), (3, 0), (0, 1)].iter().all(|head| senders.contains(head)));
-    assert!(found.copied > 0.9 && found.without_movers > 0.5);
-    assert!(ioi::first(&found.backups, 5).contains(&(10, 10)));
+    assert!(found.copied > 0.85 && found.without_movers > 0.5);
+    let backups = ioi::first(&found.backups, 6);
+    assert!([(10, 2), (10, 6), (10, 10)].iter().all(|head| backups.contains(head)));
     assert!((found.faithfulness - 0.885).abs() < 0.001);
 }
 

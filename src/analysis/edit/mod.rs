@@ -66,7 +66,7 @@ impl Editing {
             method,
             layers,
             steps: 25,
-            reach: 0.75,
+            reach: if method == Method::Rome { 1.5 } else { 0.6 },
             caution: 1000.0,
             bos: false,
             seed: 0,

@@ -47,17 +47,16 @@ pub fn scores(model: &Model, tokens: &[u32]) -> Result<Scores> {
     let copies: Vec<Vec<usize>> = (0..len)
         .map(|query| (0..query).filter(|&key| tokens[key] == tokens[query]).collect())
         .collect();
-    let mut engine = Engine::new(model);
     for layer in 0..model.dims().layers {
-        let pattern = engine
-            .read([Run::resume(&trace).read(SiteKind::Pattern.at(layer))])?
-            .remove(0)
-            .remove(0);
-        if !pattern.as_slice().iter().all(|weight| weight.is_finite()) {
+        // The pattern is redone in `f64`. Pythia's attention scores pass 1e5, where `f32` moves a
+        // head's score in the fourth decimal.
+        let stream = trace.activations(SiteKind::ResidPre.at(layer))?.rows();
+        let stream = stream.map(|row| row.iter().copied().map(f64::from).collect()).collect();
+        let pattern = crate::reference::pattern_from(model, layer, &stream);
+        if !pattern.iter().flatten().all(|weight| weight.is_finite()) {
             return Err(Error::NotFinite("an attention weight".into()));
         }
-        let weight =
-            |head: usize, query: usize, key: usize| f64::from(pattern.row(query)[head * len + key]);
+        let weight = |head: usize, query: usize, key: usize| pattern[query][head * len + key];
         let back = |head, offset, first| {
             mean((first..len).map(|query| weight(head, query, query - offset)))
         };

@@ -103,9 +103,14 @@ impl Args {
         };
         let mut fact = Fact::new(prompt, subject, new, self.old.as_deref())?;
         if fact.old.is_none() {
-            let tokens = context.tokenizer()?.encode(&fact.prompt(), context.global.bos)?;
-            fact.old =
-                context.token(residuum::top_tokens(&context.model()?.logits(&tokens)?, 1)?[0].0);
+            let tokenizer = context.tokenizer()?;
+            let logits =
+                context.model()?.logits(&tokenizer.encode(&fact.prompt(), context.global.bos)?)?;
+            let id = residuum::top_tokens(&logits, 1)?[0].0;
+            // Part of a character is no target.
+            let whole =
+                |text: &String| tokenizer.encode_continuation(text).is_ok_and(|ids| ids == [id]);
+            fact.old = Some(tokenizer.token(id)).filter(whole);
         }
         Ok(vec![fact])
     }

@@ -40,8 +40,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     output::report(context, json, |view| {
         let all = || found.iter().flatten();
         view.add(Section::Heat(Heat {
-            title: "The likeliest next token after each layer; a page shades it by its probability"
-                .into(),
+            title: "The likeliest next token after each layer".into(),
             corner: "layer",
             rows: numbers(found.len()),
             columns: context.labels(&tokens),

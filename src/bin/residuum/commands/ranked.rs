@@ -12,8 +12,11 @@ use crate::{
 };
 
 pub fn json(context: &Context, ranked: &[(u32, f32)]) -> Vec<Value> {
-    let entry =
-        |&(id, logit): &(u32, f32)| json!({"id": id, "token": context.token(id), "logit": logit});
+    let entry = |&(id, logit): &(u32, f32)| {
+        // A `Value` would print every digit of the widened number, unlike `logits --all`.
+        let short = logit.to_string().parse::<f64>().ok();
+        json!({"id": id, "token": context.token(id), "logit": short})
+    };
     ranked.iter().map(entry).collect()
 }
 
