@@ -7,13 +7,27 @@ use std::{
 };
 
 use safetensors::tensor::TensorView;
+use tempfile::Builder;
 
-use crate::{Error, Result, checkpoint::mapped::ABOUT, kernels::Matrix};
+use crate::{Error, Result, kernels::Matrix, read::ABOUT};
 
-fn beside(path: &Path) -> (tempfile::Builder<'static, 'static>, &Path) {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".residuum-");
-    (builder, path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")))
+/// What this process's temporary files start with.
+fn prefix() -> String {
+    format!(".residuum-{}-", std::process::id())
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// Removes what this process has written so far of `path`, for when it is told to stop.
+pub fn abandon(path: &Path) {
+    for entry in fs::read_dir(folder_of(path)).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(prefix().as_bytes()) {
+            // There is no one left to tell that this failed.
+            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+        }
+    }
 }
 
 /// Fills a temporary file, and renames it to `path`.
@@ -21,9 +35,11 @@ pub(crate) fn write_with<T>(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<&File>) -> Result<T>,
 ) -> Result<T> {
-    let (builder, folder) = beside(path);
     // Created as any file is, so that the user's umask decides who may read it.
-    let file = builder.make_in(folder, |path| File::create_new(path)).map_err(Error::io(path))?;
+    let file = Builder::new()
+        .prefix(&prefix())
+        .make_in(folder_of(path), |path| File::create_new(path))
+        .map_err(Error::io(path))?;
     let mut out = BufWriter::new(file.as_file());
     let result = fill(&mut out)?;
     out.flush().and_then(|()| file.as_file().sync_all()).map_err(Error::io(path))?;
@@ -58,8 +74,10 @@ pub fn check_new_folder(path: &Path) -> Result<()> {
 /// Fills a temporary folder, and renames it to `path`, which must be new or empty.
 pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     check_new_folder(path)?;
-    let (builder, parent) = beside(path);
-    let folder = builder.tempdir_in(parent).map_err(Error::io(path))?;
+    // An empty folder may be named by a link, or as `.`.
+    let path = &path.canonicalize().unwrap_or_else(|_| path.into());
+    let folder =
+        Builder::new().prefix(&prefix()).tempdir_in(folder_of(path)).map_err(Error::io(path))?;
     fill(folder.path())?;
     fs::rename(folder.path(), path).map_err(Error::io(path))
 }

@@ -27,9 +27,14 @@
 //! | change a pass | [`Intervention`], [`Run`] |
 //! | measure changes over a task, or sweep them | [`Experiment`] |
 //! | generate text under changes | [`Model::generate`] |
+//! | measure something of your own | [`Model::run_all`], as shown at [`Metric`] |
+//! | attribute, find circuits, edit facts, probe | the module `analysis` |
+//! | check another implementation | [`mod@reference`] |
+//! | multiply matrices from stored weights | [`kernels`] |
 //!
-//! Work runs in the current rayon pool. Without default features the crate takes token ids and
-//! gives slices; `text` adds the tokenizer and task files, and `hub` downloads.
+//! Work runs in the current rayon pool, so `pool.install(|| model.logits(&tokens))` uses yours.
+//! Without default features the crate takes token ids and gives slices; `text` adds the tokenizer
+//! and task files, `hub` downloads, and `analysis` the methods.
 
 // The engine has parts that only the methods use.
 #![cfg_attr(not(feature = "analysis"), allow(dead_code))]
@@ -46,6 +51,7 @@ pub mod kernels;
 pub mod limits;
 mod model;
 mod random;
+mod read;
 pub mod reference;
 #[cfg(feature = "text")]
 pub mod text;

@@ -1,6 +1,5 @@
 //! The most that the crate accepts. Input past a limit is refused before memory is set aside for it.
-
-use std::{fs::File, io::Read, path::Path};
+//! A later release may raise any of them.
 
 use crate::{Error, Result};
 
@@ -26,6 +25,8 @@ pub const CONTEXT: usize = 1 << 24;
 pub const ACTIVATION_BYTES: usize = 64usize.saturating_mul(1 << 30);
 /// Bytes of activations that one verification holds. GPT-2 small fits at its whole context.
 pub const VERIFY_BYTES: usize = 3584 << 20;
+/// Values in the means that replace a sweep's sites. GPT-2 small's patterns fit at its whole context.
+pub const MEANS: usize = 160_000_000;
 /// Cells in a sweep.
 pub const CELLS: usize = 1 << 21;
 /// Cells times prompts, when each prompt's figures are kept.
@@ -65,41 +66,4 @@ pub(crate) fn check(what: impl std::fmt::Display, found: usize, limit: usize) ->
         return Ok(());
     }
     Err(Error::Limit { what: what.to_string(), found: found as u64, limit: limit as u64 })
-}
-
-/// Reads a UTF-8 file of at most `limit` bytes, less its byte-order mark.
-pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
-    let what = format!("the size of {} in bytes", path.display());
-    let file = File::open(path).map_err(Error::io(path))?;
-    check(&what, file.metadata().map_err(Error::io(path))?.len() as usize, limit)?;
-    // A pipe states no size, so the read is bounded as well.
-    let mut bytes = Vec::new();
-    file.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
-    check(&what, bytes.len(), limit)?;
-    let text = std::str::from_utf8(&bytes).map_err(|error| {
-        Error::file(path, format!("not UTF-8 text ({error}); save it as UTF-8"))
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// Reads a JSON file of at most `limit` bytes.
-pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path, limit: usize) -> Result<T> {
-    serde_json::from_str(&read_text(path, limit)?).map_err(|error| Error::file(path, error))
-}
-
-/// Refuses a file of our own that is of another `format`, or later than `latest`.
-pub(crate) fn check_format(
-    path: &Path,
-    stored: &serde_json::Value,
-    format: &str,
-    latest: u32,
-) -> Result<()> {
-    let problem = match stored["version"].as_u64().filter(|_| stored["format"] == format) {
-        Some(version) if (1..=latest.into()).contains(&version) => return Ok(()),
-        Some(version) => format!(
-            "is of version {version}, and this release reads up to {latest}; update residuum"
-        ),
-        None => format!("expected \"format\": \"{format}\" and \"version\": {latest}"),
-    };
-    Err(Error::file(path, problem))
 }

@@ -37,7 +37,8 @@ pub(super) fn eigenvalues(matrix: &Matrix) -> Result<Vec<(f64, f64)>> {
 pub(super) fn solve(a: &Matrix, rows: &Matrix) -> Result<Matrix> {
     let singular = |_| {
         Error::Input(
-            "the keys' statistics are singular; give a longer and more varied corpus".into(),
+            "the keys are not independent: two facts have one prompt, or the corpus is too short"
+                .into(),
         )
     };
     let factor = wide(a)?.llt(Side::Lower).map_err(singular)?;

@@ -10,6 +10,8 @@
 //! | which parts do the job? | [`circuit`] |
 //! | what does an MLP store, and where is a fact? | [`neurons`], [`causal_trace`], [`edit`] |
 //! | what does the stream encode? | [`probe`], [`sae`], [`save_activations`] |
+//!
+//! Results that the command line prints whole implement serde's `Serialize`, under its JSON keys.
 
 mod activations;
 mod adam;
@@ -44,5 +46,5 @@ pub use loss::perplexity;
 pub use paths::{Receivers, paths};
 pub use tokens::{Embedding, Extremes, Ranked};
 
-/// Told now and then how much is done, and how much there is in all.
+/// Told now and then how much is done, and how much there is in all. `&|_, _| ()` ignores it.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

@@ -1,18 +1,14 @@
 //! One sweep on many machines. Cells are independent and their bits do not depend on the machine,
 //! so the shares join into exactly the single run's result.
 
-use std::{
-    cmp::Reverse,
-    collections::BinaryHeap,
-    path::{Path, PathBuf},
-};
+use std::{cmp::Reverse, collections::BinaryHeap, path::Path};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{
     At, Error, Experiment, Figure, Grid, Measurements, Result, Sweep, Work, error::ensure, files,
-    limits,
+    limits, read,
 };
 
 const FORMAT: &str = "residuum-share";
@@ -36,8 +32,8 @@ struct Share {
 }
 
 fn read(path: &Path) -> Result<Share> {
-    let stored = limits::read_json(path, limits::GRAPH_BYTES)?;
-    limits::check_format(path, &stored, FORMAT, 1)?;
+    let stored = read::json(path, limits::GRAPH_BYTES)?;
+    read::check_format(path, &stored, FORMAT, 1)?;
     Share::deserialize(stored).map_err(|error| Error::file(path, error))
 }
 
@@ -135,9 +131,10 @@ pub fn compute(
 ///
 /// # Errors
 /// If a share is missing, given twice, damaged or from another sweep.
-pub fn merge(paths: &[PathBuf]) -> Result<(Sweep, String)> {
+pub fn merge(paths: &[impl AsRef<Path>]) -> Result<(Sweep, String)> {
+    let paths: Vec<&Path> = paths.iter().map(AsRef::as_ref).collect();
     ensure!(!paths.is_empty(), "there are no shares to merge");
-    let first = read(&paths[0])?;
+    let first = read(paths[0])?;
     let size = first.shape.iter().fold(1, |all: usize, &len| all.saturating_mul(len));
     limits::check("the number of cells and shares", size.max(first.count), limits::CELLS)?;
     let (mut cells, mut seen, mut work) =
@@ -148,11 +145,11 @@ pub fn merge(paths: &[PathBuf]) -> Result<(Sweep, String)> {
         let mean = values.next().filter(|_| stored.len() == first.baseline.len())?;
         Some(Figure { mean, per_prompt: values.collect() })
     };
-    for path in paths {
+    for &path in &paths {
         let share = read(path)?;
         if (&share.job, share.count) != (&first.job, first.count) {
             let problem = format!(
-                "is not of the same sweep as {}: the model, task, flags or number of shares differ",
+                "is not of the same sweep as {}: the model, task, flags, number of shares or release differ",
                 paths[0].display()
             );
             return Err(Error::file(path, problem));
@@ -178,7 +175,7 @@ pub fn merge(paths: &[PathBuf]) -> Result<(Sweep, String)> {
         .collect();
     ensure!(
         missing.is_empty(),
-        "{} of the shares are missing: {}",
+        "shares are missing, {} in all: {}",
         missing.len(),
         missing[..missing.len().min(20)].join(", ")
     );

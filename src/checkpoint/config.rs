@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use crate::{Dims, Error, Result, kernels::Activation, limits, model::SpecialTokens};
+use crate::{Dims, Error, Result, kernels::Activation, limits, model::SpecialTokens, read};
 
 pub(super) struct Config {
     pub path: PathBuf,
@@ -13,7 +13,7 @@ pub(super) struct Config {
 
 /// Reads a JSON object: a config or a shard index.
 pub(super) fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    let text = limits::read_text(path, limits::CONFIG_BYTES)?;
+    let text = read::text(path, limits::CONFIG_BYTES)?;
     super::refuse_lfs_pointer(path, text.as_bytes())?;
     serde_json::from_str(&text)
         .map_err(|error| Error::file(path, format!("not a JSON object: {error}")))

@@ -10,6 +10,7 @@ use crate::{
     kernels::{Dtype, Matrix},
     limits,
     model::Bytes,
+    read,
 };
 
 /// A tensor that has not been looked at yet.
@@ -52,9 +53,6 @@ impl Stored {
 
 type Tensors = BTreeMap<String, Stored>;
 
-/// The key of the metadata, in JSON, of a file of our own.
-pub(crate) const ABOUT: &str = "residuum";
-
 /// Opens a file of our own in some format, and returns its metadata too.
 pub(crate) fn open_own(
     path: &Path,
@@ -63,7 +61,7 @@ pub(crate) fn open_own(
 ) -> Result<(serde_json::Value, Tensors)> {
     let (about, tensors) = map(path)?;
     let about = about.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
-    limits::check_format(path, &about, format, latest)?;
+    read::check_format(path, &about, format, latest)?;
     Ok((about, tensors))
 }
 
@@ -121,5 +119,8 @@ fn map(path: &Path) -> Result<(Option<String>, Tensors)> {
             },
         )
     });
-    Ok((metadata.metadata().as_ref().and_then(|all| all.get(ABOUT).cloned()), tensors.collect()))
+    Ok((
+        metadata.metadata().as_ref().and_then(|all| all.get(read::ABOUT).cloned()),
+        tensors.collect(),
+    ))
 }

@@ -64,6 +64,12 @@ impl Activations {
     }
 }
 
+impl From<&Activations> for Vec<f32> {
+    fn from(table: &Activations) -> Self {
+        table.values.clone()
+    }
+}
+
 /// Equality of bit patterns, under which an untouched NaN is still untouched.
 pub(super) fn same_bits(a: &[f32], b: &[f32]) -> bool {
     bytemuck::cast_slice::<_, u32>(a) == bytemuck::cast_slice::<_, u32>(b)

@@ -97,3 +97,9 @@ impl Iterator for Generation<'_> {
         Some(token)
     }
 }
+
+impl std::fmt::Debug for Generation<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Generation").field("tokens", &self.tokens).finish_non_exhaustive()
+    }
+}

@@ -96,7 +96,8 @@ impl<'a> Intervention<'a> {
         Self::new(site, Action::ProjectOut(direction.into()))
     }
 
-    /// Lets a closure change the values, given the position. For a pattern it is called for each
+    /// Lets a closure change the values, given the position: those of the chosen head or neuron, or
+    /// else the site's whole row. For a pattern it is called for each
     /// head, with the weights on the keys from 0 to the query's own.
     ///
     /// The closure must depend only on its arguments. It is called from any thread, not at all for
@@ -105,7 +106,8 @@ impl<'a> Intervention<'a> {
         Self::new(site, Action::Custom(Arc::new(change)))
     }
 
-    /// Changes only one head: a key-value head, for keys and values.
+    /// Changes only one head: a key-value head, for keys and values. A second call replaces the
+    /// first: each head takes an intervention of its own.
     pub fn head(self, head: usize) -> Self {
         Self { part: Part::Head(head), ..self }
     }
@@ -116,6 +118,7 @@ impl<'a> Intervention<'a> {
     }
 
     /// Changes only these positions. Negative ones count from the prompt's end: −1 is its last token.
+    /// They are signed, so a range up to a length is `2..len as isize`.
     pub fn at(self, positions: impl IntoIterator<Item = isize>) -> Self {
         Self { positions: Positions::List(positions.into_iter().collect()), ..self }
     }

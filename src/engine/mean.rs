@@ -42,6 +42,10 @@ fn mean(
     ensure!(!prompts.is_empty(), "a mean needs at least one prompt");
     let dims = model.dims();
     let width = |site: &Site| site.kind.width(dims, rows);
+    let size = sites
+        .iter()
+        .fold(0, |all: usize, site| all.saturating_add(rows.saturating_mul(width(site))));
+    crate::limits::check("the number of values in the means", size, crate::limits::MEANS)?;
     let (mut sums, mut counts) = (Vec::new(), vec![0.0; rows]);
     let runs = prompts.iter().map(|prompt| (Run::new(prompt).read_all(sites.iter().copied()), ()));
     Engine::new(model).stream(runs, |_, batch| {

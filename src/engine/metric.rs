@@ -6,6 +6,26 @@ use super::{Activations, At, Example, head::Head};
 use crate::{Model, Result, error::ensure, kernels::Kernels};
 
 /// What an [`Experiment`](crate::Experiment) measures on each prompt.
+///
+/// For a metric of your own, or an intervention with a closure, hand runs to [`Model::run_all`].
+/// They share their matrix products as a sweep's do.
+///
+/// ```
+/// use residuum::{Intervention, Model, Run, SiteKind, kernels::Kernels};
+///
+/// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
+/// let trace = model.trace(&[5, 17, 42])?;
+/// let flip = Intervention::custom(SiteKind::Z.at(1), |_, z| z.iter_mut().for_each(|x| *x = -*x));
+/// let runs = (0..model.dims().heads).map(|head| Run::resume(&trace).with(flip.clone().head(head)));
+/// for output in model.run_all(runs)? {
+///     let logits = output.logits().as_slice();
+///     let log_sum = Kernels::default().log_sum_exp(logits);
+///     let log_probs = logits.iter().map(|&logit| f64::from(logit) - log_sum);
+///     let entropy: f64 = log_probs.map(|log| -log.exp() * log).sum();
+///     assert!(entropy > 0.0);
+/// }
+/// # Ok::<(), residuum::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Metric {

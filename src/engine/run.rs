@@ -198,7 +198,8 @@ impl Model {
     /// Runs one pass.
     ///
     /// # Errors
-    /// If the prompt, a site or an intervention does not fit the model.
+    /// If the prompt, a site or an intervention does not fit the model, or the trace is that of
+    /// another model. A clone counts as the same model, and a second load does not.
     pub fn run(&self, run: Run) -> Result<Output> {
         Ok(self.run_all([run])?.swap_remove(0))
     }

@@ -133,7 +133,8 @@ impl Target {
         Self { site, part: Part::Whole, at: At::All, change: Change::Source }
     }
 
-    /// Only one head: a key-value head, for keys and values.
+    /// Only one head: a key-value head, for keys and values. A second call replaces the first: each
+    /// head takes a target of its own.
     pub fn head(self, head: usize) -> Self {
         Self { part: Part::Head(head), ..self }
     }

@@ -12,12 +12,14 @@ use super::{
 impl Kernels {
     /// Has every thread of the pool run `steps` rounds of independent multiply-adds on registers,
     /// and returns the number of floating-point operations. Time it to find the machine's peak.
+    #[doc(hidden)]
     pub fn multiply_adds(&self, steps: u32) -> u64 {
         rayon::broadcast(|_| self.backend.run(MultiplyAdds(steps))).iter().sum()
     }
 
     /// Sums `values` on every thread of the pool, 64 bytes a step. Time it on a slice much larger
     /// than the caches to find the memory bandwidth.
+    #[doc(hidden)]
     pub fn stream(&self, values: &[f32]) -> f32 {
         values
             .par_chunks(1 << 20)

@@ -74,7 +74,8 @@ impl Dump {
         Ok(dump)
     }
 
-    /// Adds a site's values: a row for each position, shaped as [`SiteKind`] says.
+    /// Adds a site's values: a row for each position, shaped as [`SiteKind`] says. A pattern is
+    /// therefore `[query, head, key]`; only [`read`](Self::read) takes PyTorch's order too.
     ///
     /// # Errors
     /// If the model has no such site, or the number of values is wrong.

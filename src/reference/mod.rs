@@ -1,5 +1,6 @@
 //! What implementations are checked against, this crate's included: a plain `f64` model and exact
-//! sums. Neither shares any arithmetic with the engine.
+//! sums. They share no arithmetic with the engine but the rotary frequencies, which the tests
+//! hold to transformers.
 //!
 //! To test another implementation, hand over whichever of its activations you have:
 //!
@@ -11,7 +12,8 @@
 //! # let theirs = model.trace(&tokens)?.activations(site)?.as_slice().to_vec();
 //! let mut dump = Dump::new(&model, &tokens)?;
 //! dump.insert(site, theirs)?; // a Vec<f32>, positions first
-//! assert_eq!(verify_against(&dump, Precision::F32)?.first_divergence(), None);
+//! let report = verify_against(&dump, Precision::F32)?;
+//! assert!(report.ok(), "{report}");
 //! # Ok::<(), residuum::Error>(())
 //! ```
 

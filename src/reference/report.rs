@@ -69,3 +69,18 @@ impl Report {
         self.checks.last().filter(|check| check.site.is_none()).map(|check| check.error)
     }
 }
+
+/// The finding, in one line.
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Some(check @ Check { own_error, position, allowance, .. }) = self.first_divergence()
+        else {
+            return write!(f, "Every site is within rounding of the plain model.");
+        };
+        write!(
+            f,
+            "First wrong site: {}, off by {own_error:.1e} at position {position}, where rounding explains {allowance:.1e}",
+            check.name()
+        )
+    }
+}

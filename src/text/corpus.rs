@@ -152,3 +152,12 @@ impl Corpus for TextCorpus<'_> {
         Box::new(std::iter::from_fn(move || reader.sequence().transpose()))
     }
 }
+
+impl std::fmt::Debug for TextCorpus<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TextCorpus")
+            .field("path", &self.path)
+            .field("tokens", &self.tokens)
+            .finish_non_exhaustive()
+    }
+}

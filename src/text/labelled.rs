@@ -1,11 +1,11 @@
 //! Sentences with labels on their words, on spans or on the whole: CoNLL-U, JSON Lines or CSV.
 
-use std::{ops::Range, path::Path};
+use std::{collections::HashMap, ops::Range, path::Path};
 
 use serde_json::Value;
 
 use super::records::{self, Record, scalar};
-use crate::{Error, Result};
+use crate::{Error, Result, error::ensure};
 
 /// A sentence, and labels on parts of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,13 +36,27 @@ impl Labelled {
     pub fn read_all(path: impl AsRef<Path>, label: &str) -> Result<Vec<Self>> {
         let (path, text) = (path.as_ref(), records::read_text(path.as_ref())?);
         let is_conllu = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("conllu"))
-            || text.trim_start().starts_with("1\t")
-            || text.trim_start().starts_with("# ");
+            || text
+                .lines()
+                .map(str::trim)
+                .find(|line| !line.is_empty() && !line.starts_with('#'))
+                .is_some_and(|line| line.starts_with("1\t") || line.starts_with("1-"));
         let mut sentences = match is_conllu {
             true => conllu(path, &text, label)?,
             false => of_records(&records::parse(path, &text, &["text", "word"])?, label)?,
         };
         sentences.retain(|sentence| !sentence.spans.is_empty());
+        for Self { text, spans, origin } in &sentences {
+            let mut seen = HashMap::new();
+            for (span, own) in spans {
+                let other = *seen.entry(span).or_insert(own);
+                let part = &text[span.clone()];
+                ensure!(
+                    other == own,
+                    "{origin}: {part:?} has two labels, {other:?} and {own:?}; a span is `start` and `end`, or `span`"
+                );
+            }
+        }
         if sentences.is_empty() {
             let hint =
                 if is_conllu { "; try upos, xpos, deprel or a feature such as Number" } else { "" };
@@ -59,7 +73,7 @@ fn conllu(path: &Path, text: &str, label: &str) -> Result<Vec<Labelled>> {
     let column = column.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(label));
     let mut sentences = Vec::<Labelled>::new();
     for (number, line) in (1..)
-        .zip(text.lines().map(str::trim))
+        .zip(text.split(['\n', '\r']).map(str::trim))
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
     {
         let cells: Vec<&str> = line.split('\t').collect();
@@ -96,8 +110,12 @@ fn conllu(path: &Path, text: &str, label: &str) -> Result<Vec<Labelled>> {
     Ok(sentences)
 }
 
+const SPAN_KEYS: [&str; 4] = ["start", "end", "span", "word"];
+
 fn of_records(records: &[Record], label: &str) -> Result<Vec<Labelled>> {
     let (mut sentences, mut open) = (Vec::<Labelled>::new(), None);
+    let has_spans =
+        records.iter().any(|record| SPAN_KEYS.iter().any(|key| record.get(key).is_some()));
     for record in records {
         let mut sentence = Labelled { origin: record.origin.clone(), ..Labelled::default() };
         let own = || {
@@ -118,13 +136,22 @@ fn of_records(records: &[Record], label: &str) -> Result<Vec<Labelled>> {
                 ))
             })?;
             for (word, label) in words.iter().zip(labels) {
+                if label.is_array() || label.is_object() {
+                    return Err(record.fault("each word's label must be one value"));
+                }
                 sentence.push(
                     word.as_str().ok_or_else(|| record.fault("each word must be text"))?,
-                    scalar(label),
+                    scalar(label).map(|label| label.trim().into()),
                 );
             }
         } else if record.get("text").is_some() || record.get("word").is_none() {
             sentence.text = record.text("text")?;
+            if has_spans
+                && own()?.is_some()
+                && SPAN_KEYS.iter().all(|key| record.get(key).is_none())
+            {
+                return Err(record.fault("this label has no span, and others have"));
+            }
             let span = span(record, &sentence.text)?;
             sentence.spans.extend(own()?.map(|label| (span, label)));
             if let Some(last) = sentences.last_mut().filter(|last| last.text == sentence.text) {
@@ -134,6 +161,13 @@ fn of_records(records: &[Record], label: &str) -> Result<Vec<Labelled>> {
         } else {
             // A word a row: the rows of a sentence follow each other, and share its name.
             let (name, word) = (Some(record.text("sentence")?), record.text("word")?);
+            let is_text =
+                |name: &String| name.contains(' ') && super::find_once(name, &word).is_ok();
+            if sentences.is_empty() && name.as_ref().is_some_and(is_text) {
+                return Err(record.fault(
+                    "`sentence` names a sentence; if it is the sentence itself, call it `text`",
+                ));
+            }
             if let Some(last) = sentences.last_mut().filter(|_| open == name) {
                 last.push(word.trim(), own()?);
                 continue;
@@ -161,7 +195,12 @@ fn span(record: &Record, text: &str) -> Result<Range<usize>> {
                 ))
             })
         };
-        return Ok(byte("start")?..byte("end")?);
+        let (start, end) = (byte("start")?, byte("end")?);
+        // A space at the end belongs to the next word's token.
+        let len = text.get(start..end).map_or(0, |part| part.trim_end().len());
+        return (len > 0)
+            .then_some(start..start + len)
+            .ok_or_else(|| record.fault("there is no text from `start` up to `end`"));
     }
     match ["span", "word"].into_iter().find(|key| record.get(key).is_some()) {
         Some(key) => {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Deserializer, Map, Value, value::RawValue};
 
 use super::task::csv::{check_quotes, reader};
-use crate::{Error, Result, limits};
+use crate::{Error, Result, limits, read};
 
 /// One object or row. Its keys are in lower case, and an empty cell or a `null` is absent.
 pub(super) struct Record {
@@ -26,9 +26,9 @@ impl Record {
     /// A field that is text, a number or a truth value, as text.
     pub fn text(&self, key: &str) -> Result<String> {
         let keys = || self.fields.keys().collect::<Vec<_>>();
-        let value = self
-            .get(key)
-            .ok_or_else(|| self.fault(format_args!("there is no `{key}`, only {:?}", keys())))?;
+        let value = self.get(key).ok_or_else(|| {
+            self.fault(format_args!("`{key}` is empty or absent; there are only {:?}", keys()))
+        })?;
         scalar(value).ok_or_else(|| {
             self.fault(format_args!("`{key}` must be one value, not a list or an object"))
         })
@@ -44,7 +44,7 @@ pub(super) fn scalar(value: &Value) -> Option<String> {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String> {
-    Ok(limits::read_text(path, limits::TASK_BYTES)?.replace("\r\n", "\n"))
+    Ok(read::text(path, limits::TASK_BYTES)?.replace("\r\n", "\n").replace("\n\u{feff}", "\n"))
 }
 
 /// The records of a file's text. A CSV header must have one of the `known` columns.

@@ -14,7 +14,7 @@ use tokenizers::{
 };
 
 use super::piece;
-use crate::{Error, Repo, Result, limits};
+use crate::{Error, Repo, Result, limits, read};
 
 /// Reading this skips the library's detour through a JSON tree to find the kind of model.
 type BpeTokenizer = TokenizerImpl<
@@ -47,7 +47,7 @@ impl Tokenizer {
                            (`--tokens`, or lists of ids in a task file)";
             return Err(Error::file(repo.location(), problem));
         };
-        let json = limits::read_text(&path, limits::TOKENIZER_BYTES)?;
+        let json = read::text(&path, limits::TOKENIZER_BYTES)?;
         if json.starts_with("version https://git-lfs") {
             return Err(Error::file(&path, "is a Git LFS pointer; run `git lfs pull`"));
         }
@@ -199,7 +199,7 @@ fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Resul
 fn find_bos(repo: &Repo, tokenizer: &tokenizers::Tokenizer) -> Result<u32> {
     let setting = |file: &str, key: &str| -> Result<Value> {
         let Some((_, path)) = repo.find(&[file])? else { return Ok(Value::Null) };
-        let json: Value = serde_json::from_str(&limits::read_text(&path, limits::CONFIG_BYTES)?)
+        let json: Value = serde_json::from_str(&read::text(&path, limits::CONFIG_BYTES)?)
             .map_err(|error| Error::file(&path, error))?;
         Ok(json[key].clone())
     };

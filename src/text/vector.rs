@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::{Activations, Error, Result, limits};
+use crate::{Activations, Error, Result, limits, read};
 
 /// Reads a JSON list of numbers.
 ///
@@ -10,7 +10,7 @@ use crate::{Activations, Error, Result, limits};
 /// If the file holds anything else, or is larger than a task file may be.
 pub fn read_vector(path: impl AsRef<Path>) -> Result<Vec<f32>> {
     let path = path.as_ref();
-    serde_json::from_str(&limits::read_text(path, limits::TASK_BYTES)?).map_err(|error| {
+    serde_json::from_str(&read::text(path, limits::TASK_BYTES)?).map_err(|error| {
         Error::file(path, format!("expected a JSON list of numbers, such as [0.5, -1]: {error}"))
     })
 }
@@ -21,10 +21,13 @@ pub fn read_vector(path: impl AsRef<Path>) -> Result<Vec<f32>> {
 /// If the file holds anything else, or is larger than a task file may be.
 pub fn read_vectors(path: impl AsRef<Path>) -> Result<Activations> {
     let path = path.as_ref();
-    let rows: Vec<Vec<f32>> = serde_json::from_str(&limits::read_text(path, limits::TASK_BYTES)?)
+    let rows: Vec<Vec<f32>> = serde_json::from_str(&read::text(path, limits::TASK_BYTES)?)
         .map_err(|error| {
-        Error::file(path, format!("expected a JSON list of vectors, such as [[0.5, -1]]: {error}"))
-    })?;
+            Error::file(
+                path,
+                format!("expected a JSON list of vectors, such as [[0.5, -1]]: {error}"),
+            )
+        })?;
     let width = rows.first().map_or(0, Vec::len);
     let problem = match rows.iter().position(|row| row.len() != width) {
         Some(odd) => {

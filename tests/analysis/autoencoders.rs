@@ -77,7 +77,7 @@ fn another_kind_or_setting_is_refused_by_name() {
     let settings: [(&str, Value); 4] = [
         ("architecture", json!("gated")),
         ("normalize_activations", json!("layer_norm")),
-        ("rescale_acts_by_decoder_norm", json!(true)),
+        ("transcode", json!(true)),
         ("activation_fn_str", json!("tanh-relu")),
     ];
     for (key, value) in settings {
@@ -87,6 +87,27 @@ fn another_kind_or_setting_is_refused_by_name() {
         fs::write(folder.path().join("cfg.json"), config.to_string()).unwrap();
         assert_mentions(&refusal(Sae::load(folder.path())), &[key, &value.to_string()]);
     }
+}
+
+#[test]
+fn rescaling_counts_a_feature_in_lengths_of_its_direction() {
+    let (folder, mut config) =
+        (tempfile::tempdir().unwrap(), read_json(reference("topk").join("cfg.json")));
+    let name = "sae_weights.safetensors";
+    fs::copy(reference("topk").join(name), folder.path().join(name)).unwrap();
+    let rows = read_vectors(reference("topk").join("input.json")).unwrap();
+    // With every feature allowed, only their units differ.
+    config["k"] = 96.into();
+    let [(plain, (old, before)), (_, (new, after))] = [false, true].map(|rescales| {
+        config["rescale_acts_by_decoder_norm"] = rescales.into();
+        fs::write(folder.path().join("cfg.json"), config.to_string()).unwrap();
+        let sae = Sae::load(folder.path()).unwrap();
+        let found = sae.reconstruct(&rows).unwrap();
+        (sae, found)
+    });
+    assert_near(after.as_slice(), before.as_slice(), 1e-4);
+    let length = plain.direction(old[0][0].0).unwrap().iter().map(|x| x * x).sum::<f32>().sqrt();
+    assert_near(&[new[0][0].1], &[old[0][0].1 * length], 1e-5);
 }
 
 fn spliced() -> (Model, Sae) {

@@ -48,6 +48,7 @@ fn words_spans_and_sentences_are_read_from_json_lines_and_csv() {
         r#"{"words": ["Zoé", "ran"], "kind": [null, "verb"]}"#,
         r#"{"text": "Zoé ran", "start": 4, "end": 7, "kind": "verb"}"#,
         "\u{feff}Text;Span;Kind\r\nZoé ran;ran;verb\r\n",
+        r#"{"words": ["Zoé", "ran"], "kind": [null, " verb "]}"#,
         "sentence,word,kind\n1,Zoé,\n1,ran,verb\n",
     ] {
         assert_eq!(read("a", text, "kind").unwrap(), expected, "{text}");
@@ -88,4 +89,17 @@ fn a_probe_learns_what_a_words_last_token_shows_and_survives_saving() {
         row.iter().zip(probe.direction("x").unwrap()).map(|(x, d)| x + 50.0 * d).collect();
     assert_eq!([probe.predict(row).unwrap(), probe.predict(&steered).unwrap()], ["z", "x"]);
     assert_mentions(&refusal(probe.direction("w")), &["w", "x"]);
+}
+
+#[test]
+fn a_span_ends_at_its_last_word_and_an_ambiguous_label_is_refused() {
+    assert_eq!(read("a", "text,start,end,kind\nZoé ran,0,4,noun\n", "kind").unwrap()[0].1, "Zoé");
+    for (text, cause) in [
+        ("text,span,kind\na b,a,x\nc d,,y\n", "no span"),
+        ("text,from,kind\na b,0,x\na b,2,y\n", "two labels"),
+        ("sentence,word,kind\nZoé ran,ran,verb\n", "call it `text`"),
+        (r#"{"words": ["a"], "kind": [["x"]]}"#, "one value"),
+    ] {
+        assert_mentions(&refusal(read("a", text, "kind")), &["line", cause]);
+    }
 }

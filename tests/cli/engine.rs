@@ -134,10 +134,13 @@ fn generate_follows_its_seed_and_its_interventions() {
 fn bad_input_exits_with_2_and_names_the_cause() {
     let folder = Folder::new();
     folder.write("long.jsonl", r#"{"clean": "When", "answer": " Maryam", "foil": " John"}"#);
+    folder
+        .write("joined.jsonl", format!("{{\"clean\": [1]}}\n\u{feff}{{\"clean\": {:?}}}", [1; 65]));
     folder.write("escape.jsonl", r#"{"clean": "a", "corrupt": "b", "marks": {"\u001b[2J": 0}}"#);
     for (line, parts) in [
         ("logits --tokens 97", ["97", "vocabulary"]),
         ("logits --prompt=", ["no tokens", "64"]),
+        ("sweep --task joined.jsonl", ["line 2", "65 tokens"]),
         ("sweep --task nowhere.jsonl", ["nowhere.jsonl", "No such file"]),
         ("sweep --task long.jsonl --with zero", ["line 1", "--metric logprob"]),
         ("sweep --task task.jsonl --site pattern --with mean", ["pattern", "no mean"]),

@@ -193,15 +193,19 @@ fn an_autoencoder_is_trained_measured_read_and_swept() {
 #[test]
 fn no_output_is_written_over_an_input_or_another_output() {
     let folder = Folder::new();
+    fs::create_dir(folder.path("models--a--b")).unwrap();
+    folder.write("models--a--b/config", "cached");
     let before = ["task.jsonl", "config.json"].map(|name| fs::read(folder.path(name)).unwrap());
     for (line, parts) in [
-        ("sweep --task task.jsonl --html ./task.jsonl", ["--html", "--task"]),
-        ("--html task.jsonl sweep --task task.jsonl", ["--html", "--task"]),
+        ("sweep --task task.jsonl --html ./task.jsonl", ["--html", "an input"]),
+        ("--html task.jsonl sweep --task task.jsonl", ["--html", "an input"]),
         (
             "activations --corpus text.txt --sites hook_embed --out config.json",
-            ["--out", "--model"],
+            ["--out", "an input"],
         ),
         ("discover --task task.jsonl --max-heads 1 --out same --dot same", ["--out", "--dot"]),
+        ("lens --prompt a --html models--a--b/config", ["--html", "an input"]),
+        ("lens --prompt a --html models--a--b", ["--html", "regular file"]),
         ("lens --prompt a --html nowhere/page", ["nowhere", "folder"]),
     ] {
         assert_mentions(&folder.run(line, 2).1, &parts);
@@ -210,4 +214,60 @@ fn no_output_is_written_over_an_input_or_another_output() {
         ["task.jsonl", "config.json"].map(|name| fs::read(folder.path(name)).unwrap()),
         before
     );
+}
+
+#[test]
+fn a_flag_that_would_do_nothing_is_refused() {
+    let (folder, fact) = (
+        Folder::new(),
+        "edit --prompt {}_went --subject Mary --target to --corpus text.txt --cache cache",
+    );
+    for (line, flag) in [
+        ("generate --prompt a --at 0", "--heads"),
+        ("intervene --task ids.jsonl --neurons 0.1 --site q", "--site"),
+        ("bigram --max-tokens 20 fit --corpus text.txt", "--max-tokens"),
+        ("discover --task ids.jsonl --max-heads 2 --draws 1", "--judge"),
+        ("neuron 0.1 --sample 4", "--sample"),
+        ("edit --neuron 0.1 --scale 0 --steps 3", "--steps"),
+        ("edit --neuron 0.1 --scale 0 --save task.jsonl", "exists"),
+        (&format!("{fact} --caution 5"), "--caution"),
+        (&format!("{fact} --layers 1"), "last layer"),
+    ] {
+        assert_mentions(&folder.run(line, 2).1, &[flag]);
+    }
+}
+
+#[test]
+fn a_report_has_one_figure_for_the_unseen_prompts_under_any_source_and_metric() {
+    let folder = Folder::new();
+    let pair = |at| {
+        format!(r#"{{"clean": [{at}, 6, 7], "corrupt": [9, {at}, 7], "answer": [1], "foil": [2]}}"#)
+    };
+    folder.write("eight.jsonl", (10..18).map(pair).collect::<Vec<_>>().join("\n"));
+    for flags in ["--with corrupt-mean", "--with corrupt", "--metric kl"] {
+        let found =
+            folder.json(&format!("discover --task eight.jsonl --max-heads 4 --judge {flags}"));
+        assert!(found["faithfulness"].is_f64());
+        assert_eq!(found["unseen"]["faithfulness"], found["judgement"]["faithfulness"]);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_leaves_no_part_of_a_file() {
+    let folder = Folder::new();
+    folder.write("text.txt", "When Mary and John went to the park. ".repeat(20_000));
+    fs::create_dir(folder.path("out")).unwrap();
+    let entries = || folder.path("out").read_dir().unwrap().count();
+    let line =
+        "activations --corpus text.txt --sites blocks.1.attn.hook_z --isa scalar --out out/rows";
+    let mut child = folder.command(line).spawn().unwrap();
+    while entries() == 0 && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    std::process::Command::new("sh")
+        .args(["-c", &format!("kill -INT {}", child.id())])
+        .status()
+        .unwrap();
+    assert_eq!((child.wait().unwrap().code(), entries()), (Some(130), 0));
 }

@@ -112,6 +112,8 @@ pub fn fit(like: &Model, counts: &Counts, settings: &Fitting, progress: Progress
         (losses.iter().sum::<f64>(), inputs, logits)
     };
 
+    // A step moves a logit in proportion to the rank.
+    let pace = (3.2 / rank as f32).min(0.05);
     let (mut step, steps) = (0, settings.epochs.saturating_mul(turns.len().div_ceil(BATCH)));
     for _ in 0..settings.epochs {
         let order: Vec<_> =
@@ -119,7 +121,7 @@ pub fn fit(like: &Model, counts: &Counts, settings: &Fitting, progress: Progress
         for batch in order.chunks(BATCH) {
             let (_, inputs, grad) = forward(&embed.values, &unembed.values, batch);
             let (back, rate) =
-                (kernels.dots(&grad, &unembed.values), 0.05 * (1.0 - step as f32 / steps as f32));
+                (kernels.dots(&grad, &unembed.values), pace * (1.0 - step as f32 / steps as f32));
             let mut by_token = Matrix::zeros(tokens.len(), rank);
             for ((row, _), back) in batch.iter().zip(back.iter()) {
                 kernels.add_scaled(&mut by_token.row_mut(row.first)[1..], 1.0, &back[1..]);

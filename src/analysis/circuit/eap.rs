@@ -55,8 +55,8 @@ fn theirs(graph: &Graph, edge: usize) -> Vec<(Node, String)> {
 }
 
 impl Circuit {
-    /// Writes the EAP-IG library's graph JSON. A circuit of heads becomes all the edges that leave
-    /// its heads, the MLPs and the input, which runs the same.
+    /// Writes the EAP-IG library's graph JSON. A circuit of heads becomes all the edges among
+    /// its heads, the logits, the MLPs and the input, which runs the same.
     ///
     /// # Errors
     /// If a head is kept only at some positions, which that format cannot say, or the file cannot be written.
@@ -81,9 +81,9 @@ impl Circuit {
                 Level::Heads => (is_kept(from) && theirs.iter().any(|(to, _)| is_kept(*to)), 0.0),
             };
             for (to, name) in theirs {
-                [from, to]
-                    .into_iter()
-                    .for_each(|node| *nodes.entry(node).or_insert(false) |= in_graph);
+                [from, to].into_iter().for_each(|node| {
+                    *nodes.entry(node).or_insert(false) |= in_graph && is_kept(node)
+                });
                 edges.insert(name, Edge { score: Some(score), in_graph });
             }
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Circuit, Level};
-use crate::{At, Error, Model, Result, analysis::heads, error::ensure, files, limits};
+use crate::{At, Error, Model, Result, analysis::heads, error::ensure, files, limits, read};
 
 const FORMAT: &str = "residuum-circuit";
 const VERSION: u32 = 1;
@@ -27,12 +27,13 @@ struct Stored {
 #[derive(Deserialize, Serialize)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(
-    expecting = "expected a name in quotes, such as \"9.10\", or an object with `name`, `score` and `at`"
+    expecting = "expected a name in quotes, such as \"9.10\", or an object with only `name`, `score` and `at`, which is in quotes too"
 )]
 enum Entry {
     Name(String),
     Full {
         name: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
         score: Option<f64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         at: Option<String>,
@@ -51,7 +52,7 @@ impl Circuit {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let entry = |member: &usize| Entry::Full {
             name: self.name(*member),
-            score: Some(self.scores[*member]),
+            score: Some(self.scores[*member]).filter(|&score| score != 0.0),
             at: self.places.get(member).map(At::to_string),
         };
         let key = if self.level == Level::Heads { "heads" } else { "edges" };
@@ -67,11 +68,11 @@ impl Circuit {
     /// If it is neither, is of a later version, or belongs to a model of another shape.
     pub fn load(model: &Model, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let stored: Value = limits::read_json(path, limits::GRAPH_BYTES)?;
+        let stored: Value = read::json(path, limits::GRAPH_BYTES)?;
         let read = if stored.get("cfg").is_some() {
             Self::from_eap(model, stored)
         } else {
-            limits::check_format(path, &stored, FORMAT, VERSION)?;
+            read::check_format(path, &stored, FORMAT, VERSION)?;
             Self::from_stored(model, stored)
         };
         read.map_err(|error| Error::file(path, error))

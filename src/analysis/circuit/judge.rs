@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use super::{Circuit, Level};
-use crate::{Error, Experiment, Figure, Result, limits, random::Random};
+use crate::{
+    Error, Experiment, Figure, Metric, Result, Source, error::ensure, limits, random::Random,
+};
 
 /// A figure over prompts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -47,14 +49,15 @@ pub struct Faithfulness {
     pub metric: Mean,
     /// The metric of a circuit without members.
     pub empty: Mean,
-    /// For heads, `metric / baseline`. For edges, `recovered`.
+    /// For heads under a logit difference, `metric / baseline`. Otherwise `recovered`.
     pub faithfulness: Mean,
     /// `(metric − empty) / (baseline − empty)`.
     pub recovered: Mean,
 }
 
-/// Each prompt's metric under the whole model, the circuit and no members.
-pub(super) struct Figures(Level, [Vec<f64>; 3]);
+/// Each prompt's metric under the whole model, the circuit and no members, after whether
+/// faithfulness is a plain ratio.
+pub(super) struct Figures(bool, [Vec<f64>; 3]);
 
 impl Figures {
     pub fn faithfulness(&self, prompts: &[usize]) -> Faithfulness {
@@ -62,10 +65,8 @@ impl Figures {
         let [baseline, metric, empty] =
             self.1.each_ref().map(|values| Mean::ratio(prompts, |at| values[at], |_| 1.0));
         let recovered = Mean::ratio(prompts, |at| own[at] - none[at], |at| whole[at] - none[at]);
-        let faithfulness = match self.0 {
-            Level::Heads => Mean::ratio(prompts, |at| own[at], |at| whole[at]),
-            Level::Edges => recovered,
-        };
+        let ratio = Mean::ratio(prompts, |at| own[at], |at| whole[at]);
+        let faithfulness = if self.0 { ratio } else { recovered };
         Faithfulness { prompts: prompts.len(), baseline, metric, empty, faithfulness, recovered }
     }
 }
@@ -80,11 +81,13 @@ pub struct Judging {
     pub draws: usize,
     /// Chooses them.
     pub seed: u64,
+    /// The indices of the prompts that count, or none for all. A source's means are over the whole task.
+    pub prompts: Vec<usize>,
 }
 
 impl Default for Judging {
     fn default() -> Self {
-        Self { members: 64, draws: 3, seed: 0 }
+        Self { members: 64, draws: 3, seed: 0, prompts: Vec::new() }
     }
 }
 
@@ -117,6 +120,11 @@ pub struct CurvePoint {
 }
 
 impl Circuit {
+    /// Only a logit difference has a zero that means "the job is not done".
+    pub(super) fn is_judged_by_ratio(&self, experiment: &Experiment) -> bool {
+        self.level == Level::Heads && experiment.metric == Metric::LogitDiff
+    }
+
     pub(super) fn figures(&self, experiment: &Experiment) -> Result<Figures> {
         let sets = [self.kept(), self.first(0).kept()];
         let found = self.measure_sets(&experiment.clone().per_prompt(true), &sets)?;
@@ -124,7 +132,10 @@ impl Circuit {
         if !all.iter().all(|figure| figure.mean.is_finite()) {
             return Err(Error::NotFinite("the metric".into()));
         }
-        Ok(Figures(self.level, all.map(|figure| figure.per_prompt.clone())))
+        Ok(Figures(
+            self.is_judged_by_ratio(experiment),
+            all.map(|figure| figure.per_prompt.clone()),
+        ))
     }
 
     /// Runs the circuit beside the whole model.
@@ -141,10 +152,17 @@ impl Circuit {
     /// As for [`faithfulness`](Self::faithfulness).
     pub fn judge(&self, experiment: &Experiment, judging: &Judging) -> Result<Judgement> {
         limits::check("the number of draws", judging.draws, limits::STEPS)?;
-        let (experiment, mut random) =
-            (&experiment.clone().per_prompt(true), Random::new(judging.seed));
-        let (figures, prompts) =
-            (self.figures(experiment)?, &(0..experiment.task.len()).collect::<Vec<_>>());
+        let (task, mut random) = (experiment.task, Random::new(judging.seed));
+        let chosen = judging.prompts.iter().filter_map(|&index| task.get(index).cloned());
+        let chosen: Vec<_> = chosen.collect();
+        ensure!(chosen.len() == judging.prompts.len(), "the task has only {} prompts", task.len());
+        let (task, prompts): (_, &Vec<usize>) = match experiment.source {
+            _ if chosen.is_empty() => (task, &(0..task.len()).collect()),
+            Source::Mean | Source::CorruptMean => (task, &judging.prompts),
+            _ => (&chosen, &(0..chosen.len()).collect()),
+        };
+        let experiment = &experiment.on_task(task).per_prompt(true);
+        let figures = self.figures(experiment)?;
         let (size, all) = (self.members.len(), self.scores.len());
         // The whole model and random circuits keep their heads at every position.
         let anywhere = Self { places: Default::default(), ..self.clone() };
@@ -178,11 +196,11 @@ impl Circuit {
             &drawn.map(|n| self.with(random.choose(all, n)).kept()).collect::<Vec<_>>(),
         )?;
         let of = |cells: &[Figure]| {
-            let mean = |&at: &usize| {
+            let mean = |at: usize| {
                 cells.iter().map(|cell| cell.per_prompt[at]).sum::<f64>() / cells.len() as f64
             };
             let [whole, _, none] = figures.1.clone();
-            Figures(self.level, [whole, prompts.iter().map(mean).collect(), none])
+            Figures(figures.0, [whole, (0..task.len()).map(mean).collect(), none])
                 .faithfulness(prompts)
                 .faithfulness
         };

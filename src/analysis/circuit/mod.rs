@@ -121,7 +121,7 @@ impl Circuit {
     }
 
     /// Each member's name, such as `9.6` or `input->m0`, and its score: the change in the metric
-    /// when it is patched, as the search last estimated or measured it.
+    /// when it is patched, as the search estimated it or ACDC measured it. It is 0 if not known.
     pub fn members(&self) -> impl ExactSizeIterator<Item = (String, f64)> {
         self.members.iter().map(|&member| (self.name(member), self.scores[member]))
     }

@@ -1,6 +1,6 @@
 //! The names of nodes and edges, which are those of the EAP-IG library, and Graphviz.
 
-use std::fmt::Write;
+use std::{cmp::Ordering, fmt::Write};
 
 use super::{Circuit, Level};
 use crate::{
@@ -71,7 +71,8 @@ impl Circuit {
         }
     }
 
-    /// The circuit in Graphviz's language. Blue helps the metric and red works against it. Heads are
+    /// The circuit in Graphviz's language. Patching what is blue lowers the metric, and what is red
+    /// raises it; grey has no score. Heads are
     /// drawn by layer, without edges, since such a circuit keeps all of theirs.
     pub fn to_dot(&self) -> String {
         let mut dot =
@@ -82,7 +83,11 @@ impl Circuit {
         // Writing to a string cannot fail.
         for &member in &self.members {
             let score = self.scores[member];
-            let colour = if score > 0.0 { "#b2182b" } else { "#2166ac" };
+            let colour = match score.partial_cmp(&0.0) {
+                Some(Ordering::Greater) => "#b2182b",
+                Some(Ordering::Less) => "#2166ac",
+                _ => "#777777",
+            };
             let style =
                 format!("color=\"{colour}\", penwidth={:.2}", 0.5 + 4.0 * score.abs() / largest);
             if self.level == Level::Heads {

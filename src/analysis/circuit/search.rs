@@ -1,7 +1,7 @@
 //! From a task to a circuit: rank by estimate, then add and prune by exact interventions.
 
 use super::{Circuit, Faithfulness, Level, acdc, rank};
-use crate::{Example, Experiment, Metric, Result, error::ensure, random::Random};
+use crate::{Example, Experiment, Result, error::ensure, random::Random};
 
 /// When a search is done.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -9,8 +9,7 @@ use crate::{Example, Experiment, Metric, Result, error::ensure, random::Random};
 pub enum Goal {
     /// The circuit has at most this many members.
     Size(usize),
-    /// It is as small as was found to reach this faithfulness. For heads under a logit difference
-    /// that is [`Faithfulness::faithfulness`], and otherwise [`Faithfulness::recovered`].
+    /// It is as small as was found to reach this [`Faithfulness::faithfulness`].
     Faithfulness(f64),
     /// ACDC (Conmy et al. 2023): going back from the logits, each member is dropped if that moves the
     /// metric by less than this. No estimate is used.
@@ -54,7 +53,7 @@ pub struct Discovery {
     pub held_out: Vec<usize>,
 }
 
-/// How many of the weakest members meet as many of the best outsiders in one round.
+/// The most of the weakest members that meet as many of the best outsiders in one round.
 const CONTENDERS: usize = 6;
 const ROUNDS: usize = 2;
 
@@ -111,34 +110,33 @@ fn fill(ranked: &Circuit, size: usize) -> Circuit {
         .connected()
 }
 
-/// Measures the exact effect, within the circuit, of each of some members and outsiders.
-fn rescore(experiment: &Experiment, circuit: &mut Circuit, which: &[usize]) -> Result<()> {
-    let (found, kept) = (circuit.toggle(experiment, which)?, circuit.kept());
-    for (&index, cell) in which.iter().zip(&found.cells[1..]) {
-        let change = cell.mean - found.cells[0].mean;
-        circuit.scores[index] = if kept[index] { change } else { -change };
-    }
-    Ok(())
+/// Some members and outsiders, by the size of their exact effect within the circuit.
+fn by_exact_effect(
+    experiment: &Experiment,
+    circuit: &Circuit,
+    which: &[usize],
+) -> Result<Vec<usize>> {
+    let found = circuit.toggle(experiment, which)?.cells;
+    let sizes = found[1..].iter().map(|cell| (cell.mean - found[0].mean).abs());
+    let mut order: Vec<_> = sizes.zip(which).collect();
+    order.sort_by(|a, b| b.0.total_cmp(&a.0));
+    Ok(order.into_iter().map(|(_, &index)| index).collect())
 }
 
-/// Replaces weak members by outsiders whose exact effect is larger.
+/// Replaces weak members by outsiders whose exact effect is larger. Three quarters are safe: an
+/// effect within the circuit means little unless the rest of it works.
 fn contest(experiment: &Experiment, ranked: &Circuit, mut circuit: Circuit) -> Result<Circuit> {
-    let kept = circuit.kept();
+    let (kept, places) = (circuit.kept(), CONTENDERS.min(circuit.members.len() / 4));
+    let safe = circuit.members.len() - places;
     let mut outsiders = ranked.members.iter().copied().filter(|&index| !kept[index]);
     for _ in 0..ROUNDS {
-        let safe = circuit.members.len().saturating_sub(CONTENDERS);
-        let places = circuit.members.len() - safe;
-        let mut field: Vec<_> = circuit.members[safe..]
-            .iter()
-            .copied()
-            .chain(outsiders.by_ref().take(places))
-            .collect();
+        let weak = circuit.members[safe..].iter().copied();
+        let field: Vec<_> = weak.chain(outsiders.by_ref().take(places)).collect();
         if field.len() == places {
             break;
         }
-        rescore(experiment, &mut circuit, &field)?;
-        field.sort_by(|&a, &b| circuit.scores[b].abs().total_cmp(&circuit.scores[a].abs()));
-        circuit.members.splice(safe.., field[..places].iter().copied());
+        let order = by_exact_effect(experiment, &circuit, &field)?;
+        circuit.members.splice(safe.., order.into_iter().take(places));
     }
     Ok(circuit.connected())
 }
@@ -146,7 +144,7 @@ fn contest(experiment: &Experiment, ranked: &Circuit, mut circuit: Circuit) -> R
 /// The shortest start of a ranking that was found to reach a faithfulness, less the members that it
 /// can then do without.
 fn reach(experiment: &Experiment, ranked: &Circuit, goal: f64) -> Result<Circuit> {
-    let by_ratio = ranked.level == Level::Heads && experiment.metric == Metric::LogitDiff;
+    let by_ratio = ranked.is_judged_by_ratio(experiment);
     let ends = ranked.first(0).measure(experiment)?;
     let (full, floor) = (ends.baseline.mean, if by_ratio { 0.0 } else { ends.cells[0].mean });
     ensure!(
@@ -175,9 +173,7 @@ fn reach(experiment: &Experiment, ranked: &Circuit, goal: f64) -> Result<Circuit
     }
     let mut circuit = ranked.first(high).connected();
     let safe = circuit.members.len().saturating_sub(2 * CONTENDERS);
-    let mut weak = circuit.members[safe..].to_vec();
-    rescore(experiment, &mut circuit, &weak)?;
-    weak.sort_by(|&a, &b| circuit.scores[b].abs().total_cmp(&circuit.scores[a].abs()));
+    let weak = by_exact_effect(experiment, &circuit, &circuit.members[safe..])?;
     circuit.members.splice(safe.., weak);
     let pruned: Vec<_> =
         (safe..circuit.members.len()).rev().map(|size| circuit.first(size)).collect();

@@ -101,6 +101,7 @@ impl<'a> Editor<'a> {
             layers.len()
         );
         layers.iter().try_for_each(|&layer| model.check_site(SiteKind::MlpPost.at(layer)))?;
+        ensure!(*steps > 0, "a value needs at least one step");
         limits::check("the number of steps", *steps, limits::STEPS)?;
         ensure!(
             *reach > 0.0 && *caution >= 0.0 && (reach + caution).is_finite(),
@@ -118,6 +119,11 @@ impl<'a> Editor<'a> {
         ensure!(!facts.is_empty(), "there are no facts to edit");
         limits::check("the number of facts", facts.len(), limits::PAIRS)?;
         let requests = prompts::requests(self.model, tokenizer, facts, self.settings)?;
+        ensure!(
+            !self.settings.layers.contains(&(self.model.dims().layers - 1))
+                || facts.iter().all(|fact| fact.after.is_empty()),
+            "no later position reads the last layer's output at the subject; edit earlier layers"
+        );
         let (mut edit, mut model) = (Edit::none(self.model), self.model.clone());
         let together = if self.settings.method == Method::Rome { 1 } else { requests.len() };
         for (index, requests) in requests.chunks(together).enumerate() {

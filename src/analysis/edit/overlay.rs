@@ -61,7 +61,7 @@ impl Edit {
         };
         ensure!(
             self.base == fingerprint(model) && self.updates.iter().all(fits),
-            "the edit was made for other weights than this model's"
+            "the edit was made for other weights than this model's, or under other edits"
         );
         Ok(self.updates.iter().fold(model.clone(), |model, (layer, keys, values)| {
             model.with_mlp_update(*layer, keys, values)

@@ -2,7 +2,7 @@
 
 use super::Editing;
 use crate::{
-    Model, Result, Sampling,
+    Error, Model, Result, Sampling,
     text::{Fact, Tokenizer},
 };
 
@@ -26,7 +26,7 @@ pub(super) struct Request {
 }
 
 impl Request {
-    /// The prompts that keys are averaged over. A text's first position has activations of its
+    /// The prompts that keys and values are found on. A text's first position has activations of its
     /// own, many times larger, which would drown the subject's.
     pub fn keyed(&self) -> impl Iterator<Item = &Prompt> {
         self.prompts.iter().filter(|prompt| prompt.subject > 0)
@@ -57,8 +57,15 @@ pub(super) fn requests(
             let (tokens, spans) = tokenizer.encode_spans(
                 &text,
                 settings.bos,
-                [before.len()..text.len() - after.len()],
+                Some(before.len()..text.len() - after.len()),
             )?;
+            let named = |error| {
+                Error::Input(format!(
+                    "the fact about {:?}, with a short text before it: {error}",
+                    fact.subject
+                ))
+            };
+            model.check_tokens(&tokens).map_err(named)?;
             Ok(Prompt { tokens, subject: spans[0].end - 1 })
         };
         let prompts =

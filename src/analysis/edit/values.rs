@@ -96,8 +96,8 @@ pub(super) fn optimise(
 fn terms(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Term>> {
     let (model, mut wanted) = (engine.model, Vec::new());
     for (fact, request) in requests.iter().enumerate() {
-        let share = -1.0 / request.prompts.len() as f32;
-        let targets = request.prompts.iter().map(|prompt| (prompt, Metric::LogProb, share));
+        let share = -1.0 / request.keyed().count() as f32;
+        let targets = request.keyed().map(|prompt| (prompt, Metric::LogProb, share));
         for (prompt, metric, weight) in targets.chain([(&request.essence, Metric::Kl, ESSENCE)]) {
             let example = Example::new(&prompt.tokens[..]).answer(&request.target[..]);
             metric.check(model, &example)?;

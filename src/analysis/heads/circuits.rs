@@ -20,9 +20,9 @@ fn reader(model: &Model, (layer, head): Head, which: usize) -> Matrix {
     rows
 }
 
-pub(super) fn check_offset(model: &Model, offset: usize) -> Result<()> {
-    let context = model.dims().context;
-    ensure!(offset < context, "the offset is {offset}, and the model's context is {context}");
+pub(super) fn check_offset(model: &Model, (layer, _): Head, offset: usize) -> Result<()> {
+    let span = model.dims().context.min(model.parts.blocks[layer].window);
+    ensure!(offset < span, "the offset is {offset}, and layer {layer} sees only {span} positions");
     Ok(())
 }
 
@@ -45,7 +45,7 @@ pub fn ov(model: &Model, head: Head) -> Result<Factored> {
 /// If the model has no such head, or the offset is past its context.
 pub fn qk(model: &Model, head: Head, offset: usize) -> Result<Factored> {
     model.check_head(head)?;
-    check_offset(model, offset)?;
+    check_offset(model, head, offset)?;
     let layer = model.attention(&model.parts.blocks[head.0]);
     let [left, right] = [0, 1].map(|which| {
         let mut by_input = reader(model, head, which).transposed();

@@ -44,7 +44,10 @@ pub fn lookup(model: &Model, prompts: &[Lookup]) -> Result<Vec<Vec<LookupScore>>
     let mut attributes: Vec<u32> = prompts.iter().map(|prompt| prompt.attribute).collect();
     attributes.sort_unstable();
     attributes.dedup();
-    ensure!(attributes.len() > 1, "a lookup needs pairs with at least two different attributes");
+    ensure!(
+        attributes.len() > 1,
+        "a lookup needs pairs with at least two attributes whose first tokens differ"
+    );
     crate::limits::check("the number of pairs", prompts.len(), crate::limits::PAIRS)?;
     model.check_ids(&attributes)?;
     for Lookup { tokens, subject, .. } in prompts {

@@ -24,7 +24,7 @@ fn project(
     embedding: Embedding,
 ) -> Result<[Matrix; 3]> {
     model.check_head(head)?;
-    check_offset(model, offset)?;
+    check_offset(model, head, offset)?;
     let (dims, kernels, block) = (model.dims(), &model.kernels, &model.parts.blocks[head.0]);
     let (attention, shared) = (model.attention(block), dims.columns(dims.kv_head(head.1)));
     let mut all = [(); 3].map(|()| Matrix::zeros(ids.len(), dims.d_head));

@@ -11,7 +11,7 @@ use crate::{
     error::ensure,
     files,
     kernels::{Kernels, Matrix},
-    limits,
+    limits, read,
 };
 
 const FORMAT: &str = "residuum-probe";
@@ -180,8 +180,8 @@ impl Probe {
     /// If the file is anything else, or of a later version.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let stored = limits::read_json(path, limits::GRAPH_BYTES)?;
-        limits::check_format(path, &stored, FORMAT, 1)?;
+        let stored = read::json(path, limits::GRAPH_BYTES)?;
+        read::check_format(path, &stored, FORMAT, 1)?;
         let read = || {
             let classes = Vec::<Class>::deserialize(&stored["classes"]).ok()?;
             let width = classes.first()?.weights.len();

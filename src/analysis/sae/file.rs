@@ -11,7 +11,7 @@ use crate::{
     error::ensure,
     files,
     kernels::{Kernels, Matrix},
-    limits,
+    limits, read,
 };
 
 struct Config<'a>(&'a Path, Value);
@@ -105,18 +105,12 @@ impl Sae {
             found.ok_or_else(|| Error::file(given, format!("there is no {}", names.join(" or "))))
         };
         let config_path = find(&["cfg.json"])?.1;
-        let config = Config(&config_path, limits::read_json(&config_path, limits::CONFIG_BYTES)?);
+        let config = Config(&config_path, read::json(&config_path, limits::CONFIG_BYTES)?);
         config.allow("normalize_activations", json!(["none", false]))?;
         config.allow("reshape_activations", json!(["none", "hook_z"]))?;
         config.allow("hook_head_index", json!([]))?;
         config.allow("activation", json!(["topk"]))?;
-        for key in [
-            "finetuning_scaling_factor",
-            "rescale_acts_by_decoder_norm",
-            "transcode",
-            "skip_connection",
-            "signed",
-        ] {
+        for key in ["finetuning_scaling_factor", "transcode", "skip_connection", "signed"] {
             config.allow(key, json!([false]))?;
         }
         let architecture = config.allow("architecture", json!(["standard", "topk", "jumprelu"]))?;
@@ -124,6 +118,8 @@ impl Sae {
             config.allow("activation_fn_str", json!(["relu", "topk"]))?,
             config.allow("activation_fn", json!(["relu", "topk"]))?,
         ];
+        let scaling = if architecture == "topk" { json!([true, false]) } else { json!([false]) };
+        let rescales = config.allow("rescale_acts_by_decoder_norm", scaling)? == true;
         let subtracts = config.allow("apply_b_dec_to_input", json!([true, false]))? != false;
 
         let (which, path) = find(&["sae_weights.safetensors", "sae.safetensors"])?;
@@ -145,7 +141,7 @@ impl Sae {
         } else {
             Gate::All
         };
-        let (encoder, encoder_bias, site) = if sparsify {
+        let (mut encoder, mut encoder_bias, site) = if sparsify {
             let site = module_site(inside.map_or(&*given.to_string_lossy(), |(_, folder)| folder));
             (
                 tensors.matrix("encoder.weight", count, width)?,
@@ -162,7 +158,7 @@ impl Sae {
                 site,
             )
         };
-        let (decoder, decoder_bias) =
+        let (mut decoder, decoder_bias) =
             (tensors.matrix("W_dec", count, width)?, tensors.take("b_dec", &[width])?);
         // Early releases stored a factor for each feature, which was never anything but 1.
         let is_idle = |tensor: &Stored| {
@@ -176,6 +172,24 @@ impl Sae {
             ));
         }
         let kernels = Kernels::default();
+        // Such a feature is counted in lengths of its direction, which the weights can do as well.
+        for feature in (0..count).filter(|_| rescales) {
+            let length = kernels.dot(decoder.row(feature), decoder.row(feature)).sqrt();
+            encoder.row_mut(feature).iter_mut().for_each(|x| *x *= length);
+            encoder_bias[feature] *= length;
+            decoder.row_mut(feature).iter_mut().for_each(|x| *x /= length.max(f32::MIN_POSITIVE));
+        }
+        // TransformerLens's centring touches whatever is written to the stream.
+        let inner = [
+            SiteKind::Q,
+            SiteKind::K,
+            SiteKind::V,
+            SiteKind::Z,
+            SiteKind::MlpPre,
+            SiteKind::MlpPost,
+        ];
+        let centred = config.get("model_from_pretrained_kwargs")["center_writing_weights"] == true
+            && site.is_some_and(|site: Site| !inner.contains(&site.kind));
         Ok(Self {
             encoder,
             decoder,
@@ -184,7 +198,7 @@ impl Sae {
             subtracts,
             gate,
             site,
-            centred: false,
+            centred,
             kernels,
         })
     }

@@ -125,6 +125,10 @@ impl<'a> Splice<'a> {
     ) -> Result<Measurements> {
         let (sae, target) = (self.sae, self.target(experiment, at)?);
         cells.iter().flatten().try_for_each(|&(feature, _)| sae.direction(feature).map(drop))?;
+        for cell in cells {
+            let features: std::collections::BTreeSet<_> = cell.iter().map(|own| own.0).collect();
+            ensure!(features.len() == cell.len(), "a feature is given twice");
+        }
         experiment.drive(cells.len(), target.iter(), [], |chunk, figures| {
             let codes = (0..chunk.len())
                 .map(|index| self.codes(chunk, index))

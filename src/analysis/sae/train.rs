@@ -72,7 +72,7 @@ impl Training {
         );
         ensure!(
             self.steps > 0 && self.batch > 0 && self.save_every > 0,
-            "the steps and the batch must be at least 1"
+            "the steps, the batch and the steps between saves must be at least 1"
         );
         ensure!(self.rate > 0.0 && self.rate.is_finite(), "the rate must be above 0");
         let largest =

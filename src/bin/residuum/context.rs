@@ -48,6 +48,10 @@ impl Context {
         Ok(self.model.get_or_init(|| model))
     }
 
+    pub fn name(&self) -> String {
+        self.global.model.display().to_string()
+    }
+
     pub fn isa(&self) -> Isa {
         self.global.isa.unwrap_or_else(Isa::best)
     }
@@ -128,8 +132,8 @@ impl Context {
 
     /// Tokenizes a task and prints its warnings.
     pub fn examples(&self, file: &TaskFile, single_token_answers: bool) -> Result<Vec<Example>> {
-        self.model()?;
         let mut options = TaskOptions::default();
+        options.context = Some(self.model()?.dims().context);
         (options.bos, options.single_token_answers) = (self.bos()?, single_token_answers);
         let tokenizer = file.needs_tokenizer().then(|| self.tokenizer()).transpose()?;
         let task = file.tokenize(tokenizer, &options)?;

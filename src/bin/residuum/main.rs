@@ -24,9 +24,10 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let mut parser = Cli::command();
+    let matches = parser.get_matches_mut();
     let Cli { command, global } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
-    let opened = overwrite::check(&matches).and_then(|()| Context::open(global));
+    let opened = overwrite::check(&parser, &matches).and_then(|()| Context::open(global));
     match opened.and_then(|context| command.run(&context)) {
         Ok(status) => status,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,

@@ -51,6 +51,16 @@ pub fn report(
     json: impl Serialize,
     show: impl FnOnce(&mut View) -> Result<()>,
 ) -> Result<()> {
+    report_on(context.name(), context, json, show)
+}
+
+/// [`report`], for a result that may come from another model than the context's.
+pub fn report_on(
+    model: String,
+    context: &Context,
+    json: impl Serialize,
+    show: impl FnOnce(&mut View) -> Result<()>,
+) -> Result<()> {
     #[derive(Serialize)]
     struct Report<T> {
         model: String,
@@ -59,7 +69,6 @@ pub fn report(
         json: T,
     }
     let (global, mut view) = (&context.global, View::default());
-    let model = global.model.display().to_string();
     if !global.json || global.html.is_some() {
         show(&mut view)?;
     }

@@ -7,7 +7,9 @@ use ureq::{Body, http::Response};
 /// Why a file could not be fetched.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("it is not in the cache and HF_HUB_OFFLINE is set; unset that to download it")]
+    #[error(
+        "there is no such folder, it is not in the cache, and HF_HUB_OFFLINE is set; unset that to download it"
+    )]
     Offline,
     #[error(
         "there is no such folder, and the hub shows no such model; check the spelling, and for a \

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Error, Result, limits};
+use crate::{Error, Result, limits, read};
 
 /// A mirror may fetch a whole file before it sends the first byte.
 const DOWNLOAD_SECONDS: f64 = 600.0;
@@ -56,7 +56,7 @@ impl Settings {
             })?;
         let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
-            Some(limits::read_text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned())
+            Some(read::text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned())
         });
         let anonymous = is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());

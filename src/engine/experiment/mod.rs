@@ -243,3 +243,13 @@ impl<'a> Experiment<'a> {
         }
     }
 }
+
+impl std::fmt::Debug for Experiment<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Experiment")
+            .field("prompts", &self.task.len())
+            .field("source", &self.source)
+            .field("metric", &self.metric)
+            .finish_non_exhaustive()
+    }
+}

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 pub use self::generate::BuiltIn;
 use self::row::{Fault, Row, Rows};
 use super::Tokenizer;
-use crate::{Error, Example, Result, limits};
+use crate::{Error, Example, Result, limits, read};
 
 /// A task file that has been read but not tokenized: JSON Lines, one JSON array, auto-circuit's
 /// JSON, or CSV.
@@ -43,6 +43,8 @@ pub struct TaskOptions {
     pub bos: Option<u32>,
     /// Refuses an answer or foil of several tokens, as a logit difference must.
     pub single_token_answers: bool,
+    /// Refuses a prompt of more tokens at once, before the rest of the file is tokenized.
+    pub context: Option<usize>,
 }
 
 /// The examples of a task file.
@@ -62,7 +64,7 @@ impl TaskFile {
     /// If the file is unreadable, empty, malformed, ambiguous or past a [limit](limits).
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse(&limits::read_text(path, limits::TASK_BYTES)?, path)
+        Self::parse(&read::text(path, limits::TASK_BYTES)?, path)
     }
 
     /// Reads a task file's text. Messages call it `name`.
@@ -73,6 +75,8 @@ impl TaskFile {
         let what = format_args!("the size of {} in bytes", name.display());
         limits::check(what, text.len(), limits::TASK_BYTES)?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        // Files that were joined each bring their byte-order mark.
+        let text = text.replace("\n\u{feff}", "\n");
         let is_json = text.trim_start().starts_with(['{', '['])
             || name
                 .extension()
@@ -106,7 +110,11 @@ impl TaskFile {
         };
         let mut examples = Vec::with_capacity(self.rows.len());
         // In batches, so that the earliest fault is the one reported, and soon.
-        for batch in self.rows.chunks(256) {
+        // A tokenizer takes a hundred times its text in memory, so long rows go one at a time.
+        let bytes =
+            |row: &Row| row.parts().filter_map(|part| part.text()).map(str::len).sum::<usize>();
+        let short = |a: &Row, b: &Row| bytes(a).max(bytes(b)) < 1 << 16;
+        for batch in self.rows.chunk_by(short).flat_map(|rows| rows.chunks(256)) {
             for result in batch.par_iter().map(example).collect::<Vec<_>>() {
                 examples.push(result?);
             }

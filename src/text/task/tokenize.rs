@@ -30,6 +30,12 @@ pub fn example(
         if ids.is_empty() {
             return Err(format!("`{name}` has no tokens, and needs at least 1").into());
         }
+        if let Some(most) = options.context.filter(|&most| ids.len() > most) {
+            let len = ids.len();
+            return Err(
+                format!("`{name}` has {len} tokens, and the model's context is {most}").into()
+            );
+        }
         if !is_prompt && options.single_token_answers && ids.len() > 1 {
             return Err(format!(
                 "the {name} is {}, and a logit difference needs 1; use `--metric logprob`",

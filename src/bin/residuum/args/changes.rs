@@ -106,7 +106,8 @@ impl Changes {
         fn unique<T: Ord + Copy>(items: &[T]) -> impl Iterator<Item = T> {
             items.iter().copied().collect::<BTreeSet<_>>().into_iter()
         }
-        let kind = self.site.kind();
+        let (kind, sited) = (self.site.kind(), !self.heads.is_empty() || !self.layers.is_empty());
+        ensure!(sited || self.site == SiteName::default(), "--site goes with --heads or --layers");
         let heads = unique(&self.heads).map(|(layer, head)| (kind.at(layer), Part::Head(head)));
         let layers = unique(&self.layers).map(|layer| (kind.at(layer), Part::Whole));
         let neurons =

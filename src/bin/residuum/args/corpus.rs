@@ -1,8 +1,8 @@
 //! How a text file becomes sequences.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use residuum::{analysis::Progress, text::TextCorpus};
 
@@ -19,13 +19,22 @@ pub struct Cutting {
 }
 
 impl Cutting {
+    /// Refuses these flags where no corpus is read.
+    pub fn need(&self, corpus: Option<&PathBuf>) -> Result<()> {
+        let given = self.context.or(self.max_tokens).is_some();
+        ensure!(corpus.is_some() || !given, "--context and --max-tokens go with --corpus");
+        Ok(())
+    }
+
     pub fn open<'a>(
         &self,
         context: &'a Context,
         path: &Path,
         progress: Progress<'a>,
     ) -> Result<TextCorpus<'a>> {
-        let len = self.context.unwrap_or(context.model()?.dims().context.min(128));
+        let most = context.model()?.dims().context;
+        let len = self.context.unwrap_or(most.min(128));
+        ensure!(len <= most, "--context is {len}, and the model's is {most}");
         let corpus = TextCorpus::open(path, context.tokenizer()?, len, context.bos()?)?;
         Ok(corpus.tokens(0..self.max_tokens.unwrap_or(usize::MAX)).on_progress(progress))
     }

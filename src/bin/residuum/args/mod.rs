@@ -24,7 +24,7 @@ pub struct Global {
     /// Write the result as a self-contained page too
     #[arg(long, global = true, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Run under an edit that `edit --save` wrote; several apply in order
+    /// Run under an edit that `edit --save` wrote. A further one must have been made under those before it
     #[arg(long, global = true, value_name = "FILE")]
     pub edit: Vec<PathBuf>,
     /// Threads to use [default: all cores]
@@ -86,4 +86,9 @@ pub fn member(text: &str) -> Result<(usize, usize), &'static str> {
 /// Prints what [`member`] parses.
 pub fn dotted((layer, index): (usize, usize)) -> String {
     format!("{layer}.{index}")
+}
+
+/// `1 head`, `2 heads`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

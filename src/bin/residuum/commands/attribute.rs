@@ -11,7 +11,7 @@ use residuum::{
 use serde_json::json;
 
 use crate::{
-    args::{member, trimmed},
+    args::{counted, member, trimmed},
     context::Context,
     output,
     view::Heat,
@@ -55,14 +55,18 @@ fn task(context: &Context, args: &Args) -> Result<Vec<Example>> {
     context.examples(&TaskFile::parse(&row.to_string(), Path::new("--prompt"))?, true)
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let task = task(context, args)?;
+pub fn warn_of_missing_foils(task: &[Example]) {
     if task.iter().any(|example| example.foils.is_empty()) {
         output::notice(
             "warning",
             "without a foil, a part includes what it adds to every logit alike, which changes no prediction",
         );
     }
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<()> {
+    let task = task(context, args)?;
+    warn_of_missing_foils(&task);
     let sources = args.sources.iter().map(|&(layer, head)| Detail::Sources(layer, head));
     let details: Vec<_> =
         sources.chain(args.neurons.iter().copied().map(Detail::Neurons)).collect();
@@ -89,8 +93,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         let (heads, mlps) =
             (found.heads.concat().iter().sum::<f64>(), found.mlps.iter().sum::<f64>());
         view.text(format!(
-            "Total {:.4} = embedding {:+.4}, heads {heads:+.4}, MLPs {mlps:+.4}, biases {:+.4}; the mean of {} prompts",
-            found.total, found.embed, found.bias, task.len()
+            "Total {:.4} = embedding {:+.4}, heads {heads:+.4}, MLPs {mlps:+.4}, biases {:+.4}; the mean of {}",
+            found.total, found.embed, found.bias, counted(task.len(), "prompt")
         ));
         let table =
             found.heads.iter().zip(&found.mlps).map(|(heads, mlp)| [&heads[..], &[*mlp]].concat());

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use residuum::{
     analysis::bigram::{self, Counts, Fitting, Predictor},
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "corpus")]
     normed: bool,
     /// How many tokens or pairs to list
-    #[arg(long, value_name = "K", default_value_t = 10)]
+    #[arg(long, value_name = "K", default_value_t = 10, conflicts_with = "corpus")]
     top: usize,
 }
 
@@ -72,8 +72,17 @@ struct FitArgs {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    if let Some(Fit::Fit(args)) = &args.fit {
-        return fit(context, args);
+    args.cutting.need(args.corpus.as_ref())?;
+    if let Some(Fit::Fit(own)) = &args.fit {
+        let modes = [
+            args.token.token.is_some(),
+            args.token.id.is_some(),
+            args.corpus.is_some(),
+            args.strongest,
+            args.normed,
+        ];
+        ensure!(!modes.contains(&true), "the flags of `bigram fit` go after `fit`");
+        return fit(context, own);
     }
     if let Some(corpus) = &args.corpus {
         return compare(context, corpus, &args.cutting);
@@ -111,7 +120,7 @@ fn compare(context: &Context, path: &Path, cutting: &Cutting) -> Result<()> {
         context.model()?,
         &cutting.open(context, path, &output::progress("reading"))?,
     )?;
-    output::report(context, &found, |view| {
+    output::report(context, found, |view| {
         let row = |(name, own): (&str, &Predictor)| {
             let figures = [own.loss, own.accuracy, own.repeats, own.agreement];
             let [loss, accuracy, repeats, agreement] = figures.map(|figure| format!("{figure:.3}"));
@@ -130,7 +139,6 @@ fn compare(context: &Context, path: &Path, cutting: &Cutting) -> Result<()> {
 }
 
 fn fit(context: &Context, args: &FitArgs) -> Result<()> {
-    args.out.as_deref().map(residuum::files::check_new_folder).transpose()?;
     let counts =
         Counts::new(&args.cutting.open(context, &args.corpus, &output::progress("counting"))?)?;
     let mut settings = Fitting::default();

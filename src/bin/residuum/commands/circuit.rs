@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use residuum::analysis::circuit::{Circuit, Faithfulness, Judgement, Judging, Level, Mean};
+use residuum::{
+    Experiment, Measurements,
+    analysis::circuit::{Circuit, Faithfulness, Judgement, Judging, Level, Mean},
+};
 use serde_json::{Value, json};
 
 use crate::{
-    args::{With, dotted, name},
+    args::{TaskArgs, With, counted, dotted, name},
     view::{Chart, Section, View},
 };
 
@@ -26,12 +29,13 @@ pub struct Files {
 
 impl Files {
     pub fn write(&self, circuit: &Circuit) -> Result<()> {
+        // First, since it cannot hold every circuit.
+        self.eap.as_ref().map(|path| circuit.save_eap(path)).transpose()?;
         self.out.as_ref().map(|path| circuit.save(path)).transpose()?;
         self.dot
             .as_ref()
             .map(|path| residuum::files::write(path, circuit.to_dot().as_bytes()))
             .transpose()?;
-        self.eap.as_ref().map(|path| circuit.save_eap(path)).transpose()?;
         Ok(())
     }
 }
@@ -57,9 +61,25 @@ impl Effort {
     }
 }
 
-pub fn json(circuit: &Circuit, with: With, whole: &Faithfulness, seconds: f64) -> Value {
+/// Each prompt's metric under the model and the circuit, if that was asked for.
+pub fn per_prompt(
+    circuit: &Circuit,
+    experiment: &Experiment,
+    task: &TaskArgs,
+) -> residuum::Result<Option<Measurements>> {
+    task.per_prompt.then(|| circuit.measure(experiment)).transpose()
+}
+
+pub fn json(
+    circuit: &Circuit,
+    with: With,
+    whole: &Faithfulness,
+    each: Option<&Measurements>,
+    seconds: f64,
+) -> Value {
     let (names, scores): (Vec<_>, Vec<_>) = circuit.members().unzip();
     json!({
+        "per_prompt": each.map(|own| json!({"baseline": own.baseline.per_prompt, "metric": own.cells[0].per_prompt})),
         "heads": circuit.heads().into_iter().map(dotted).collect::<Vec<_>>(),
         "edges": (circuit.level() == Level::Edges).then_some(names),
         "scores": scores,
@@ -71,7 +91,8 @@ pub fn json(circuit: &Circuit, with: With, whole: &Faithfulness, seconds: f64) -
 }
 
 fn with_error(figure: &Mean) -> String {
-    format!("{:.3} ± {:.3}", figure.mean, figure.error)
+    let error = figure.error.is_finite().then(|| format!(" ± {:.3}", figure.error));
+    format!("{:.3}{}", figure.mean, error.unwrap_or_default())
 }
 
 /// `figures` are on several sets of prompts. A `judgement` comes with the name of its own set.
@@ -83,12 +104,12 @@ pub fn show(
     judgement: Option<(&str, &Judgement)>,
 ) {
     let (size, with) = (circuit.members().len(), name(with));
-    let (kind, share) = match circuit.level() {
-        Level::Heads => ("head", "circuit / model"),
-        _ => ("edge", "(circuit − none) / (model − none)"),
-    };
+    let kind = if circuit.level() == Level::Heads { "head" } else { "edge" };
+    let is_ratio = figures[0].1.faithfulness.mean != figures[0].1.recovered.mean;
+    let share = if is_ratio { "circuit / model" } else { "(circuit − none) / (model − none)" };
+    let size = counted(size, kind);
     view.text(format!(
-        "{size} {kind}s. In every figure, each other {kind} is patched with {with}.\nFaithfulness is {share}, and ± is a standard error over prompts."
+        "{size}. In every figure, each other {kind} is patched with {with}.\nFaithfulness is {share}, and ± is a standard error over prompts."
     ));
     let rows = figures.iter().map(|(name, own)| {
         let all = [&own.baseline, &own.metric, &own.empty, &own.faithfulness];
@@ -96,11 +117,15 @@ pub fn show(
         [format!("{name} ({})", own.prompts), model, kept, none, share]
     });
     view.table("", ["prompts", "model", "circuit", "none", "faithfulness"], rows);
-    view.add(Section::Graph { members: circuit.members().collect() });
+    let mut members: Vec<_> = circuit.members().collect();
+    if let Some((_, judgement)) = judgement.filter(|_| members.iter().all(|own| own.1 == 0.0)) {
+        members.iter_mut().zip(&judgement.necessity).for_each(|(own, gap)| own.1 = -gap.mean);
+    }
+    view.add(Section::Graph { members });
 
     let Some((prompts, judgement)) = judgement else {
         let rows = circuit.members().map(|(name, score)| [name, format!("{score:+.4}")]);
-        return view.table("Members", [kind, "change when patched"], rows);
+        return view.table("Members", [kind, "score: the change when patched"], rows);
     };
     let curve = &judgement.curve;
     view.add(Section::Chart(Chart {

@@ -18,8 +18,8 @@ pub struct Args {
     /// Under rotary, how many positions a key lies before its query
     #[arg(long, value_name = "N", default_value_t = 1)]
     offset: usize,
-    /// How many pairs of each kind to list
-    #[arg(long, value_name = "K", default_value_t = 10)]
+    /// How many pairs of each kind the table lists; JSON has them all
+    #[arg(long, value_name = "K", default_value_t = 10, conflicts_with = "head")]
     top: usize,
 }
 

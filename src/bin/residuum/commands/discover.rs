@@ -1,12 +1,16 @@
 //! `discover`: from a task to a circuit.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
-use residuum::analysis::circuit::{Goal, Level, Search, discover};
+use residuum::analysis::circuit::{Goal, Judging, Level, Search, discover};
 use serde_json::json;
 
 use super::circuit::{self, Effort, Files};
-use crate::{args::TaskArgs, context::Context, output};
+use crate::{
+    args::{TaskArgs, With},
+    context::Context,
+    output,
+};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("goal").required(true)))]
@@ -28,9 +32,9 @@ pub struct Args {
     /// With --faithfulness or --acdc: search among edges, not heads
     #[arg(long)]
     edges: bool,
-    /// Steps of integrated gradients; 1 is plain attribution patching
-    #[arg(long, value_name = "N", default_value_t = defaults().steps)]
-    steps: usize,
+    /// Steps of integrated gradients; 1 is plain attribution patching [default: 5, or 1 without another prompt]
+    #[arg(long, value_name = "N", conflicts_with = "acdc")]
+    steps: Option<usize>,
     /// The share of the prompts that the search does not see
     #[arg(long, value_name = "SHARE", default_value_t = defaults().holdout)]
     holdout: f64,
@@ -52,22 +56,42 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let size = Goal::Size(args.max_heads.or(args.max_edges).unwrap_or_default());
     let goal = args.faithfulness.map(Goal::Faithfulness).or(args.acdc.map(Goal::Threshold));
     let mut search = Search::new(level, goal.unwrap_or(size));
-    (search.steps, search.holdout, search.seed) = (args.steps, args.holdout, args.effort.seed);
     let with = args.task.with.unwrap_or_default();
+    let steps = if matches!(with, With::Corrupt | With::Clean) { search.steps } else { 1 };
+    search.steps = args.steps.unwrap_or(steps);
+    (search.holdout, search.seed) = (args.holdout, args.effort.seed);
+    let (judged, mut judging) =
+        (args.judge || context.global.html.is_some(), args.effort.judging());
+    let usual = Judging::default();
+    ensure!(
+        judged || (judging.members, judging.draws) == (usual.members, usual.draws),
+        "--members and --draws need --judge"
+    );
 
-    let ((found, judgement), _, seconds) =
-        context.experiment(&args.task, with.into(), |experiment, task| {
+    let ((found, judgement, each), _, seconds) =
+        context.experiment(&args.task, with.into(), |experiment, _| {
             let found = discover(&experiment, &search)?;
-            let unseen: Vec<_> = found.held_out.iter().map(|&index| task[index].clone()).collect();
-            let on = experiment.on_task(if unseen.is_empty() { task } else { &unseen });
-            let wanted = args.judge || context.global.html.is_some();
+            judging.prompts.clone_from(&found.held_out);
             let judgement =
-                wanted.then(|| found.circuit.judge(&on, &args.effort.judging())).transpose()?;
-            Ok((found, judgement))
+                judged.then(|| found.circuit.judge(&experiment, &judging)).transpose()?;
+            let each = circuit::per_prompt(&found.circuit, &experiment, &args.task)?;
+            Ok((found, judgement, each))
         })?;
     args.files.write(&found.circuit)?;
+    if args.max_edges.is_some() && found.circuit.members().len() == 0 {
+        output::notice(
+            "warning",
+            "so few of the strongest edges make no path from the input to the logits; allow more",
+        );
+    }
+    if args.faithfulness.is_some_and(|goal| found.whole.faithfulness.mean < goal) {
+        output::notice(
+            "warning",
+            "the goal was reached on the prompts that were searched, but not with the unseen ones",
+        );
+    }
 
-    let mut json = circuit::json(&found.circuit, with, &found.whole, seconds);
+    let mut json = circuit::json(&found.circuit, with, &found.whole, each.as_ref(), seconds);
     json["unseen"] = json!(found.unseen);
     json["held_out"] = json!(found.held_out);
     json["judgement"] = json!(judgement);

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, ValueEnum};
 use residuum::{
     Corpus, Model,
@@ -26,7 +26,8 @@ const HELD_OUT: usize = 2048;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("what").required(true).args(["facts", "prompt", "neuron"])))]
-#[command(group(ArgGroup::new("new_value").args(["scale", "value"]).requires("neuron")))]
+#[command(group(ArgGroup::new("new_value").args(["scale", "value"]).conflicts_with_all(["facts", "prompt"])))]
+#[command(group(ArgGroup::new("how").multiple(true).conflicts_with("neuron").args(["method", "layers", "steps", "reach", "caution", "seed", "cache"])))]
 #[command(mut_arg("max_tokens", |arg| arg.help(format!("Read only this many of the corpus's tokens [default: {TOKENS}]"))))]
 pub struct Args {
     /// A file of CounterFact records
@@ -36,13 +37,13 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", requires_all = ["subject", "target", "corpus"])]
     prompt: Option<String>,
     /// That fact's subject
-    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["facts", "neuron"])]
     subject: Option<String>,
     /// What the prompt should go on with
-    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["facts", "neuron"])]
     target: Option<String>,
     /// What it should no longer go on with [default: the likeliest token]
-    #[arg(long, value_name = "TEXT", requires = "prompt")]
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["facts", "neuron"])]
     old: Option<String>,
     /// In place of facts: change this neuron's value vector
     #[arg(long, value_name = "L.N", value_parser = member, requires = "new_value")]
@@ -111,6 +112,7 @@ impl Args {
             let whole =
                 |text: &String| tokenizer.encode_continuation(text).is_ok_and(|ids| ids == [id]);
             fact.old = Some(tokenizer.token(id)).filter(whole);
+            fact.old.iter().for_each(|old| output::notice("old target", &format!("{old:?}")));
         }
         Ok(vec![fact])
     }
@@ -120,6 +122,10 @@ impl Args {
             (Some(MethodName::Rome), _) | (None, 1) => Method::Rome,
             _ => Method::Memit,
         };
+        ensure!(
+            method == Method::Memit || self.caution.is_none(),
+            "--caution goes with --method memit"
+        );
         let mut own = Editing::new(context.model()?, method);
         if !self.layers.is_empty() {
             own.layers.clone_from(&self.layers);
@@ -134,7 +140,13 @@ impl Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    args.out.as_deref().map(residuum::files::check_new_folder).transpose()?;
+    args.cutting.need(args.corpus.as_ref())?;
+    if let Some(path) = args.save.as_ref().filter(|path| path.exists()) {
+        anyhow::bail!(
+            "{} exists already and is left as it is; remove it or name another file",
+            path.display()
+        );
+    }
     let (facts, model, reading) =
         (args.facts(context)?, context.model()?, output::progress("reading"));
     let corpus = args.corpus.as_ref().map(|path| args.cutting.open(context, path, &reading));
@@ -167,6 +179,15 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let (seconds, edited) = (start.elapsed().as_secs_f64(), found.apply(model)?);
     let after = measure(&edited)?;
     drop(reading);
+    if facts.iter().any(|fact| fact.old.is_none()) {
+        output::notice("warning", "a fact without an old target is edited, but not scored");
+    }
+    if after["efficacy"].as_f64().is_some_and(|share| share < 1.0) {
+        output::notice(
+            "warning",
+            "not every fact took. Try a larger --reach, or --bos if a subject is its prompt's first token",
+        );
+    }
     args.save.as_ref().map(|path| found.save(path)).transpose()?;
     args.out
         .as_ref()
@@ -184,7 +205,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         };
         let rows =
             ["efficacy", "paraphrase", "neighborhood", "perplexity"].into_iter().filter_map(row);
-        view.table("", ["", "before", "after"], rows);
+        if args.corpus.is_some() {
+            view.table("", ["", "before", "after"], rows);
+        }
         let kept = args.out.is_some() || args.save.is_some();
         view.text(format!(
             "The edit took {seconds:.2} s.{}",

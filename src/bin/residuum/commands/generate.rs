@@ -123,7 +123,8 @@ fn interventions<'a>(
     let (model, chosen) = (context.model()?, args.changes.read()?);
     let (parts, vector) = (chosen.parts, chosen.action);
     let with = args.with.unwrap_or(if donor.is_some() { With::Corrupt } else { With::Zero });
-    let described = args.with.is_some() || vector.is_some() || donor.is_some();
+    let described =
+        args.with.is_some() || vector.is_some() || donor.is_some() || args.changes.at != At::All;
     ensure!(
         !parts.is_empty() || !described,
         "say what to change, with --heads, --layers or --neurons"

@@ -5,6 +5,7 @@ use residuum::{Figure, Sweep};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    args::counted,
     context::Context,
     output,
     view::{Heat, View, numbers},
@@ -13,6 +14,7 @@ use crate::{
 /// What a sweep's figures do not say of it. Shares carry it to `merge`.
 #[derive(Deserialize, Serialize)]
 pub struct About {
+    pub model: String,
     pub title: String,
     /// Whether the last axis is positions.
     pub each: bool,
@@ -20,7 +22,7 @@ pub struct About {
     pub estimate: bool,
 }
 
-pub fn report(context: &Context, sweep: &Sweep, about: &About, seconds: f64) -> Result<()> {
+pub fn report(context: &Context, sweep: &Sweep, about: &About, seconds: Option<f64>) -> Result<()> {
     let measured = &sweep.measurements;
     output::check_finite(measured)?;
     let (baseline, rows) = (&measured.baseline, measured.work.rows);
@@ -39,16 +41,21 @@ pub fn report(context: &Context, sweep: &Sweep, about: &About, seconds: f64) -> 
         rows,
         prompts: about.prompts,
     };
-    output::report(context, json, |view| {
+    output::report_on(about.model.clone(), context, json, |view| {
         let title = residuum::text::printable(&about.title);
-        view.text(format!("Baseline {:.4}, the mean of {} prompts", baseline.mean, about.prompts));
+        view.text(format!(
+            "Baseline {:.4}, the mean of {}",
+            baseline.mean,
+            counted(about.prompts, "prompt")
+        ));
         show(view, title, sweep, about.each, None);
         for prompt in prompts {
             let title = format!("Prompt {prompt}: baseline {:.4}", baseline.per_prompt[prompt]);
             show(view, title, sweep, about.each, Some(prompt));
         }
         let (cells, isa) = (measured.cells.len(), context.isa());
-        view.text(format!("{cells} cells, {rows} rows recomputed, {seconds:.2} s on {isa}"));
+        let time = seconds.map(|seconds| format!(", {seconds:.2} s on {isa}")).unwrap_or_default();
+        view.text(format!("{cells} cells, {rows} rows recomputed{time}"));
         Ok(())
     })
 }
@@ -60,7 +67,7 @@ struct Json<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     per_prompt: Option<PerPrompt<'a>>,
     estimate: bool,
-    seconds: f64,
+    seconds: Option<f64>,
     rows: u64,
     prompts: usize,
 }

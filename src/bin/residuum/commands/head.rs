@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use residuum::analysis::{Embedding, bigram::Counts, heads};
 use serde_json::json;
 
@@ -80,6 +80,10 @@ pub fn ov(context: &Context, Ov { own, token, directions }: &Ov) -> Result<()> {
             Ok(())
         });
     }
+    ensure!(
+        !own.bare,
+        "--bare goes with a token; directions are read in the bare embeddings anyway"
+    );
     let found = heads::ov_directions(model, own.head, *directions, own.top)?;
     let json = found.iter().map(|own| {
         let [reads, writes] =
@@ -117,6 +121,7 @@ pub fn trigrams(
     context: &Context,
     Trigrams { own, offset, corpus, cutting }: &Trigrams,
 ) -> Result<()> {
+    cutting.need(corpus.as_ref())?;
     let among = match corpus {
         Some(path) => Some(
             Counts::new(&cutting.open(context, path, &output::progress("counting"))?)?.tokens(),

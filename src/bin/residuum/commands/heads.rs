@@ -1,6 +1,9 @@
 //! `heads`: every head's score as each known kind.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use residuum::{
@@ -51,6 +54,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let mut asked = Vec::new();
     if let Some(path) = &args.task {
         let task = context.task(path, true)?;
+        super::attribute::warn_of_missing_foils(&task);
         asked.push((
             "answer_attention",
             "Attention to the answer",
@@ -131,12 +135,23 @@ fn lookup(context: &Context, path: &Path, template: &str) -> Result<Vec<Vec<Look
     let [before, after] = template.split("{}").collect::<Vec<_>>()[..] else {
         anyhow::bail!("--template needs one {{}}, where the subject goes");
     };
+    let mut starts = HashMap::new();
     let prompt = |(subject, attribute): &(String, String)| {
         let (text, span) =
             (format!("{before}{subject}{after}"), before.len()..before.len() + subject.len());
         let (tokens, mut spans) = tokenizer.encode_spans(&text, context.global.bos, [span])?;
         let answer = tokenizer.encode_continuation(&format!(" {}", attribute.trim()))?;
         ensure!(!answer.is_empty(), "{subject:?} has no attribute");
+        if let Some(other) =
+            starts.insert(answer[0], attribute.clone()).filter(|own| own != attribute)
+        {
+            output::notice(
+                "warning",
+                &format!(
+                    "{other:?} and {attribute:?} have the same first token, so they count as one"
+                ),
+            );
+        }
         Ok(Lookup::new(tokens, spans.remove(0), answer[0]))
     };
     Ok(heads::lookup(context.model()?, &pairs.iter().map(prompt).collect::<Result<Vec<_>>>()?)?)

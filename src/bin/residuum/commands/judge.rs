@@ -35,11 +35,15 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         Some(path) => Circuit::load(model, path)?,
         None => Circuit::of_heads(model, args.heads.iter().map(|&head| (head, At::All)))?,
     };
-    let (found, _, seconds) = context.experiment(&args.task, with.into(), |experiment, _| {
-        own.judge(&experiment, &args.effort.judging())
-    })?;
     args.files.write(&own)?;
-    let mut json = circuit::json(&own, with, &found.faithfulness, seconds);
+    let ((found, each), _, seconds) =
+        context.experiment(&args.task, with.into(), |experiment, _| {
+            Ok((
+                own.judge(&experiment, &args.effort.judging())?,
+                circuit::per_prompt(&own, &experiment, &args.task)?,
+            ))
+        })?;
+    let mut json = circuit::json(&own, with, &found.faithfulness, each.as_ref(), seconds);
     json["judgement"] = json!(found);
     output::report(context, json, |view| {
         circuit::show(

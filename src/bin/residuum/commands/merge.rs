@@ -1,6 +1,6 @@
 //! `merge`: a sweep from its shares.
 
-use std::{path::PathBuf, time::Instant};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use residuum::analysis::shards;
@@ -16,9 +16,8 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let start = Instant::now();
     let (sweep, note) = shards::merge(&args.shares)?;
     let about = serde_json::from_str(&note)
         .map_err(|_| anyhow!("these shares were not written by `residuum sweep`"))?;
-    grid::report(context, &sweep, &about, start.elapsed().as_secs_f64())
+    grid::report(context, &sweep, &about, None)
 }

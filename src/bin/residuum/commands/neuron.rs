@@ -28,10 +28,10 @@ pub struct Args {
     #[arg(long, requires = "corpus")]
     agreement: bool,
     /// With --agreement: how many neurons of each layer are sampled
-    #[arg(long, value_name = "N", default_value_t = 300, requires = "agreement")]
+    #[arg(long, value_name = "N", default_value_t = 300, conflicts_with_all = ["neurons", "Token"])]
     sample: usize,
     /// Chooses them
-    #[arg(long, default_value_t = 0, requires = "agreement")]
+    #[arg(long, default_value_t = 0, conflicts_with_all = ["neurons", "Token"])]
     seed: u64,
     /// A text in which to find what triggers the keys
     #[arg(long, value_name = "FILE", conflicts_with = "Token")]
@@ -44,6 +44,7 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
+    args.cutting.need(args.corpus.as_ref())?;
     if let Some(token) = context.one_token(&args.token)? {
         return promoting(context, token, args.top);
     }

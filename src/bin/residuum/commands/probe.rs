@@ -1,6 +1,6 @@
 //! `probe`: a linear classifier at each depth.
 
-use std::{path::PathBuf, time::Instant};
+use std::{collections::BTreeSet, path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
 use residuum::{
@@ -48,6 +48,16 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         [&args.train, &args.test].map(|path| Labelled::read_all(path, &args.label));
     let (training, test, model, tokenizer) =
         (training?, test?, context.model()?, context.tokenizer()?);
+    let labels = |all: &[Labelled]| -> BTreeSet<String> {
+        all.iter().flat_map(|own| &own.spans).map(|span| span.1.clone()).collect()
+    };
+    let unknown: Vec<_> = labels(&test).difference(&labels(&training)).take(10).cloned().collect();
+    if !unknown.is_empty() {
+        output::notice(
+            "warning",
+            &format!("labels of the test that training lacks count as wrong: {unknown:?}"),
+        );
+    }
     let layers = model.dims().layers;
     ensure!(args.layer.is_none_or(|layer| layer <= layers), "--layer runs from 0 to {layers}");
     let mut settings = Probing::default();

@@ -62,7 +62,13 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         name(with),
         args.at
     );
-    let about = |prompts| About { title, each: at.is_none(), prompts, estimate: args.estimate };
+    let about = |prompts| About {
+        model: context.name(),
+        title,
+        each: at.is_none(),
+        prompts,
+        estimate: args.estimate,
+    };
 
     if let Some((share, path)) = args.shard.zip(args.out.as_ref()) {
         let (computed, _, seconds) =
@@ -79,7 +85,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
                 } else {
                     "is done already".into()
                 };
-                view.text(format!("Share {}/{} {state}", share.0, share.1));
+                view.text(format!("The share {state}"));
                 Ok(())
             },
         );
@@ -93,5 +99,5 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
             }
         })
     })?;
-    grid::report(context, &sweep, &about(task.len()), seconds)
+    grid::report(context, &sweep, &about(task.len()), Some(seconds))
 }

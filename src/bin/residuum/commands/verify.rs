@@ -58,17 +58,7 @@ pub fn run(context: &Context, args: &Args) -> Result<ExitCode> {
         let lines = errors.into_iter().filter_map(|(what, error)| {
             Some(format!("Largest error of the {what}: {:.1e}\n", error?))
         });
-        let finding = match report.first_divergence() {
-            Some(check) => format!(
-                "First wrong site: {}, off by {:.1e} at position {}, where rounding explains {:.1e}",
-                check.name(),
-                check.own_error,
-                check.position,
-                check.allowance
-            ),
-            None => "Every site is within rounding of the plain model.".into(),
-        };
-        view.text(lines.chain([finding]).collect::<String>());
+        view.text(lines.chain([report.to_string()]).collect::<String>());
         Ok(())
     });
     // A reader that stops early must not turn a failure into a success.

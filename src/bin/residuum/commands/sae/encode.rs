@@ -37,6 +37,8 @@ impl Serialize for Dense<'_> {
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let (rows, sae) = (read_vectors(&args.input)?, args.which.load(context)?);
+    // The vectors are taken as given, whatever the config says of the model that they came from.
+    let sae = sae.centred(args.which.centre);
     let (active, rebuilt) = sae.reconstruct(&rows)?;
     let features = active.iter().map(|row| Dense(row, sae.features())).collect();
     output::report(context, Json { features, reconstruction: rebuilt.rows().collect() }, |view| {

@@ -31,7 +31,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         let training = training.as_ref().map(|text| text as &dyn Corpus);
         sae.evaluate(context.model()?, &open(&args.corpus)?, training)?
     };
-    output::report(context, &found, |view| {
+    output::report(context, found, |view| {
         view.text(format!(
             "{} positions. L0 is {:.1}, and {} of {} features are dead.\nThe loss is {:.4}, and {:.4} with zeros at the site.",
             found.positions, found.l0, found.dead, sae.features(), found.clean_loss, found.zero_loss

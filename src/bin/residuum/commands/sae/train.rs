@@ -48,14 +48,14 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    residuum::files::check_new_folder(&args.out)?;
     let mut own = Training::default();
     (own.features, own.active, own.steps) = (args.features, args.active, args.steps);
     (own.batch, own.rate, own.seed) = (args.batch, args.rate, args.seed);
     own.save_every = args.save_every;
-    let mut name = args.out.file_name().unwrap_or_default().to_owned();
+    let out = args.out.canonicalize().unwrap_or_else(|_| args.out.clone());
+    let mut name = out.file_name().unwrap_or_default().to_owned();
     name.push(".partial");
-    let (state, start) = (args.out.with_file_name(name), Instant::now());
+    let (state, start) = (out.with_file_name(name), Instant::now());
     if state.exists() {
         output::notice("resuming", &state.display().to_string());
     }
@@ -72,14 +72,13 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     // A run that is shorter than `save_every` leaves no state.
     let _ = std::fs::remove_file(state);
 
-    let (features, rows, seconds) =
-        (sae.features(), own.steps * own.batch, start.elapsed().as_secs_f64());
+    let (features, steps, seconds) = (sae.features(), own.steps, start.elapsed().as_secs_f64());
     output::report(
         context,
-        json!({"features": features, "rows": rows, "seconds": seconds}),
+        json!({"features": features, "steps": steps, "seconds": seconds}),
         |view| {
             view.text(format!(
-                "Trained {features} features on {rows} rows of {}, in {seconds:.1} s",
+                "Trained {features} features on {} for {steps} steps, in {seconds:.1} s",
                 args.site
             ));
             Ok(())

@@ -48,13 +48,13 @@ function graph({ members }) {
   const places = new Map(rows.flatMap((row, level) =>
     row.map((name, at) => [name, [(width * (at + 0.5)) / row.length, 20 + 48 * level]])));
   const scores = new Map(members), most = largest([...scores.values()]);
-  // Patching a helpful member lowers the metric, so its effect is the score's opposite.
+  // A score is the change when a member is patched, so what it adds is the opposite.
   const edges = members.filter(([name]) => name.includes("->")).reverse().map(([name, score], index) => {
     const [[x1, y1], [x2, y2]] = ends(name).map((end) => places.get(end));
     const bend = (y1 - y2 - 48) * 0.4 * (((index * 0.618) % 1) * 2 - 1);
     return svg("path", {
       d: `M${x1} ${y1 - 11}Q${(x1 + x2) / 2 + bend} ${(y1 + y2) / 2} ${x2} ${y2 + 11}`, fill: "none", opacity: 0.55,
-      stroke: `rgb(${score > 0 ? RED : BLUE})`, "stroke-width": 0.6 + 6 * Math.abs(score / most), "data-tip": `${name}: ${figure(-score)}`,
+      stroke: score ? `rgb(${score > 0 ? RED : BLUE})` : "#777", "stroke-width": 0.6 + 6 * Math.abs(score / most), "data-tip": `${name}: ${figure(-score)}`,
     });
   });
   const nodes = names.map((name) => {
@@ -63,7 +63,7 @@ function graph({ members }) {
       svg("rect", { x: x - 30, y: y - 11, width: 60, height: 22, rx: 6, fill: `rgb(${rgb(share)})`, stroke: "#888" }),
       svg("text", { x, y: y + 4, "text-anchor": "middle", style: Math.abs(share) > 0.45 ? "fill:#fff" : "" }, name));
   });
-  return [html("h2", {}, "The circuit: blue helps the metric, and red works against it"),
+  return [html("h2", {}, "The circuit: what each member adds to the metric"),
     svg("svg", { width, height: 48 * rows.length, role: "img" }, edges, nodes), legend(-most, most)];
 }
 

@@ -1,0 +1,45 @@
+//! Reading small files, within a limit.
+
+use std::{fs::File, io::Read, path::Path};
+
+use crate::{Error, Result, limits::check};
+
+/// The key of a safetensors file's metadata under which a file of our own describes itself.
+pub(crate) const ABOUT: &str = "residuum";
+
+/// Reads a UTF-8 file of at most `limit` bytes, less its byte-order mark.
+pub(crate) fn text(path: &Path, limit: usize) -> Result<String> {
+    let what = format!("the size of {} in bytes", path.display());
+    let file = File::open(path).map_err(Error::io(path))?;
+    check(&what, file.metadata().map_err(Error::io(path))?.len() as usize, limit)?;
+    // A pipe states no size, so the read is bounded as well.
+    let mut bytes = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    check(&what, bytes.len(), limit)?;
+    let text = std::str::from_utf8(&bytes).map_err(|error| {
+        Error::file(path, format!("not UTF-8 text ({error}); save it as UTF-8"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a JSON file of at most `limit` bytes.
+pub(crate) fn json<T: serde::de::DeserializeOwned>(path: &Path, limit: usize) -> Result<T> {
+    serde_json::from_str(&text(path, limit)?).map_err(|error| Error::file(path, error))
+}
+
+/// Refuses a file of our own that is of another `format`, or later than `latest`.
+pub(crate) fn check_format(
+    path: &Path,
+    stored: &serde_json::Value,
+    format: &str,
+    latest: u32,
+) -> Result<()> {
+    let problem = match stored["version"].as_u64().filter(|_| stored["format"] == format) {
+        Some(version) if (1..=latest.into()).contains(&version) => return Ok(()),
+        Some(version) => format!(
+            "is of version {version}, and this release reads up to {latest}; update residuum"
+        ),
+        None => format!("expected \"format\": \"{format}\" and \"version\": {latest}"),
+    };
+    Err(Error::file(path, problem))
+}
