@@ -37,21 +37,22 @@ impl Job for MultiplyAdds {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> u64 {
-        // As many chains as the tile has rows: enough to cover the latency on every port.
+        // Enough chains to cover the latency on every port, and no more than the registers hold.
+        let chains = (S::TILE_ROWS * S::TILE_VECTORS).min(12);
         let mut sums = [simd.splat(0.0); 12];
-        for sum in &mut sums[..S::TILE_ROWS] {
+        for sum in &mut sums[..chains] {
             *sum = simd.splat(black_box(1.0));
         }
         let (a, b) = (simd.splat(black_box(0.5)), simd.splat(black_box(1e-9)));
         for _ in 0..self.0 {
-            for sum in &mut sums[..S::TILE_ROWS] {
+            for sum in &mut sums[..chains] {
                 *sum = a.mul_add(b, *sum);
             }
         }
-        for sum in &sums[..S::TILE_ROWS] {
+        for sum in &sums[..chains] {
             black_box(sum.sum());
         }
-        u64::from(self.0) * (2 * S::TILE_ROWS * LANES) as u64
+        u64::from(self.0) * (2 * chains * LANES) as u64
     }
 }
 

@@ -47,22 +47,24 @@ impl Kernels {
             return;
         }
         let panels = shape.outputs.div_ceil(LANES);
-        let (down, across) = split(count, &shape, rayon::current_num_threads());
+        let (few, width) = (few::suits(count, &shape), self.backend.run(tall::Width));
+        let (down, across) = split(count, &shape, width, rayon::current_num_threads());
+        // Where there are enough, panels go in whole tiles, or in pairs: a line of 16-bit weights.
+        let group = if few { 2 } else { width.max(2) };
+        let group = if panels >= group * across { group } else { 1 };
         let input: Vec<_> = (0..count).map(input).collect();
         let out = out.share();
         (0..down * across).into_par_iter().with_max_len(1).for_each(|index| {
-            // Panels go in pairs where there are enough, since the widest tile takes two.
-            let pair = if panels >= 2 * across { 2 } else { 1 };
-            let columns = share(panels.div_ceil(pair), across, index % across);
+            let columns = share(panels.div_ceil(group), across, index % across);
             let task = Task {
                 input: &input,
                 weights,
                 epilogue,
                 out: &out,
                 rows: share(count, down, index / across),
-                panels: columns.start * pair..panels.min(columns.end * pair),
+                panels: columns.start * group..panels.min(columns.end * group),
             };
-            if few::suits(count, &shape) {
+            if few {
                 self.backend.run(few::Few(&task));
             } else {
                 self.backend.run(tall::Tall(&task, &mut self.scratch()));
@@ -80,7 +82,7 @@ pub(super) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
 /// Into how many blocks of rows and of 16-column panels a product is cut, one task for each pair.
 ///
 /// Columns are cut first, because tasks that share columns each pack the same weights.
-fn split(rows: usize, shape: &Shape, threads: usize) -> (usize, usize) {
+fn split(rows: usize, shape: &Shape, width: usize, threads: usize) -> (usize, usize) {
     /// Multiply-adds below which waking a thread costs more than it saves.
     const TASK_WORK: usize = 1 << 16;
     let panels = shape.outputs.div_ceil(LANES);
@@ -90,7 +92,7 @@ fn split(rows: usize, shape: &Shape, threads: usize) -> (usize, usize) {
         let least = panels.div_ceil(few::most_panels(rows));
         return (1, least.next_multiple_of(threads).min(most).clamp(least, panels));
     }
-    let least = panels.div_ceil(tall::MOST_PANELS);
+    let least = panels.div_ceil(tall::most_panels(rows, width));
     let wanted =
         if threads == 1 { least } else { least.max(2 * threads).next_multiple_of(threads) };
     let wanted = wanted.min(most);
@@ -194,7 +196,7 @@ fn even_a_short_prompt_has_work_for_64_threads() {
     use super::{Dtype, Layout};
     let tasks = |rows, inputs, outputs| {
         let (down, across) =
-            split(rows, &Shape::new(Dtype::F32, Layout::InOut, inputs, outputs), 64);
+            split(rows, &Shape::new(Dtype::F32, Layout::InOut, inputs, outputs), 3, 64);
         down * across
     };
     // The table in docs/performance.md.

@@ -16,8 +16,25 @@ use crate::kernels::{
     tile::accumulate_fetching,
 };
 
-/// A packed block and the stored one after it fit a second-level cache of 512 KiB.
-pub(super) const MOST_PANELS: usize = 12;
+/// The most panels in a task, for a tile of `width` vectors.
+///
+/// A packed block of 12 and the stored one after it fit a second-level cache of 512 KiB. CPUs with
+/// the wide tile have twice that, and larger blocks read a tall input half as often.
+pub(super) fn most_panels(rows: usize, width: usize) -> usize {
+    if width > 1 && rows >= 256 { 24 } else { 12 }
+}
+
+/// Asks a back end how many vectors wide its tile is.
+pub(super) struct Width;
+
+impl Job for Width {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) -> usize {
+        S::TILE_VECTORS
+    }
+}
 
 pub(super) struct Tall<'a>(pub &'a Task<'a>, pub &'a mut Matrix);
 
@@ -57,7 +74,7 @@ impl Job for Tall<'_> {
                         }
                     };
                 }
-                by_height!(1 2 3 4 5 6 7 8 9 10 11 12);
+                by_height!(1 2 3 4 5 6 7 8);
                 if depth.end == inputs {
                     simd.run(Finish(task, rows));
                 }
@@ -96,12 +113,12 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
             let row = next.next().map_or(input[0], |row| &row[depth.clone()]);
             let wanted =
                 [row.as_ptr().cast(), ahead.take(rows_ahead).unwrap_or(row.as_ptr().cast())];
-            if S::TILE_VECTORS == 2 && panel + 1 < task.panels.len() {
+            if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
                 next.next().inspect(|row| {
                     row[depth.clone()].iter().step_by(LANES).for_each(|x| prefetch(x))
                 });
-                tile::<S, R, 2>(simd, &input, packed, panel, depth, &mut out, wanted);
-                panel += 2;
+                tile::<S, R, 3>(simd, &input, packed, panel, depth, &mut out, wanted);
+                panel += 3;
             } else {
                 tile::<S, R, 1>(simd, &input, packed, panel, depth, &mut out, wanted);
                 panel += 1;

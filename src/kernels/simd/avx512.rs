@@ -19,9 +19,10 @@ macro_rules! direct {
 
 impl Simd for Avx512 {
     type Reg = __m512;
-    // 24 accumulators of the 32 registers; 14 loads feed 24 multiply-adds.
-    const TILE_ROWS: usize = 12;
-    const TILE_VECTORS: usize = 2;
+    // 24 accumulators of the 32 registers; 11 loads feed 24 multiply-adds. A taller tile has more
+    // rows than there are registers for their addresses, and a wider one waits on the cache.
+    const TILE_ROWS: usize = 8;
+    const TILE_VECTORS: usize = 3;
 
     #[inline(never)]
     fn run<J: Job>(self, job: J) -> J::Output {

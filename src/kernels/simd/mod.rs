@@ -32,9 +32,9 @@ pub(super) trait Job {
 /// Proof that the CPU has an instruction set, and its operations on 16 lanes.
 pub(super) trait Simd: Copy {
     type Reg: bytemuck::Pod;
-    /// Rows in the register tile of a matrix product.
+    /// Rows in the register tile of a matrix product: at most 8.
     const TILE_ROWS: usize;
-    /// Vectors in each of those rows: 1 or 2.
+    /// Vectors in each of those rows: 1 or 3.
     const TILE_VECTORS: usize;
 
     /// Runs `job` in a function of its own that may use this instruction set.

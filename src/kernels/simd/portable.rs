@@ -43,8 +43,8 @@ macro_rules! on_lanes {
 
 impl Simd for Portable {
     type Reg = Line;
-    const TILE_ROWS: usize = 12;
-    const TILE_VECTORS: usize = 2;
+    const TILE_ROWS: usize = 8;
+    const TILE_VECTORS: usize = 3;
 
     #[inline(never)]
     fn run<J: Job>(self, job: J) -> J::Output {
