@@ -52,7 +52,8 @@ def score(folder: str, facts: str) -> dict[str, float]:
 def edit(facts: str, corpus: str) -> dict[str, float]:
     """Optimises each fact's value with autograd, on six prompts, and solves for all of them at layer 2."""
     (model, tokenizer), records = load(), json.loads(Path(facts).read_text())
-    projection, seen = model.transformer.h[2].mlp.c_proj, {}
+    projection = model.transformer.h[2].mlp.c_proj
+    seen: dict[str, Tensor] = {}
     tokenizer.pad_token = tokenizer.eos_token
     watch = projection.register_forward_hook(lambda _, inputs, output: seen.update(keys=inputs[0]))
     moment, text = torch.zeros(3072, 3072), tokenizer.encode(Path(corpus).read_text()[:100_000])[: 16 * 1024]

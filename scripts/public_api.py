@@ -25,6 +25,9 @@ def lines() -> Iterator[str]:
         name, page = "::".join([*modules, file.split(".")[1]]), (DOCS / link).read_text()
         own, _, automatic = page.partition('id="synthetic-implementations"')
         found = [plain(text) for pattern in (DECLARATION, METHOD) for text in pattern.findall(own)]
+        if file.startswith("constant."):
+            # A constant's type is promised. Its value may depend on the compiler.
+            found = [found[0].partition(" = ")[0]]
         yield from (f"{name}: {text}" for text in found)
         headers = IMPLEMENTATION.findall(own) + IMPLEMENTATION.findall(automatic.partition('id="blanket-')[0])
         traits = {match[1] for text in headers if (match := re.match(r"impl(?:<.*?>)? (.+?) for ", plain(text)))}

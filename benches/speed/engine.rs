@@ -16,7 +16,8 @@ pub type Lazy = LazyCell<Model>;
 pub fn bench(criterion: &mut Criterion) {
     let model: Lazy = LazyCell::new(|| match std::env::var_os("RESIDUUM_BENCH_MODEL") {
         Some(name) => Model::load(name).unwrap(),
-        None => Spec::gpt2_small().model(),
+        None if crate::timed() => Spec::gpt2_small().model(),
+        None => Spec { layers: 3, vocab: 2048, ..Spec::gpt2_small() }.model(),
     });
     type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
     let groups: &[(&str, Bench)] = &[

@@ -17,8 +17,9 @@ pub fn bench(criterion: &mut Criterion) {
             b.iter(|| kernels.multiply_adds(2_000_000))
         });
     }
-    let (values, kernels) = (LazyCell::new(|| vec![1.0; STREAMED]), Kernels::default());
-    group.throughput(Throughput::Bytes((STREAMED * size_of::<f32>()) as u64));
+    let len = if crate::timed() { STREAMED } else { 1 << 20 };
+    let (values, kernels) = (LazyCell::new(|| vec![1.0; len]), Kernels::default());
+    group.throughput(Throughput::Bytes((len * size_of::<f32>()) as u64));
     group.bench_function("bandwidth", |b| {
         let values: &[f32] = &values;
         b.iter(|| kernels.stream(values));

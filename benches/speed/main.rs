@@ -24,6 +24,11 @@ fn back_ends() -> Vec<Kernels> {
     Isa::available().into_iter().filter(wanted).map(|isa| Kernels::new(isa).unwrap()).collect()
 }
 
+/// Under `cargo test` each benchmark runs once, only to show that it works, and on less data.
+fn timed() -> bool {
+    std::env::args().any(|argument| argument == "--bench")
+}
+
 fn main() {
     eprintln!(
         "{}; {} threads; widest back end {}",

@@ -25,8 +25,8 @@ pub fn bench(criterion: &mut Criterion) {
     for (name, inputs, outputs, layout, dtype) in SHAPES {
         let mut group = criterion.benchmark_group(format!("matmul/{name}"));
         group.sampling_mode(SamplingMode::Flat);
-        let (one, copies) =
-            (Random::new(0).floats(inputs * outputs, 0.1), POOL / (inputs * outputs));
+        let one = Random::new(0).floats(inputs * outputs, 0.1);
+        let copies = if crate::timed() { POOL / one.len() } else { 1 };
         let stored = Tensor::new(
             if dtype == Dtype::F32 { "F32" } else { "BF16" },
             Vec::new(),

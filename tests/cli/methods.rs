@@ -133,7 +133,7 @@ fn shares_counted_from_0_or_from_1_merge_into_the_single_sweep() {
 #[test]
 fn every_command_runs_under_an_edit_as_on_the_saved_checkpoint() {
     let folder = Folder::new();
-    let line = "edit --prompt When_{} --subject Mary --target Mary --old John --reach 4 --corpus text.txt --cache cache --save own --out out";
+    let line = "edit --prompt When_{} --subject Mary --target Dan --old John --reach 4 --corpus text.txt --cache cache --save own --out out";
     let found = folder.json(line);
     assert_eq!(
         (&found["before"]["efficacy"], &found["after"]["efficacy"]),

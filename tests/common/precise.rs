@@ -1,7 +1,7 @@
 //! Real numbers to 192 bits, and the models' functions on them.
 #![allow(dead_code, reason = "each test uses a part of this")]
 
-use dashu::float::{FBig, round::mode::HalfEven};
+use dashu_float::{FBig, round::mode::HalfEven};
 
 pub type Real = FBig<HalfEven>;
 

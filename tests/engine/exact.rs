@@ -1,6 +1,6 @@
 //! The yardsticks themselves, against rationals and arbitrary precision.
 
-use dashu::rational::RBig;
+use dashu_ratio::RBig;
 use proptest::{prelude::*, test_runner::RngSeed};
 use residuum::{
     SiteKind, Term,

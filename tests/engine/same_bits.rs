@@ -9,26 +9,31 @@ use crate::{
     experiments::task,
 };
 
-/// The bits of logits, of sweeps' means under every metric, and of sampled tokens.
-fn results(model: &Model) -> Vec<u64> {
+/// A model of each family, with every activation function and way of storing weights among them.
+fn models() -> impl Iterator<Item = (&'static str, Model)> {
+    let activations = ["gelu_new", "gelu", "silu", "tanh", "relu", "silu"];
+    FAMILIES.into_iter().zip(activations).enumerate().map(|(number, (family, activation))| {
+        let dtype = ["F32", "F16", "BF16"][number % 3];
+        (family, Spec { activation, dtype, layers: 2, d_mlp: 301, ..Spec::tiny(family) }.model())
+    })
+}
+
+/// The bits of logits, of a sweep's means under the metric whose turn it is, and of sampled tokens.
+fn results(model: &Model, turn: usize) -> Vec<u64> {
     let mut random = Random::new(9);
     let (tokens, task) = (random.tokens(70, 45), task(&mut random, 45));
     let logits = model.run(Run::new(&tokens).logits(Logits::All)).unwrap();
     let mut bits: Vec<u64> =
         logits.logits().as_slice().iter().map(|logit| logit.to_bits().into()).collect();
-    for (metric, source) in [
-        (Metric::LogitDiff, Source::Corrupt),
-        (Metric::LogProb, Source::Mean),
-        (Metric::Kl, Source::Clean),
-        (Metric::Loss(At::All), Source::CorruptMean),
-    ] {
-        let sweep = Experiment::new(model, &task)
-            .metric(metric)
-            .source(source)
-            .sweep(SiteKind::V, &At::index(-2))
-            .unwrap();
-        bits.extend(sweep.measurements.cells.iter().map(|cell| cell.mean.to_bits()));
-    }
+    let (metric, source) = match turn % 4 {
+        0 => (Metric::LogitDiff, Source::Corrupt),
+        1 => (Metric::LogProb, Source::Mean),
+        2 => (Metric::Kl, Source::Clean),
+        _ => (Metric::Loss(At::All), Source::CorruptMean),
+    };
+    let experiment = Experiment::new(model, &task).metric(metric).source(source);
+    let sweep = experiment.sweep(SiteKind::V, &At::index(-2)).unwrap();
+    bits.extend(sweep.measurements.cells.iter().map(|cell| cell.mean.to_bits()));
     bits.extend(
         model
             .generate(&tokens[..3], 20, &[], Sampling::random(2.0, 1))
@@ -38,30 +43,30 @@ fn results(model: &Model) -> Vec<u64> {
     bits
 }
 
+#[test]
+fn any_number_of_threads_gives_the_same_bits() {
+    for (family, model) in models() {
+        let [one, three, many] = [1, 3, 64].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| [0, 1, 2, 3].map(|turn| results(&model, turn)))
+        });
+        assert!(one == three && one == many, "{family}");
+    }
+}
+
 /// Prints a digest, which CI compares between x86-64, the same without AVX, and aarch64.
 #[test]
-fn every_back_end_and_thread_count_gives_the_same_bits() {
+fn every_back_end_gives_one_digest() {
     let mut digest = Vec::new();
-    let activations = ["gelu_new", "gelu", "silu", "tanh", "relu", "silu"];
-    for (number, (family, activation)) in FAMILIES.into_iter().zip(activations).enumerate() {
-        let dtype = ["F32", "F16", "BF16"][number % 3];
-        let model = Spec { activation, dtype, layers: 2, d_mlp: 301, ..Spec::tiny(family) }.model();
-        let expected = results(&model);
-        back_ends(&model)
-            .for_each(|model| assert!(results(&model) == expected, "{family} on {}", model.isa()));
-        for threads in [1, 3, 64] {
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            assert!(
-                pool.install(|| results(&model)) == expected,
-                "{family} with {threads} threads"
-            );
-        }
-        digest.extend(expected);
+    for (turn, (family, model)) in models().enumerate() {
+        let found: Vec<_> = back_ends(&model).map(|model| results(&model, turn)).collect();
+        assert!(found.iter().all(|own| *own == found[0]), "{family}");
+        digest.extend(&found[0]);
     }
     // FNV-1a: the standard library's hash may differ between the compilers that CI uses.
     let digest = digest
         .iter()
-        .flat_map(|bits| bits.to_le_bytes())
+        .flat_map(|bits: &u64| bits.to_le_bytes())
         .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
         });

@@ -72,7 +72,7 @@ impl TaskFile {
     /// # Errors
     /// As for [`read`](Self::read).
     pub fn parse(text: &str, name: &Path) -> Result<Self> {
-        let what = format_args!("the size of {} in bytes", name.display());
+        let what = format!("the size of {} in bytes", name.display());
         limits::check(what, text.len(), limits::TASK_BYTES)?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         // Files that were joined each bring their byte-order mark.
