@@ -48,7 +48,7 @@ class Comparison:
         threads = {name: str(args.threads) for name in ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")}
         self.env = os.environ | threads
         self.flags = ["--json", *(["--isa", args.isa] if args.isa else [])]
-        self.run(["cargo", "build", "--release"])
+        # This builds the release binary too.
         self.run(["cargo", "bench", "--no-run"])
         self.isa = json.loads(self.run([BINARY, "logits", "--prompt", "Hello", *self.flags]))["isa"]
 
