@@ -32,8 +32,8 @@ macro_rules! on_quarters {
 
 impl Simd for Neon {
     type Reg = [float32x4_t; 4];
-    // 24 accumulators, 4 registers of weights and 4 for broadcasts fill the 32.
-    const TILE_ROWS: usize = 6;
+    // 20 accumulators, 4 registers of weights and 5 of inputs. A sixth row spills to the stack.
+    const TILE_ROWS: usize = 5;
     const TILE_VECTORS: usize = 1;
 
     #[inline(never)]
