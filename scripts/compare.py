@@ -136,10 +136,9 @@ class Comparison:
         for _ in self.rounds:
             best.note(self.bench(f"peak/{self.isa}|matmul/.*/({self.isa}|gemm)"))
             best.note(self.peer("matmul", "onednn"), "onednn ")
-        # Each step of the benchmark is a multiply-add on 16 lanes for each row of the tile.
-        peak = (
-            self.args.threads * 2_000_000 * 32 * (12 if self.isa == "avx512" else 6) / best[f"machine/peak/{self.isa}"]
-        )
+        # Each step of the benchmark is a multiply-add on 16 lanes for each chain of `src/kernels/machine.rs`.
+        chains = {"avx2": 6, "neon": 5}.get(self.isa, 12)
+        peak = self.args.threads * 2_000_000 * 32 * chains / best[f"machine/peak/{self.isa}"]
         heights = sorted({int(name.split("/")[2]) for name in best if name.startswith("matmul/")})
 
         def cell(shape: str, rows: int) -> str:
