@@ -18,22 +18,25 @@ fn models() -> impl Iterator<Item = (&'static str, Model)> {
     })
 }
 
-/// The bits of logits, of a sweep's means under the metric whose turn it is, and of sampled tokens.
-fn results(model: &Model, turn: usize) -> Vec<u64> {
+const METRICS: [(Metric, Source); 4] = [
+    (Metric::LogitDiff, Source::Corrupt),
+    (Metric::LogProb, Source::Mean),
+    (Metric::Kl, Source::Clean),
+    (Metric::Loss(At::All), Source::CorruptMean),
+];
+
+/// The bits of logits, of a sweep's means under each of `metrics`, and of sampled tokens.
+fn results(model: &Model, metrics: &[(Metric, Source)]) -> Vec<u64> {
     let mut random = Random::new(9);
     let (tokens, task) = (random.tokens(70, 45), task(&mut random, 45));
     let logits = model.run(Run::new(&tokens).logits(Logits::All)).unwrap();
     let mut bits: Vec<u64> =
         logits.logits().as_slice().iter().map(|logit| logit.to_bits().into()).collect();
-    let (metric, source) = match turn % 4 {
-        0 => (Metric::LogitDiff, Source::Corrupt),
-        1 => (Metric::LogProb, Source::Mean),
-        2 => (Metric::Kl, Source::Clean),
-        _ => (Metric::Loss(At::All), Source::CorruptMean),
-    };
-    let experiment = Experiment::new(model, &task).metric(metric).source(source);
-    let sweep = experiment.sweep(SiteKind::V, &At::index(-2)).unwrap();
-    bits.extend(sweep.measurements.cells.iter().map(|cell| cell.mean.to_bits()));
+    for (metric, source) in metrics.iter().cloned() {
+        let experiment = Experiment::new(model, &task).metric(metric).source(source);
+        let sweep = experiment.sweep(SiteKind::V, &At::index(-2)).unwrap();
+        bits.extend(sweep.measurements.cells.iter().map(|cell| cell.mean.to_bits()));
+    }
     bits.extend(
         model
             .generate(&tokens[..3], 20, &[], Sampling::random(2.0, 1))
@@ -48,7 +51,7 @@ fn any_number_of_threads_gives_the_same_bits() {
     for (family, model) in models() {
         let [one, three, many] = [1, 3, 64].map(|threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| [0, 1, 2, 3].map(|turn| results(&model, turn)))
+            pool.install(|| results(&model, &METRICS))
         });
         assert!(one == three && one == many, "{family}");
     }
@@ -58,8 +61,9 @@ fn any_number_of_threads_gives_the_same_bits() {
 #[test]
 fn every_back_end_gives_one_digest() {
     let mut digest = Vec::new();
-    for (turn, (family, model)) in models().enumerate() {
-        let found: Vec<_> = back_ends(&model).map(|model| results(&model, turn)).collect();
+    // One metric for each family, in turn: emulators run this test.
+    for ((family, model), metric) in models().zip(METRICS.chunks(1).cycle()) {
+        let found: Vec<_> = back_ends(&model).map(|model| results(&model, metric)).collect();
         assert!(found.iter().all(|own| *own == found[0]), "{family}");
         digest.extend(&found[0]);
     }
