@@ -247,6 +247,7 @@ impl Task<'_> {
                 Dtype::F32,
                 &stored.map(bytemuck::cast_slice),
                 &mut keys.lines_mut(panel)[..d_head],
+                || {},
             );
         }
         let (lines, stride) = values.all_lines();

@@ -1,6 +1,9 @@
 //! The inner loop of every product: a block of sums held in registers.
 
-use super::simd::{Line, Simd, Vector, prefetch};
+use super::simd::{Line, Simd, Vector};
+
+/// Steps between two calls of a tile's `pace`.
+pub(super) const LEG: usize = 32;
 
 /// Adds `a[r][k] · w[c][k]` to `sums[r][c]` for each `k` in turn, with one rounding a step.
 ///
@@ -12,18 +15,20 @@ pub(super) fn accumulate<S: Simd, const R: usize, const C: usize>(
     a: &[&[f32]; R],
     w: [&[Line]; C],
 ) -> [[Vector<S>; C]; R] {
-    accumulate_fetching(simd, sums, a, w, [])
+    accumulate_paced(simd, sums, a, w, |_| ())
 }
 
-/// [`accumulate`], which also prefetches four bytes a step from each `wanted` address on. Spread
-/// out like this, prefetches cost nothing; in a burst they fill the queue and stall the core.
+/// [`accumulate`], which calls `pace` with the index of each whole [`LEG`] before it runs that leg.
+///
+/// That is the place for prefetches. In one burst they fill the queue and stall the core, and in
+/// the inner loop they take its registers and its slots.
 #[inline(always)]
-pub(super) fn accumulate_fetching<S: Simd, const R: usize, const C: usize, const N: usize>(
+pub(super) fn accumulate_paced<S: Simd, const R: usize, const C: usize>(
     simd: S,
     mut sums: [[Vector<S>; C]; R],
     a: &[&[f32]; R],
     w: [&[Line]; C],
-    wanted: [*const u8; N],
+    mut pace: impl FnMut(usize),
 ) -> [[Vector<S>; C]; R] {
     let depth = w[0].len();
     assert!(a.iter().all(|row| row.len() >= depth) && w.iter().all(|panel| panel.len() >= depth));
@@ -44,15 +49,19 @@ pub(super) fn accumulate_fetching<S: Simd, const R: usize, const C: usize, const
         }};
     }
     let mut k = 0;
-    while k + 4 <= depth {
-        for address in wanted {
-            prefetch(address.wrapping_add(4 * k));
+    for leg in 0..depth / LEG {
+        pace(leg);
+        // Four steps a turn: eight outgrow the cache of decoded instructions.
+        loop {
+            step!(k);
+            step!(k + 1);
+            step!(k + 2);
+            step!(k + 3);
+            k += 4;
+            if k.is_multiple_of(LEG) {
+                break;
+            }
         }
-        step!(k);
-        step!(k + 1);
-        step!(k + 2);
-        step!(k + 3);
-        k += 4;
     }
     while k < depth {
         step!(k);

@@ -65,20 +65,21 @@ fn column(dtype: Dtype, rows: &[&[u8]; LANES], k: usize) -> [f32; LANES] {
     rows.map(|row| dtype.get(row, k))
 }
 
-/// Sets `out[k][i]` to element `k` of `rows[i]`, widened.
+/// Sets `out[k][i]` to element `k` of `rows[i]`, widened. `pace` is as for [`transpose`].
 #[inline(always)]
 pub(super) fn transpose_into<S: Simd>(
     simd: S,
     dtype: Dtype,
     rows: &[&[u8]; LANES],
     out: &mut [[f32; LANES]],
+    pace: impl FnMut(),
 ) {
     transpose(
         simd,
         dtype,
         rows,
         0..out.len(),
-        || {},
+        pace,
         #[inline(always)]
         // SAFETY: `k` comes from the range of `out`'s indices.
         |k, column| *unsafe { out.get_unchecked_mut(k) } = column.line(),

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::kernels::{
     Dtype, Layout, Shape,
-    simd::{Job, LANES, Line, Simd, prefetch},
+    simd::{Job, LANES, Line, Simd, Vector, prefetch},
     transpose::transpose,
 };
 
@@ -17,8 +17,8 @@ const MOST_ROWS: usize = 24;
 const MOST_TRANSPOSED: usize = 3;
 /// How many stored rows ahead `[in, out]` weights are prefetched.
 const LEAD: usize = 16;
-/// A task's running sums, in lines. They fit the first-level cache.
-const SUMS: usize = 384;
+/// A task's running sums, in lines: about a first-level cache. Fewer cut the stored rows short.
+const SUMS: usize = 768;
 
 /// Whether a product is to be computed here.
 pub(super) fn suits(rows: usize, shape: &Shape) -> bool {
@@ -39,7 +39,9 @@ impl Job for Few<'_> {
     fn run<S: Simd>(self, simd: S) {
         let task = self.0;
         for_dtype!(task.weights, |dtype| match task.weights.shape().layout {
-            Layout::InOut => along_outputs(simd, dtype, task),
+            Layout::InOut if const { S::TILE_VECTORS == 3 } =>
+                along_outputs::<S, 8, 3>(simd, dtype, task),
+            Layout::InOut => along_outputs::<S, 4, 1>(simd, dtype, task),
             Layout::OutIn if task.input.len() == 1 => along_inputs::<S, 1>(simd, dtype, task),
             Layout::OutIn => along_inputs::<S, MOST_TRANSPOSED>(simd, dtype, task),
         });
@@ -47,20 +49,20 @@ impl Job for Few<'_> {
     }
 }
 
-/// `[in, out]`: several stored rows at a time go into running sums for all the task's outputs.
+/// `[in, out]`: `N` stored rows at a time go into running sums for all the task's outputs. `P`
+/// panels of them are in registers together.
 #[inline(always)]
-fn along_outputs<S: Simd>(simd: S, dtype: Dtype, task: &Task) {
-    const STEP: usize = 4;
+fn along_outputs<S: Simd, const N: usize, const P: usize>(simd: S, dtype: Dtype, task: &Task) {
     let (mut sums, count) = ([[0.0; LANES]; SUMS], task.input.len());
     let sums = &mut sums[..task.panels.len() * count];
     for depth in task.depths() {
         let mut k = depth.start;
-        while k + STEP <= depth.end {
-            add_rows::<S, STEP>(simd, dtype, task, k, sums);
-            k += STEP;
+        while k + N <= depth.end {
+            add_rows::<S, N, P>(simd, dtype, task, k, sums);
+            k += N;
         }
         for k in k..depth.end {
-            add_rows::<S, 1>(simd, dtype, task, k, sums);
+            add_rows::<S, 1, 1>(simd, dtype, task, k, sums);
         }
         for row in 0..count {
             add_block(simd, task, row, 0, &depth, sums[row..].iter().step_by(count));
@@ -71,7 +73,7 @@ fn along_outputs<S: Simd>(simd: S, dtype: Dtype, task: &Task) {
 
 /// Adds `N` stored rows from `k` on to `sums`, which are by panel and then by row of input.
 #[inline(always)]
-fn add_rows<S: Simd, const N: usize>(
+fn add_rows<S: Simd, const N: usize, const P: usize>(
     simd: S,
     dtype: Dtype,
     task: &Task,
@@ -85,21 +87,56 @@ fn add_rows<S: Simd, const N: usize>(
     for (factors, row) in factors.iter_mut().zip(task.input) {
         factors.copy_from_slice(&row[k..k + N]);
     }
-    for (panel, sums) in sums.chunks_exact_mut(task.input.len()).enumerate() {
-        let mut weights = [simd.splat(0.0); N];
+    let (count, size) = (task.input.len(), LANES * dtype.bytes());
+    let whole = outputs.len() / LANES / P * P;
+    let (grouped, rest) = sums.split_at_mut(whole * count);
+    for (group, sums) in grouped.chunks_exact_mut(P * count).enumerate() {
+        let mut weights = [[simd.splat(0.0); P]; N];
         for i in 0..N {
-            prefetch(ahead[i].wrapping_add((panel * LANES + LANES - 1) * dtype.bytes()));
-            weights[i] = load(simd, dtype, stored[i], panel);
-        }
-        for (line, factors) in sums.iter_mut().zip(&factors) {
-            let mut sum = simd.load(line);
-            for i in 0..N {
-                sum = simd.splat(factors[i]).mul_add(weights[i], sum);
+            for p in 0..P {
+                let start = (group * P + p) * size;
+                prefetch(ahead[i].wrapping_add(start + size - 1));
+                // SAFETY: the panel is below `whole`, so its 16 elements are in the stored row.
+                weights[i][p] = unsafe { dtype.load(simd, stored[i].as_ptr().add(start)) };
             }
-            *line = sum.line();
         }
+        add_panels(&weights, &factors, sums);
+    }
+    for (panel, sums) in (whole..).zip(rest.chunks_exact_mut(count)) {
+        let mut weights = [[simd.splat(0.0)]; N];
+        for i in 0..N {
+            prefetch(ahead[i].wrapping_add((panel + 1) * size - 1));
+            weights[i][0] = load(simd, dtype, stored[i], panel);
+        }
+        add_panels(&weights, &factors, sums);
     }
     ahead.into_iter().for_each(prefetch);
+}
+
+/// Adds each row's factors times `N` stored rows of `P` panels to those panels' `sums`.
+#[inline(always)]
+fn add_panels<S: Simd, const N: usize, const P: usize>(
+    weights: &[[Vector<S>; P]; N],
+    factors: &[[f32; N]],
+    sums: &mut [Line],
+) {
+    let (simd, count) = (weights[0][0].0, sums.len() / P);
+    for (row, factors) in factors[..count].iter().enumerate() {
+        let mut running = [simd.splat(0.0); P];
+        for p in 0..P {
+            // SAFETY: `p < P` and `row < count`, and there are at least `P * count` sums.
+            running[p] = simd.load(unsafe { sums.get_unchecked(p * count + row) });
+        }
+        for i in 0..N {
+            for p in 0..P {
+                running[p] = simd.splat(factors[i]).mul_add(weights[i][p], running[p]);
+            }
+        }
+        for p in 0..P {
+            // SAFETY: likewise.
+            *unsafe { sums.get_unchecked_mut(p * count + row) } = running[p].line();
+        }
+    }
 }
 
 /// `[out, in]`: 16 stored rows at a time are transposed in registers, for up to `R` rows of input.

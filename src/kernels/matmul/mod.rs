@@ -93,9 +93,9 @@ fn split(rows: usize, shape: &Shape, width: usize, threads: usize) -> (usize, us
         return (1, least.next_multiple_of(threads).min(most).clamp(least, panels));
     }
     let least = panels.div_ceil(tall::most_panels(rows, width));
-    let wanted =
-        if threads == 1 { least } else { least.max(2 * threads).next_multiple_of(threads) };
-    let wanted = wanted.min(most);
+    // Two tasks a thread even out the load. A tall input is better read fewer times.
+    let each = if threads == 1 || rows >= 512 { 1 } else { 2 };
+    let wanted = least.max(each * threads).next_multiple_of(threads).min(most);
     let across = wanted.min(panels / 4).max(least);
     let down = wanted.div_ceil(across).min(rows / 48).max(1);
     (down, wanted.div_ceil(down).clamp(least, panels))
@@ -202,5 +202,5 @@ fn even_a_short_prompt_has_work_for_64_threads() {
     // The table in docs/performance.md.
     let found = [1, 14, 128, 1344]
         .map(|rows| [(768, 768), (768, 3072), (3072, 768)].map(|(i, o)| tasks(rows, i, o)));
-    assert_eq!(found, [[9, 36, 36], [48, 64, 48], [96, 128, 96], [132, 129, 132]]);
+    assert_eq!(found, [[9, 36, 36], [48, 64, 48], [96, 128, 96], [66, 64, 66]]);
 }

@@ -35,7 +35,23 @@ impl Job for Pack<'_> {
             Layout::OutIn => {
                 for (index, panel) in task.panels.clone().enumerate() {
                     let rows = panel_rows(weights, panel, depth.clone());
-                    transpose_into(simd, dtype, &rows, packed.row_mut(index).as_chunks_mut().0);
+                    let out = packed.row_mut(index).as_chunks_mut().0;
+                    // No tile ran ahead of a first block, so each panel fetches the next.
+                    let (next, mut line) = (panel_rows(weights, panel + 1, depth.clone()), 0);
+                    transpose_into(
+                        simd,
+                        dtype,
+                        &rows,
+                        out,
+                        #[inline(always)]
+                        || {
+                            if depth.start == 0 {
+                                next.iter()
+                                    .for_each(|row| prefetch(row.as_ptr().wrapping_add(line)));
+                                line += size_of::<Line>();
+                            }
+                        },
+                    );
                 }
             }
         });

@@ -13,7 +13,7 @@ use super::{
 use crate::kernels::{
     Matrix,
     simd::{Job, LANES, Line, Simd, prefetch},
-    tile::accumulate_fetching,
+    tile::{LEG, accumulate_paced},
 };
 
 /// The most panels in a task, for a tile of `width` vectors.
@@ -107,16 +107,13 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
         // SAFETY: the rows differ from each other, and the last strip's parts are gone.
         let mut out: [&mut [Line]; R] = std::array::from_fn(|r| unsafe { task.out(first + r) });
         let mut next = task.input[first + R..task.rows.end].iter().take(R);
+        let mut next = || next.next().map_or(input[0], |row| &row[depth.clone()]).as_ptr().cast();
         let mut panel = 0;
         while panel < task.panels.len() {
-            // While it runs, a tile fetches a row of the next strip and one of the next block.
-            let row = next.next().map_or(input[0], |row| &row[depth.clone()]);
+            // While it runs, a tile fetches two rows of the next strip and one of the next block.
             let wanted =
-                [row.as_ptr().cast(), ahead.take(rows_ahead).unwrap_or(row.as_ptr().cast())];
+                [next(), next(), ahead.take(rows_ahead).unwrap_or(input[0].as_ptr().cast())];
             if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
-                next.next().inspect(|row| {
-                    row[depth.clone()].iter().step_by(LANES).for_each(|x| prefetch(x))
-                });
                 tile::<S, R, 3>(simd, &input, packed, panel, depth, &mut out, wanted);
                 panel += 3;
             } else {
@@ -135,20 +132,34 @@ fn tile<S: Simd, const R: usize, const C: usize>(
     panel: usize,
     depth: &Range<usize>,
     out: &mut [&mut [Line]; R],
-    wanted: [*const u8; 2],
+    wanted: [*const u8; 3],
 ) {
-    for out in out.iter() {
-        out[panel..panel + C].iter().for_each(|line| prefetch(line));
-    }
     let mut panels = [packed; C];
     for (c, lines) in panels.iter_mut().enumerate() {
         *lines = &packed[(panel + c) * stride..][..depth.len()];
     }
-    let sums = accumulate_fetching(simd, [[simd.splat(0.0); C]; R], input, panels, wanted);
+    let sums = accumulate_paced(
+        simd,
+        [[simd.splat(0.0); C]; R],
+        input,
+        panels,
+        #[inline(always)]
+        |leg| {
+            for row in wanted {
+                for line in 0..LEG / LANES {
+                    prefetch(row.cast::<Line>().wrapping_add(leg * (LEG / LANES) + line));
+                }
+            }
+            if let Some(out) = out.get(leg) {
+                for c in 0..C {
+                    prefetch(out.as_ptr().wrapping_add(panel + c));
+                }
+            }
+        },
+    );
     for r in 0..R {
-        for c in 0..C {
-            let out = &mut out[r][panel + c];
-            *out = if depth.start == 0 { sums[r][c] } else { simd.load(out) + sums[r][c] }.line();
+        for (out, sum) in out[r][panel..][..C].iter_mut().zip(sums[r]) {
+            *out = if depth.start == 0 { sum } else { simd.load(out) + sum }.line();
         }
     }
 }
