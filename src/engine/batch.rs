@@ -1,17 +1,23 @@
 //! Gathers runs into batches: tall enough to read each weight for many rows, and of bounded size.
 
+use rayon::prelude::*;
+
 use super::{Activations, Run, Work, forward::forward, head::Head, plan::Plan, sheet::Sheets};
 use crate::{Model, Result};
 
-/// The memory that a batch's rows may take, and likewise what it reads out.
-const BATCH_BYTES: usize = 56 << 20;
+/// The memory that a batch's rows may take.
+const BATCH_BYTES: usize = 36 << 20;
+/// The memory that the batches which run at once may read out, together.
+const READ_BYTES: usize = 56 << 20;
 /// However wide the model, a batch may have this many rows.
 const LEAST_ROWS: usize = 384;
+/// Batches that run at once. Where one is serial, or waits for its last task, the other has work.
+const LANES: usize = 2;
 
 /// The forward pass, with the memory that it reuses from batch to batch.
 pub(crate) struct Engine<'m> {
     pub model: &'m Model,
-    sheets: Sheets,
+    sheets: [Sheets; LANES],
     pub head: Head<'m>,
 }
 
@@ -27,7 +33,7 @@ pub(crate) struct Done<'a, T> {
 
 impl<'m> Engine<'m> {
     pub fn new(model: &'m Model) -> Self {
-        Self { model, sheets: Sheets::default(), head: Head::new(model) }
+        Self { model, sheets: Default::default(), head: Head::new(model) }
     }
 
     /// Runs everything, and hands the results to `sink` in order, a batch at a time.
@@ -39,23 +45,26 @@ impl<'m> Engine<'m> {
         let dims = self.model.dims();
         let row_bytes = Sheets::row_bytes(self.model);
         let most_rows = (BATCH_BYTES / row_bytes).max(LEAST_ROWS);
-        let (mut batch, mut rows, mut bytes) = (Vec::new(), 0, 0);
+        let (mut batches, mut batch, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0, 0);
         for (run, tag) in runs {
             run.check(self.model)?;
             let (span, gaps) = (Plan::span(&run).len(), run.edges.map_or(0, |(own, _)| own.gaps()));
             let gap_bytes = span * gaps * dims.d_model * size_of::<f32>();
             let size = (span.max(1), run.read_bytes(dims) + gap_bytes);
-            if !batch.is_empty() && (rows + size.0 > most_rows || bytes + size.1 > BATCH_BYTES) {
-                let done = self.batch(std::mem::take(&mut batch));
-                sink(&mut self.head, done);
-                (rows, bytes) = (0, 0);
+            if !batch.is_empty() && (rows + size.0 > most_rows || bytes + size.1 > READ_BYTES) {
+                batches.push(std::mem::take(&mut batch));
+                if batches.len() == LANES || bytes + size.1 > READ_BYTES {
+                    self.run(std::mem::take(&mut batches), &mut sink);
+                    bytes = 0;
+                }
+                rows = 0;
             }
             (rows, bytes) = (rows + size.0, bytes + size.1);
             batch.push((run, tag));
         }
         if !batch.is_empty() {
-            let done = self.batch(batch);
-            sink(&mut self.head, done);
+            batches.push(batch);
+            self.run(batches, &mut sink);
         }
         Ok(())
     }
@@ -72,17 +81,26 @@ impl<'m> Engine<'m> {
         Ok(tables)
     }
 
-    fn batch<'a, T>(&mut self, batch: Vec<(Run<'a>, T)>) -> Vec<Done<'a, T>> {
-        let (runs, tags): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let (model, kernels, sheets) = (self.model, &self.head.kernels, &mut self.sheets);
+    /// Runs a batch in each lane, and hands over their results in order.
+    fn run<'a, T>(
+        &mut self,
+        batches: Vec<Vec<(Run<'a>, T)>>,
+        sink: &mut impl FnMut(&mut Head, Vec<Done<'a, T>>),
+    ) {
+        let (runs, tags): (Vec<Vec<_>>, Vec<Vec<_>>) =
+            batches.into_iter().map(|batch| batch.into_iter().unzip()).unzip();
+        let (model, kernels) = (self.model, &self.head.kernels);
+        let lanes = runs.par_iter().zip(&mut self.sheets);
         // Inside the pool, a stage starts without waking a thread from outside.
-        let (tables, work) =
-            rayon::scope(|_| forward(model, kernels, &Plan::new(model, &runs), sheets));
-        let results = tables.into_iter().zip(work);
-        runs.into_iter()
-            .zip(tags)
-            .zip(results)
-            .map(|((run, tag), (tables, work))| Done { run, tag, tables, work })
-            .collect()
+        let found: Vec<_> = rayon::scope(|_| {
+            lanes
+                .map(|(runs, sheets)| forward(model, kernels, &Plan::new(model, runs), sheets))
+                .collect()
+        });
+        for ((runs, tags), (tables, work)) in runs.into_iter().zip(tags).zip(found) {
+            let done = runs.into_iter().zip(tags).zip(tables.into_iter().zip(work));
+            let done = done.map(|((run, tag), (tables, work))| Done { run, tag, tables, work });
+            sink(&mut self.head, done.collect());
+        }
     }
 }
