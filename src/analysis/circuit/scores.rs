@@ -122,12 +122,11 @@ impl Pair<'_> {
         let (graph, wide) = (self.graph, positions.len() * self.graph.dims.d_model);
         let gaps =
             Matrix::from_fn(graph.senders(), wide, |sender, out| self.gap(sender, positions, out));
-        let mut scores = Vec::with_capacity(graph.edges());
+        let (mut scores, mut grads) = (Vec::with_capacity(graph.edges()), Matrix::default());
         for layer in 0..=graph.dims.layers {
             let receivers = graph.ports(layer, 0).start..=graph.mlp(layer).min(graph.logits());
-            let grads = Matrix::from_fn(receivers.clone().count(), wide, |row, out| {
-                self.gradient(receivers.start() + row, positions, out);
-            });
+            grads.reshape(receivers.clone().count(), wide);
+            grads.for_each_row(|row, out| self.gradient(receivers.start() + row, positions, out));
             let senders = graph.edges_into(*receivers.end()).len();
             let dots = self.model.kernels.affine(
                 senders,
