@@ -25,7 +25,7 @@ const METRICS: [(Metric, Source); 4] = [
     (Metric::Loss(At::All), Source::CorruptMean),
 ];
 
-/// The bits of logits, of a sweep's means under each of `metrics`, and of sampled tokens.
+/// The bits of logits, of a sweep's means and a gradient under each of `metrics`, and of sampled tokens.
 fn results(model: &Model, metrics: &[(Metric, Source)]) -> Vec<u64> {
     let mut random = Random::new(9);
     let (tokens, task) = (random.tokens(70, 45), task(&mut random, 45));
@@ -33,6 +33,8 @@ fn results(model: &Model, metrics: &[(Metric, Source)]) -> Vec<u64> {
     let mut bits: Vec<u64> =
         logits.logits().as_slice().iter().map(|logit| logit.to_bits().into()).collect();
     for (metric, source) in metrics.iter().cloned() {
+        let slopes = model.gradients(&task[0], &metric, &[], &[SiteKind::Embed.at(0)]).unwrap();
+        bits.extend(slopes.tables[0].as_slice().iter().map(|slope| u64::from(slope.to_bits())));
         let experiment = Experiment::new(model, &task).metric(metric).source(source);
         let sweep = experiment.sweep(SiteKind::V, &At::index(-2)).unwrap();
         bits.extend(sweep.measurements.cells.iter().map(|cell| cell.mean.to_bits()));
