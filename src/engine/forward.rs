@@ -61,6 +61,11 @@ pub(super) fn forward(
         };
         pass.normalize(&block.mlp_norm, input, fed, normed);
         fire(&mut pass, layer, block, normed, gate, neurons); // [d_mlp]
+        // Neurons that were recomputed only to be read change nothing.
+        for &slot in &neurons.slots {
+            neurons.dirty[slot] &=
+                input.dirty[slot] || plan.is_edited(pre, slot) || plan.is_edited(post, slot);
+        }
         pass.write(MlpOut.at(layer), &block.mlp_out, neurons, term); // [d_model]
         edges.iter_mut().for_each(|edges| edges.note(plan, term));
         pass.add(ResidPre.at(layer + 1), &[mid, term], stream);
