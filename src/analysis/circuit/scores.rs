@@ -59,8 +59,10 @@ fn greedy(graph: &Graph, scores: &[f64]) -> Vec<usize> {
     order
 }
 
-/// Positions whose senders' gaps are in memory together, on each thread.
-const POSITIONS: usize = 24;
+/// The memory for the senders' gaps of the positions that are scored together.
+const GAP_BYTES: usize = 32 << 20;
+/// However large the model, this many are.
+const LEAST_POSITIONS: usize = 24;
 
 fn edges(experiment: &Experiment, graph: &Graph, steps: usize) -> Result<Measurements> {
     check_edge_source(experiment)?;
@@ -72,33 +74,34 @@ fn edges(experiment: &Experiment, graph: &Graph, steps: usize) -> Result<Measure
         .chain([Final.at(0)])
         .collect();
     let sent = layers.flat_map(|layer| [Z.at(layer), MlpOut.at(layer)]).chain([model.stream(0)]);
+    let position_bytes = graph.senders() * graph.dims.d_model * size_of::<f32>();
+    let most = (GAP_BYTES / position_bytes).max(LEAST_POSITIONS);
+    let mut scorer = Scorer { model, graph, gaps: Matrix::default(), grads: Matrix::default() };
     experiment.drive(graph.edges(), [].iter(), sent, |chunk, figures| {
         let mut sums = vec![vec![0.0; graph.edges()]; chunk.len()];
-        integrate(
-            chunk,
-            figures.engine,
-            steps,
-            Wanted { sites: &sites, receivers: true },
-            |batch| {
-                let mut tasks = Vec::new();
-                for (found, at) in &batch {
-                    let Some(donor) = chunk.donor(*at) else { continue };
-                    let pair = Pair { model, graph, own: chunk.trace(*at), donor, found };
-                    // Before the prompts differ, there is no gap.
-                    let (first, len) = (chunk.shared(*at), donor.tokens().len());
-                    tasks.extend(
-                        (first..len)
-                            .step_by(POSITIONS)
-                            .map(|start| (pair, start..len.min(start + POSITIONS), *at)),
-                    );
+        let wanted = Wanted { sites: &sites, receivers: true };
+        integrate(chunk, figures.engine, steps, wanted, |batch| {
+            let mut groups = vec![Vec::new()];
+            for (found, at) in &batch {
+                let Some(donor) = chunk.donor(*at) else { continue };
+                let place =
+                    |position| Place { at: *at, own: chunk.trace(*at), donor, found, position };
+                // Before the prompts differ, there is no gap.
+                let places: Vec<_> = (chunk.shared(*at)..donor.tokens().len()).map(place).collect();
+                // A pair is cut in the same way whatever is beside it, and so keeps its bits.
+                for piece in places.chunks(most) {
+                    match groups.last_mut().filter(|group| group.len() + piece.len() <= most) {
+                        Some(group) => group.extend(piece),
+                        None => groups.push(piece.to_vec()),
+                    }
                 }
-                let scores: Vec<_> =
-                    tasks.par_iter().map(|(pair, positions, _)| pair.scores(positions)).collect();
-                for ((.., at), scores) in tasks.iter().zip(scores) {
-                    model.kernels.add_scaled(&mut sums[*at], 1.0 / steps as f32, &scores);
+            }
+            for group in groups.iter().filter(|group| !group.is_empty()) {
+                for (at, scores) in scorer.scores(group) {
+                    model.kernels.add_scaled(&mut sums[at], 1.0 / steps as f32, &scores);
                 }
-            },
-        )?;
+            }
+        })?;
         chunk
             .pairs(graph.edges())
             .for_each(|(edge, at)| figures.shift(edge, at, sums[at][edge].into()));
@@ -106,91 +109,104 @@ fn edges(experiment: &Experiment, graph: &Graph, steps: usize) -> Result<Measure
     })
 }
 
+/// One position of the pair `at`.
 #[derive(Clone, Copy)]
-struct Pair<'a> {
-    model: &'a Model,
-    graph: &'a Graph,
+struct Place<'a> {
+    at: usize,
     own: &'a Trace,
     donor: &'a Trace,
     found: &'a Found,
+    position: usize,
 }
 
-impl Pair<'_> {
-    /// For each edge, its sender's gap times its receiver's gradient, summed over some positions.
-    /// With those positions side by side in a row, a layer's edges are one matrix product.
-    fn scores(&self, positions: &Range<usize>) -> Vec<f32> {
-        let (graph, wide) = (self.graph, positions.len() * self.graph.dims.d_model);
-        let gaps =
-            Matrix::from_fn(graph.senders(), wide, |sender, out| self.gap(sender, positions, out));
-        let (mut scores, mut grads) = (Vec::with_capacity(graph.edges()), Matrix::default());
+struct Scorer<'a> {
+    model: &'a Model,
+    graph: &'a Graph,
+    /// A row for each sender, with the places side by side.
+    gaps: Matrix,
+    /// Likewise, for each of one layer's receivers.
+    grads: Matrix,
+}
+
+impl Scorer<'_> {
+    /// For each pair among `places` and each edge, the sender's gap times the receiver's gradient,
+    /// summed over the pair's places. A layer's edges are one matrix product for each pair.
+    fn scores(&mut self, places: &[Place]) -> Vec<(usize, Vec<f32>)> {
+        let Self { model, graph, gaps, grads } = self;
+        let (width, mut end) = (graph.dims.d_model, 0);
+        let mut pairs: Vec<(usize, Range<usize>, Vec<f32>)> = Vec::new();
+        for own in places.chunk_by(|a, b| a.at == b.at) {
+            end += own.len() * width;
+            pairs.push((own[0].at, end - own.len() * width..end, Vec::new()));
+        }
+        gaps.reshape(graph.senders(), end);
+        gaps.for_each_row(|sender, out| gap(model, graph.sender(sender), places, out));
         for layer in 0..=graph.dims.layers {
             let receivers = graph.ports(layer, 0).start..=graph.mlp(layer).min(graph.logits());
-            grads.reshape(receivers.clone().count(), wide);
-            grads.for_each_row(|row, out| self.gradient(receivers.start() + row, positions, out));
+            grads.reshape(receivers.clone().count(), end);
+            grads.for_each_row(|row, out| {
+                gradient(model, graph.receiver(receivers.start() + row), places, out);
+            });
             let senders = graph.edges_into(*receivers.end()).len();
-            let dots = self.model.kernels.affine(
-                senders,
-                |row| gaps.row(row),
-                grads.weights().transposed(),
-                None,
-            );
-            for (column, receiver) in receivers.enumerate() {
-                scores.extend(
-                    dots.iter().take(graph.edges_into(receiver).len()).map(|row| row[column]),
-                );
-            }
-        }
-        scores
-    }
-
-    fn gap(&self, sender: usize, positions: &Range<usize>, out: &mut [f32]) {
-        let (dims, node) = (&self.graph.dims, self.graph.sender(sender));
-        let (site, columns) = match node {
-            Node::Head(layer, head) => (Z.at(layer), dims.columns(head)),
-            Node::Mlp(layer) => (MlpOut.at(layer), 0..dims.d_model),
-            Node::Input | Node::Logits => (ResidPre.at(0), 0..dims.d_model),
-        };
-        let [theirs, ours] =
-            [self.donor, self.own].map(|trace| trace.stored(site).expect("senders are traced"));
-        let mut gap = Matrix::from_rows(
-            columns.len(),
-            positions.clone().map(|at| &theirs.row(at)[columns.clone()]),
-        );
-        for (at, gap) in positions.clone().zip(gap.rows_mut()) {
-            self.model.kernels.add_scaled(gap, -1.0, &ours.row(at)[columns.clone()]);
-        }
-        if let Node::Head(layer, _) = node {
-            gap = self
-                .model
-                .kernels
-                .times(&gap, self.model.parts.blocks[layer].attn_out.rows(columns));
-        }
-        out.chunks_mut(dims.d_model)
-            .zip(gap.iter())
-            .for_each(|(out, gap)| out.copy_from_slice(gap));
-    }
-
-    /// The gradient of the stream as one receiver reads it.
-    fn gradient(&self, receiver: usize, positions: &Range<usize>, out: &mut [f32]) {
-        let (dims, kernels, found) = (&self.graph.dims, &self.model.kernels, self.found);
-        let rows = positions.clone().zip(out.chunks_mut(dims.d_model));
-        let table = match self.graph.receiver(receiver) {
-            (Node::Head(layer, head), Some(which)) => {
-                let (block, own) = (&self.model.parts.blocks[layer], dims.columns(head));
-                let grad =
-                    |row| &found.tables[3 * layer + which].row(positions.start + row)[own.clone()];
-                let weights = block.qkv[which].weights().outputs(own.clone()).transposed();
-                for ((at, out), normed) in
-                    rows.zip(kernels.affine(positions.len(), grad, weights, None).iter())
-                {
-                    out.copy_from_slice(normed);
-                    kernels.normalize_back(&block.attn_norm, found.streams[layer].row(at), out);
+            pairs.par_iter_mut().for_each(|(_, columns, scores)| {
+                let weights = grads.weights().outputs(columns.clone()).transposed();
+                let own = |sender| &gaps.row(sender)[columns.clone()];
+                let dots = model.kernels.affine(senders, own, weights, None);
+                for (column, receiver) in receivers.clone().enumerate() {
+                    let senders = graph.edges_into(receiver).len();
+                    scores.extend(dots.iter().take(senders).map(|row| row[column]));
                 }
-                return;
-            }
-            (Node::Mlp(layer), _) => &found.mlp_inputs[layer],
+            });
+        }
+        pairs.into_iter().map(|(at, _, scores)| (at, scores)).collect()
+    }
+}
+
+/// What a node adds to the stream on the donor's prompt, less what it adds on its own.
+fn gap(model: &Model, sender: Node, places: &[Place], out: &mut [f32]) {
+    let (dims, kernels) = (model.dims(), &model.kernels);
+    let (site, columns) = match sender {
+        Node::Head(layer, head) => (Z.at(layer), dims.columns(head)),
+        Node::Mlp(layer) => (MlpOut.at(layer), 0..dims.d_model),
+        Node::Input | Node::Logits => (ResidPre.at(0), 0..dims.d_model),
+    };
+    let mut gap = Matrix::from_fn(places.len(), columns.len(), |row, gap| {
+        let Place { own, donor, position, .. } = places[row];
+        let [theirs, ours] = [donor, own].map(|trace| {
+            &trace.stored(site).expect("senders are traced").row(position)[columns.clone()]
+        });
+        gap.copy_from_slice(theirs);
+        kernels.add_scaled(gap, -1.0, ours);
+    });
+    if let Node::Head(layer, _) = sender {
+        gap = kernels.times(&gap, model.parts.blocks[layer].attn_out.rows(columns));
+    }
+    out.chunks_mut(dims.d_model).zip(gap.iter()).for_each(|(out, gap)| out.copy_from_slice(gap));
+}
+
+/// The gradient of the stream as one receiver reads it.
+fn gradient(model: &Model, receiver: (Node, Option<usize>), places: &[Place], out: &mut [f32]) {
+    let (dims, kernels) = (model.dims(), &model.kernels);
+    let rows = places.iter().zip(out.chunks_mut(dims.d_model));
+    if let (Node::Head(layer, head), Some(which)) = receiver {
+        let (block, own) = (&model.parts.blocks[layer], dims.columns(head));
+        let grad = |row: usize| {
+            let Place { found, position, .. } = places[row];
+            &found.tables[3 * layer + which].row(position)[own.clone()]
+        };
+        let weights = block.qkv[which].weights().outputs(own.clone()).transposed();
+        let normed = kernels.affine(places.len(), grad, weights, None);
+        for ((Place { found, position, .. }, out), normed) in rows.zip(normed.iter()) {
+            out.copy_from_slice(normed);
+            kernels.normalize_back(&block.attn_norm, found.streams[layer].row(*position), out);
+        }
+        return;
+    }
+    for (Place { found, position, .. }, out) in rows {
+        let table = match receiver.0 {
+            Node::Mlp(layer) => &found.mlp_inputs[layer],
             _ => &found.tables[3 * dims.layers],
         };
-        rows.for_each(|(at, out)| out.copy_from_slice(table.row(at)));
+        out.copy_from_slice(table.row(*position));
     }
 }
