@@ -93,11 +93,11 @@ fn add_rows<S: Simd, const N: usize, const P: usize>(
     for (group, sums) in grouped.chunks_exact_mut(P * count).enumerate() {
         let mut weights = [[simd.splat(0.0); P]; N];
         for i in 0..N {
-            for p in 0..P {
+            for (p, weights) in weights[i].iter_mut().enumerate() {
                 let start = (group * P + p) * size;
                 prefetch(ahead[i].wrapping_add(start + size - 1));
                 // SAFETY: the panel is below `whole`, so its 16 elements are in the stored row.
-                weights[i][p] = unsafe { dtype.load(simd, stored[i].as_ptr().add(start)) };
+                *weights = unsafe { dtype.load(simd, stored[i].as_ptr().add(start)) };
             }
         }
         add_panels(&weights, &factors, sums);
@@ -123,18 +123,18 @@ fn add_panels<S: Simd, const N: usize, const P: usize>(
     let (simd, count) = (weights[0][0].0, sums.len() / P);
     for (row, factors) in factors[..count].iter().enumerate() {
         let mut running = [simd.splat(0.0); P];
-        for p in 0..P {
+        for (p, sum) in running.iter_mut().enumerate() {
             // SAFETY: `p < P` and `row < count`, and there are at least `P * count` sums.
-            running[p] = simd.load(unsafe { sums.get_unchecked(p * count + row) });
+            *sum = simd.load(unsafe { sums.get_unchecked(p * count + row) });
         }
         for i in 0..N {
             for p in 0..P {
                 running[p] = simd.splat(factors[i]).mul_add(weights[i][p], running[p]);
             }
         }
-        for p in 0..P {
+        for (p, sum) in running.iter().enumerate() {
             // SAFETY: likewise.
-            *unsafe { sums.get_unchecked_mut(p * count + row) } = running[p].line();
+            *unsafe { sums.get_unchecked_mut(p * count + row) } = sum.line();
         }
     }
 }
