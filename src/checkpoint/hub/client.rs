@@ -1,7 +1,7 @@
 //! The two requests that the hub is sent: about a file, and for its bytes.
 
 use std::{
-    io::{ErrorKind, Read, Write},
+    io::{Read, Write},
     sync::Arc,
 };
 
@@ -100,24 +100,24 @@ impl Client {
             return Err(Failure::Protocol("states no size, so a cut-off file would go unnoticed"));
         }
         let mut body = response.into_body().into_reader();
-        let (mut buffer, mut done) = (vec![0; 1 << 18], 0);
+        let (mut buffer, mut done) = (Vec::new(), 0);
         loop {
-            let count = match body.read(&mut buffer) {
+            // Linux caches a file in pages as large as its writes, and weights are faster in huge ones.
+            buffer.clear();
+            let read = body.by_ref().take(2 << 20).read_to_end(&mut buffer);
+            done += buffer.len() as u64;
+            match read.map_err(ureq::Error::from) {
                 Ok(0) => break,
-                Ok(count) => count,
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => {
-                    return Err(match ureq::Error::from(error) {
-                        ureq::Error::Timeout(_) => Failure::Timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
-                        _ => Failure::CutOff(done),
-                    });
+                Ok(_) => {}
+                Err(ureq::Error::Timeout(_)) => {
+                    return Err(Failure::Timeout("HF_HUB_DOWNLOAD_TIMEOUT"));
                 }
-            };
-            done += count as u64;
+                Err(_) => return Err(Failure::CutOff(done)),
+            }
             if size.is_some_and(|size| done > size) {
                 return Err(Failure::Protocol("sends more bytes than it announced"));
             }
-            output.write_all(&buffer[..count])?;
+            output.write_all(&buffer)?;
             progress(done, size.unwrap_or(0));
         }
         match size {
