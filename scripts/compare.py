@@ -37,6 +37,12 @@ def flat(nested: Any) -> list[float]:
     return [x for item in nested for x in flat(item)] if isinstance(nested, list) else [nested]
 
 
+def work_of(folder: str) -> int:
+    """The operations or bytes in one turn of a benchmark that has run, as criterion filed them."""
+    about = json.loads((ROOT / "target/criterion" / folder / "new/benchmark.json").read_text())
+    return sum(about["throughput"].values())
+
+
 def table(header: str, rows: Iterable[str]) -> None:
     print(f"\n| {header} |", "|---" * (header.count("|") + 1) + "|", *(f"| {row} |" for row in rows), sep="\n")
     sys.stdout.flush()
@@ -47,6 +53,8 @@ class Comparison:
         self.args, self.rounds = args, range(args.rounds)
         threads = {name: str(args.threads) for name in ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")}
         self.env = os.environ | threads
+        if args.isa == "avx2":
+            self.env |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
         self.flags = ["--json", *(["--isa", args.isa] if args.isa else [])]
         # This builds the release binary too.
         self.run(["cargo", "bench", "--no-run"])
@@ -101,8 +109,9 @@ class Comparison:
             ours, whole, lens, mkl, onednn = (
                 best[f"{name} {key}"] for key in ("seconds", "process", "lens", "mkl", "onednn")
             )
-            times = f"{ours:.2f} s | {whole:.2f} s | {lens:.1f} s | {mkl:.2f} s | {onednn:.2f} s"
-            return f"`{name}` | {times} | {lens / whole:.1f}× | {min(mkl, onednn) / ours:.2f}×"
+            slow, gain = (f"{lens:.1f} s", f"{lens / whole:.1f}×") if self.args.lens_rounds else ("not run", "")
+            times = f"{ours:.2f} s | {whole:.2f} s | {slow} | {mkl:.2f} s | {onednn:.2f} s"
+            return f"`{name}` | {times} | {gain} | {min(mkl, onednn) / ours:.2f}×"
 
         header = "workload | `seconds` | process | TransformerLens | by hand, MKL | by hand, oneDNN"
         table(f"{header} | process against TransformerLens | `seconds` against by hand", map(row, WORKLOADS))
@@ -121,7 +130,7 @@ class Comparison:
             for m, n, ours, torch in cases
         )
         table("model | tokens | residuum | PyTorch | ratio", rows)
-        bandwidth = 2**31 / min(best[f"{model} machine/bandwidth"] for model in models)
+        bandwidth = work_of("machine/bandwidth") / min(best[f"{model} machine/bandwidth"] for model in models)
         rates = [
             (models[m], best[f"{m} generate/token"], WEIGHT_BYTES[m] / best[f"{m} generate/token"]) for m in models
         ]
@@ -136,9 +145,7 @@ class Comparison:
         for _ in self.rounds:
             best.note(self.bench(f"peak/{self.isa}|matmul/.*/({self.isa}|gemm)"))
             best.note(self.peer("matmul", "onednn"), "onednn ")
-        # Each step of the benchmark is a multiply-add on 16 lanes for each chain of `src/kernels/machine.rs`.
-        chains = {"avx2": 6, "neon": 5}.get(self.isa, 12)
-        peak = self.args.threads * 2_000_000 * 32 * chains / best[f"machine/peak/{self.isa}"]
+        peak = work_of(f"machine/peak_{self.isa}") / best[f"machine/peak/{self.isa}"]
         heights = sorted({int(name.split("/")[2]) for name in best if name.startswith("matmul/")})
 
         def cell(shape: str, rows: int) -> str:
@@ -207,9 +214,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--lens-rounds", type=int, default=3, help="TransformerLens takes ten minutes a round")
+    parser.add_argument("--lens-rounds", type=int, default=3, help="TransformerLens takes minutes a round")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--isa", help="force our back end; the peers choose their own")
+    parser.add_argument("--isa", help="force our back end; avx2 holds PyTorch to it too")
     args = parser.parse_args()
     comparison = Comparison(args)
     for name in args.parts:
