@@ -32,9 +32,9 @@ pub(super) fn forward(
     pass.look_up(Embed.at(0), &parts.embed, term); // [d_model]
     if let Positions::Learned(table) = &parts.positions {
         pass.look_up(PosEmbed.at(0), table, mid);
-        pass.add(ResidPre.at(0), &[term, mid], stream);
+        pass.add(ResidPre.at(0), (term, Some(mid)), stream);
     } else {
-        pass.add(ResidPre.at(0), &[term], stream);
+        pass.add(ResidPre.at(0), (term, None), stream);
     }
     edges.iter_mut().for_each(|edges| edges.note(plan, stream));
 
@@ -49,7 +49,7 @@ pub(super) fn forward(
         pass.attend(layer, block, qkv, z, due, pattern); // [heads · d_head]
         edges.iter_mut().for_each(|edges| edges.note_heads(&pass, block, z));
         pass.write(AttnOut.at(layer), &block.attn_out, z, term); // [d_model]
-        pass.add(ResidMid.at(layer), &[stream, term], mid);
+        pass.add(ResidMid.at(layer), (stream, Some(term)), mid);
 
         let input = if parts.parallel { &*stream } else { &*mid };
         let input = edges.as_mut().map_or(input, |edges| edges.stream(&pass, layer, input));
@@ -68,7 +68,7 @@ pub(super) fn forward(
         }
         pass.write(MlpOut.at(layer), &block.mlp_out, neurons, term); // [d_model]
         edges.iter_mut().for_each(|edges| edges.note(plan, term));
-        pass.add(ResidPre.at(layer + 1), &[mid, term], stream);
+        pass.add(ResidPre.at(layer + 1), (mid, Some(term)), stream);
         pass.end_layer();
     }
     if let Some(edges) = &mut edges {

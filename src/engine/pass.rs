@@ -66,20 +66,18 @@ impl<'a> Pass<'a> {
         self.settle(out);
     }
 
-    /// Sums some sheets, in order.
-    pub fn add(&mut self, site: Site, terms: &[&Sheet], out: &mut Sheet) {
+    /// Sums one sheet or two.
+    pub fn add(&mut self, site: Site, (a, b): (&Sheet, Option<&Sheet>), out: &mut Sheet) {
         let plan = self.plan;
         out.select(plan, site, plan.dims.d_model, |slot| {
-            terms.iter().any(|term| term.dirty[slot]) && plan.computes(site, slot)
+            (a.dirty[slot] || b.is_some_and(|b| b.dirty[slot])) && plan.computes(site, slot)
         });
         let slots = &out.slots;
         out.values.for_each_row(|row, sum| {
-            sum.copy_from_slice(terms[0].get(plan, slots[row]));
-            for term in &terms[1..] {
-                sum.iter_mut()
-                    .zip(term.get(plan, slots[row]))
-                    .for_each(|(sum, value)| *sum += value);
-            }
+            let a = a.get(plan, slots[row]);
+            let Some(b) = b else { return sum.copy_from_slice(a) };
+            let terms = a.iter().zip(b.get(plan, slots[row]));
+            sum.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
         });
         self.settle(out);
     }
