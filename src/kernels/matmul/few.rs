@@ -8,6 +8,7 @@ use super::{
 };
 use crate::kernels::{
     Dtype, Layout, Shape,
+    scratch::Lease,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
     transpose::transpose,
 };
@@ -45,6 +46,24 @@ impl Job for Few<'_> {
             Layout::OutIn if task.input.len() == 1 => along_inputs::<S, 1>(simd, dtype, task),
             Layout::OutIn => along_inputs::<S, MOST_TRANSPOSED>(simd, dtype, task),
         });
+        simd.run(Finish(task, task.rows.clone()));
+    }
+}
+
+/// Adds up the sums that the blocks of a task's inputs gave on their own, and finishes it.
+pub(super) struct Join<'a>(pub &'a Task<'a>, pub &'a [(Range<usize>, Lease<'a>)]);
+
+impl Job for Join<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(task, blocks) = self;
+        for row in task.rows.clone() {
+            for (depth, sums) in blocks {
+                add_block(simd, task, row, 0, depth, sums.lines(row));
+            }
+        }
         simd.run(Finish(task, task.rows.clone()));
     }
 }
@@ -147,7 +166,9 @@ fn along_inputs<S: Simd, const R: usize>(simd: S, dtype: Dtype, task: &Task) {
     for (index, panel) in task.panels.clone().enumerate() {
         let rows = panel_rows(&task.weights, panel, 0..inputs);
         // The next panel is one run of memory, and is fetched in order at the pace of this one.
-        let mut ahead = task.weights.address((panel + 1) * LANES, 0);
+        // After the last comes another thread's, so that one asks for its own lines again.
+        let next = (panel + 1).min(task.panels.end - 1);
+        let mut ahead = task.weights.address(next * LANES, 0);
         for depth in task.depths() {
             let mut sums = [simd.splat(0.0); R];
             transpose(
@@ -191,6 +212,10 @@ fn add_block<'a, S: Simd>(
     // SAFETY: this is the only part that the task holds, and only within this function.
     let out = unsafe { task.out(row) };
     for (out, sum) in out[first..].iter_mut().zip(sums) {
-        *out = if depth.start == 0 { *sum } else { (simd.load(out) + simd.load(sum)).line() };
+        *out = if depth.start == task.inputs.start {
+            *sum
+        } else {
+            (simd.load(out) + simd.load(sum)).line()
+        };
     }
 }

@@ -5,16 +5,19 @@
 //! input order with fused multiply-adds. The blocks' sums are added in order, and then the bias.
 //! Nothing else is allowed to matter: not the storage, the number of rows, the tile or the threads.
 
+mod cuts;
 mod few;
 mod pack;
 mod tall;
 
 use std::ops::Range;
 
+use cuts::Cuts;
+pub(super) use cuts::share;
 use rayon::prelude::*;
 
 use super::{
-    Activation, Kernels, Matrix, Shape, Weights,
+    Activation, Kernels, Matrix, Weights,
     matrix::Shared,
     simd::{Job, LANES, Line, Simd},
 };
@@ -41,30 +44,47 @@ impl Kernels {
         epilogue: Epilogue,
         out: &mut Matrix,
     ) {
-        let shape = *weights.shape();
-        out.reshape(count, shape.outputs);
-        if count == 0 {
+        self.product_of(&(0..count).map(input).collect::<Vec<_>>(), weights, epilogue, out);
+    }
+
+    fn product_of(&self, input: &[&[f32]], weights: Weights, epilogue: Epilogue, out: &mut Matrix) {
+        let (rows, shape) = (input.len(), weights.shape());
+        out.reshape(rows, shape.outputs);
+        if rows == 0 {
             return;
         }
-        let panels = shape.outputs.div_ceil(LANES);
-        let (few, width) = (few::suits(count, &shape), self.backend.run(tall::Width));
-        let (down, across) = split(count, &shape, width, rayon::current_num_threads());
-        // Where there are enough, panels go in whole tiles, or in pairs: a line of 16-bit weights.
-        let group = if few { 2 } else { width.max(2) };
-        let group = if panels >= group * across { group } else { 1 };
-        let input: Vec<_> = (0..count).map(input).collect();
-        let out = out.share();
-        (0..down * across).into_par_iter().with_max_len(1).for_each(|index| {
-            let columns = share(panels.div_ceil(group), across, index % across);
-            let task = Task {
-                input: &input,
-                weights,
-                epilogue,
-                out: &out,
-                rows: share(count, down, index / across),
-                panels: columns.start * group..panels.min(columns.end * group),
-            };
-            if few {
+        let cuts =
+            Cuts::new(rows, shape, self.backend.run(tall::Width), rayon::current_num_threads());
+        let task = Task {
+            input,
+            weights,
+            epilogue,
+            out: &out.share(),
+            inputs: 0..shape.inputs,
+            rows: 0..rows,
+            panels: 0..shape.outputs.div_ceil(LANES),
+        };
+        if cuts.deep == 1 {
+            return self.run_parts(&task, &cuts);
+        }
+        let mut blocks: Vec<_> = task.depths().map(|inputs| (inputs, self.scratch())).collect();
+        blocks.par_iter_mut().with_max_len(1).for_each(|(inputs, sums)| {
+            sums.reshape(rows, shape.outputs);
+            let (inputs, epilogue, out) = (inputs.clone(), Epilogue::default(), &sums.share());
+            self.run_parts(&Task { inputs, epilogue, out, ..task.clone() }, &cuts);
+        });
+        (0..rows).into_par_iter().with_min_len(2).for_each(|row| {
+            let task = Task { rows: row..row + 1, ..task.clone() };
+            self.backend.run(few::Join(&task, &blocks));
+        });
+    }
+
+    /// Cuts a task by rows and columns, and runs the parts.
+    fn run_parts(&self, whole: &Task, cuts: &Cuts) {
+        (0..cuts.down * cuts.across).into_par_iter().with_max_len(1).for_each(|index| {
+            let (rows, panels) = cuts.part(whole.rows.end, whole.panels.end, index);
+            let task = Task { rows, panels, ..whole.clone() };
+            if cuts.few {
                 self.backend.run(few::Few(&task));
             } else {
                 self.backend.run(tall::Tall(&task, &mut self.scratch()));
@@ -73,41 +93,16 @@ impl Kernels {
     }
 }
 
-/// Part `index` of `total` things cut into `parts` nearly equal ranges.
-#[inline(always)]
-pub(super) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
-    total * index / parts..total * (index + 1) / parts
-}
-
-/// Into how many blocks of rows and of 16-column panels a product is cut, one task for each pair.
-///
-/// Columns are cut first, because tasks that share columns each pack the same weights.
-fn split(rows: usize, shape: &Shape, width: usize, threads: usize) -> (usize, usize) {
-    /// Multiply-adds below which waking a thread costs more than it saves.
-    const TASK_WORK: usize = 1 << 16;
-    let panels = shape.outputs.div_ceil(LANES);
-    let most = (rows * shape.inputs * panels * LANES / TASK_WORK).max(1);
-    if few::suits(rows, shape) {
-        // Bound by memory, which likes long runs of each stored row: as few tasks as will do.
-        let least = panels.div_ceil(few::most_panels(rows));
-        return (1, least.next_multiple_of(threads).min(most).clamp(least, panels));
-    }
-    let least = panels.div_ceil(tall::most_panels(rows, width));
-    // Two tasks a thread even out the load. A tall input is better read fewer times.
-    let each = if threads == 1 || rows >= 512 { 1 } else { 2 };
-    let wanted = least.max(each * threads).next_multiple_of(threads).min(most);
-    let across = wanted.min(panels / 4).max(least);
-    let down = wanted.div_ceil(across).min(rows / 48).max(1);
-    (down, wanted.div_ceil(down).clamp(least, panels))
-}
-
 /// One block of the output. The blocks of a product's tasks do not overlap.
+#[derive(Clone)]
 struct Task<'a> {
     /// The rows that the product reads. They may lie anywhere: nothing is gathered.
     input: &'a [&'a [f32]],
     weights: Weights<'a>,
     epilogue: Epilogue<'a>,
     out: &'a Shared<'a>,
+    /// All of them, or one block of the sum.
+    inputs: Range<usize>,
     rows: Range<usize>,
     panels: Range<usize>,
 }
@@ -116,8 +111,8 @@ impl Task<'_> {
     /// The blocks of the sum, in order.
     #[inline(always)]
     fn depths(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let inputs = self.weights.shape().inputs;
-        (0..inputs).step_by(DEPTH).map(move |start| start..inputs.min(start + DEPTH))
+        let end = self.inputs.end;
+        self.inputs.clone().step_by(DEPTH).map(move |start| start..end.min(start + DEPTH))
     }
 
     /// The outputs of this task, without the padding of the last panel.
@@ -134,7 +129,7 @@ impl Task<'_> {
     #[expect(clippy::mut_from_ref, reason = "the caller guarantees exclusive access")]
     unsafe fn out(&self, row: usize) -> &mut [Line] {
         debug_assert!(self.rows.contains(&row));
-        // SAFETY: `product` gives each task a block of its own; the caller vouches for this task.
+        // SAFETY: `product_of` gives each task a block of its own; the caller vouches for this task.
         let part =
             unsafe { self.out.part(row, self.panels.start * LANES..self.panels.end * LANES) };
         part.as_chunks_mut().0
@@ -189,18 +184,3 @@ macro_rules! for_dtype {
     };
 }
 use for_dtype;
-
-#[cfg(test)]
-#[test]
-fn even_a_short_prompt_has_work_for_64_threads() {
-    use super::{Dtype, Layout};
-    let tasks = |rows, inputs, outputs| {
-        let (down, across) =
-            split(rows, &Shape::new(Dtype::F32, Layout::InOut, inputs, outputs), 3, 64);
-        down * across
-    };
-    // The table in docs/performance.md.
-    let found = [1, 14, 128, 1344]
-        .map(|rows| [(768, 768), (768, 3072), (3072, 768)].map(|(i, o)| tasks(rows, i, o)));
-    assert_eq!(found, [[9, 36, 36], [48, 64, 48], [96, 128, 96], [66, 64, 66]]);
-}

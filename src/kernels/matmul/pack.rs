@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Task, for_dtype};
+use super::{DEPTH, Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
@@ -91,36 +91,70 @@ pub(super) fn panel_rows<'a>(
     rows
 }
 
-/// The stored rows of the block that will be packed next, to be prefetched while the tiles run.
+/// The block that will be packed next, in pieces for the tiles to prefetch while they run.
 pub(super) struct Ahead<'a> {
     weights: &'a Weights<'a>,
     rows: Range<usize>,
-    elements: Range<usize>,
+    /// The first element of each row, and the bytes from it on.
+    start: usize,
+    bytes: usize,
+    /// The bytes of the first row that were taken.
+    taken: usize,
+    /// The tiles that are still to run, and the pieces for each.
+    tiles: usize,
+    each: usize,
 }
 
 impl<'a> Ahead<'a> {
+    /// The bytes that one tile prefetches at its own pace.
+    const PIECE: usize = DEPTH * size_of::<f32>();
+
+    /// After a task's last block comes the first of the task to its right, which the same thread
+    /// is likely to run.
     #[inline(always)]
-    pub fn new(weights: &'a Weights<'a>, inputs: Range<usize>, outputs: Range<usize>) -> Self {
-        let (rows, elements) = match weights.shape().layout {
+    pub fn new(task: &'a Task, depth: &Range<usize>, tiles: usize) -> Self {
+        let (weights, shape, own) = (&task.weights, task.weights.shape(), task.outputs());
+        let (first, outputs) = if depth.end < shape.inputs {
+            (depth.end, own)
+        } else {
+            (0, own.end..shape.outputs.min(own.end + own.len()))
+        };
+        let inputs = first..shape.inputs.min(first + DEPTH);
+        let (rows, elements) = match shape.layout {
             Layout::InOut => (inputs, outputs),
             Layout::OutIn => (outputs, inputs),
         };
-        Self { weights, rows: if elements.is_empty() { 0..0 } else { rows }, elements }
+        let bytes = elements.len() * shape.dtype.bytes();
+        let each = (rows.len() * bytes.div_ceil(Self::PIECE)).div_ceil(tiles);
+        Self { weights, rows, start: elements.start, bytes, taken: 0, tiles, each }
     }
 
+    /// One tile's share. It prefetches all but the last piece, and returns that one's address.
+    ///
+    /// The early tiles get none: the rows that stream past them would evict it.
     #[inline(always)]
-    pub fn rows(&self) -> usize {
-        self.rows.len()
-    }
-
-    /// Takes `count` rows. It prefetches all but the last, and returns that one's address.
-    #[inline(always)]
-    pub fn take(&mut self, count: usize) -> Option<*const u8> {
-        for row in self.rows.by_ref().take(count.saturating_sub(1)) {
-            let stored = self.weights.stored(row, self.elements.clone());
-            stored.iter().step_by(size_of::<Line>()).for_each(|byte| prefetch(byte));
-            prefetch(stored.as_ptr_range().end);
+    pub fn take(&mut self) -> Option<*const u8> {
+        self.tiles -= 1;
+        let (mut last, pieces) = (None::<(*const u8, usize)>, self.bytes.div_ceil(Self::PIECE));
+        if self.tiles * self.each > self.rows.len() * pieces {
+            return None;
         }
-        self.rows.next().map(|row| self.weights.address(row, self.elements.start))
+        for _ in 0..self.each {
+            if self.rows.is_empty() {
+                break;
+            }
+            if let Some((piece, len)) = last {
+                (0..len).step_by(size_of::<Line>()).for_each(|at| prefetch(piece.wrapping_add(at)));
+            }
+            let piece = self.weights.address(self.rows.start, self.start).wrapping_add(self.taken);
+            let len = Self::PIECE.min(self.bytes - self.taken);
+            (last, self.taken) = (Some((piece, len)), self.taken + len);
+            if self.taken == self.bytes {
+                // A row that is not aligned reaches into one more line.
+                prefetch(piece.wrapping_add(len - 1));
+                (self.rows.start, self.taken) = (self.rows.start + 1, 0);
+            }
+        }
+        last.map(|(piece, _)| piece)
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    DEPTH, Finish, Task,
+    Finish, Task,
     pack::{Ahead, Pack},
     share,
 };
@@ -44,28 +44,20 @@ impl Job for Tall<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(task, packed) = self;
-        let (weights, inputs) = (&task.weights, task.weights.shape().inputs);
+        let inputs = task.weights.shape().inputs;
         let strips = task.rows.len().div_ceil(S::TILE_ROWS);
         for depth in task.depths() {
             simd.run(Pack(task, depth.clone(), packed));
             let (packed, stride) = packed.all_lines();
             let packed = (&*packed, stride);
-            let mut ahead =
-                Ahead::new(weights, depth.end..inputs.min(depth.end + DEPTH), task.outputs());
-            let tiles = strips * task.panels.len().div_ceil(S::TILE_VECTORS);
-            let rows_ahead = ahead.rows().div_ceil(tiles);
+            let across = task.panels.len() / S::TILE_VECTORS + task.panels.len() % S::TILE_VECTORS;
+            let mut ahead = Ahead::new(task, &depth, strips * across);
             for strip in 0..strips {
                 // Strips of nearly equal height: a last strip of one row would wait on latency.
                 let rows = share(task.rows.len(), strips, strip);
                 let rows = task.rows.start + rows.start..task.rows.start + rows.end;
-                let strip = Strip {
-                    task,
-                    first: rows.start,
-                    depth: &depth,
-                    packed,
-                    ahead: &mut ahead,
-                    rows_ahead,
-                };
+                let strip =
+                    Strip { task, first: rows.start, depth: &depth, packed, ahead: &mut ahead };
                 macro_rules! by_height {
                     ($($height:literal)*) => {
                         match rows.len() {
@@ -91,8 +83,6 @@ struct Strip<'a, 'w> {
     /// The panels, and the lines from one to the next.
     packed: (&'a [Line], usize),
     ahead: &'a mut Ahead<'w>,
-    /// Stored rows of the next block to prefetch with each tile.
-    rows_ahead: usize,
 }
 
 struct Tiles<'a, 'w, const R: usize>(Strip<'a, 'w>);
@@ -102,7 +92,7 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Strip { task, first, depth, packed, ahead, rows_ahead } = self.0;
+        let Strip { task, first, depth, packed, ahead } = self.0;
         let input: [&[f32]; R] = std::array::from_fn(|r| &task.input[first + r][depth.clone()]);
         // SAFETY: the rows differ from each other, and the last strip's parts are gone.
         let mut out: [&mut [Line]; R] = std::array::from_fn(|r| unsafe { task.out(first + r) });
@@ -111,8 +101,7 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
         let mut panel = 0;
         while panel < task.panels.len() {
             // While it runs, a tile fetches two rows of the next strip and one of the next block.
-            let wanted =
-                [next(), next(), ahead.take(rows_ahead).unwrap_or(input[0].as_ptr().cast())];
+            let wanted = [next(), next(), ahead.take().unwrap_or(input[0].as_ptr().cast())];
             if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
                 tile::<S, R, 3>(simd, &input, packed, panel, depth, &mut out, wanted);
                 panel += 3;

@@ -5,7 +5,7 @@ use std::arch::x86_64::{__m512, _CMP_LT_OQ};
 use bytemuck::cast;
 pub(in crate::kernels) use pulp::x86::V4 as Avx512;
 
-use super::{Job, LANES, Simd, Square, ZIP, transpose_by_zips};
+use super::{Job, LANES, Simd, Square, transpose_by_zips};
 
 /// Methods that are one intrinsic.
 macro_rules! direct {
@@ -71,24 +71,38 @@ impl Simd for Avx512 {
         self.shl(cast(self.avx512f._mm512_cvtepu16_epi32(cast(halves))), 16)
     }
 
+    /// Works on 8 lanes at a time. Rows `i` and `i + 8` share a register, which the loads arrange,
+    /// so that no shuffle has to cross its middle.
     #[inline(always)]
     fn transpose(self, square: &Square, mut each: impl FnMut(usize, __m512)) {
-        let (f, mut rows) = (self.avx512f, [self.broadcast(0.0); LANES]);
-        for (row, bytes) in rows.iter_mut().zip(square) {
-            *row = cast(**bytes);
-        }
-        let columns = transpose_by_zips(
-            rows,
-            #[inline(always)]
-            |a, b| {
-                [
-                    f._mm512_permutex2var_ps(a, cast(ZIP[0]), b),
-                    f._mm512_permutex2var_ps(a, cast(ZIP[1]), b),
-                ]
-            },
-        );
-        for (lane, &column) in columns.iter().enumerate() {
-            each(lane, column);
+        /// For interleaving each half of two vectors: where the results' lanes lie among their 32.
+        const ZIP: [[u32; LANES]; 2] = [
+            [0, 16, 1, 17, 2, 18, 3, 19, 8, 24, 9, 25, 10, 26, 11, 27],
+            [4, 20, 5, 21, 6, 22, 7, 23, 12, 28, 13, 29, 14, 30, 15, 31],
+        ];
+        let f = self.avx512f;
+        // An opaque bound keeps this a loop. Unrolled, the loads are merged.
+        for half in 0..std::hint::black_box(2) & 3 {
+            let (half, mut rows) = (half & 1, [self.broadcast(0.0); 8]);
+            for (i, row) in rows.iter_mut().enumerate() {
+                let low = square[i].as_chunks::<32>().0[half];
+                let high = square[i + 8].as_chunks::<32>().0[half];
+                let low = f._mm512_castps256_ps512(cast(low));
+                *row = self.avx512dq._mm512_insertf32x8::<1>(low, cast(high));
+            }
+            let columns = transpose_by_zips(
+                rows,
+                #[inline(always)]
+                |a, b| {
+                    [
+                        f._mm512_permutex2var_ps(a, cast(ZIP[0]), b),
+                        f._mm512_permutex2var_ps(a, cast(ZIP[1]), b),
+                    ]
+                },
+            );
+            for (lane, &column) in columns.iter().enumerate() {
+                each(8 * half + lane, column);
+            }
         }
     }
 }

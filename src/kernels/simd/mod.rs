@@ -185,12 +185,6 @@ fn transpose_by_zips<R: Copy, const N: usize>(
     rows
 }
 
-/// For interleaving two vectors: where each lane of the two results lies among their 32 lanes.
-const ZIP: [[u32; LANES]; 2] = [
-    [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23],
-    [8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31],
-];
-
 /// Asks for the cache line at `address`, which need not be valid: a prefetch never faults.
 #[inline(always)]
 pub(super) fn prefetch<T>(address: *const T) {

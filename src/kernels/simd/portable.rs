@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Job, LANES, Line, Simd, Square, ZIP, transpose_by_zips};
+use super::{Job, LANES, Line, Simd, Square, transpose_by_zips};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::kernels) struct Portable;
@@ -87,7 +87,7 @@ impl Simd for Portable {
 
     fn transpose(self, rows: &Square, mut each: impl FnMut(usize, Line)) {
         let columns = transpose_by_zips(rows.map(|row| bytemuck::cast(*row)), |a: Line, b| {
-            ZIP.map(|lanes| lanes.map(|lane| [a, b].as_flattened()[lane as usize]))
+            [0, LANES / 2].map(|start| from_fn(|lane| [a, b][lane % 2][start + lane / 2]))
         });
         columns.into_iter().enumerate().for_each(|(lane, column)| each(lane, column));
     }

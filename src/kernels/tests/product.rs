@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::{Random, UNDERFLOW, bits, everywhere, gamma};
 use crate::{
-    kernels::{Dtype, Layout, Matrix, Weights, matmul::DEPTH},
+    kernels::{Activation, Dtype, Epilogue, Layout, Matrix, Weights, matmul::DEPTH},
     reference::ExactSum,
 };
 
@@ -66,6 +66,33 @@ fn a_product_is_summed_in_the_stated_order_whatever_its_shape_storage_and_thread
                 );
             }
         }
+    }
+}
+
+/// With 2 and 7 threads, the blocks of these sums are tasks of their own.
+#[test]
+fn a_deep_product_of_few_rows_adds_its_blocks_in_order_and_is_finished_once() {
+    let mut random = Random::new(3);
+    let (inputs, outputs) = (7 * DEPTH - 9, 150);
+    let (stored, bias) = (random.floats(inputs * outputs, 1.0), random.floats(outputs, 1.0));
+    let bytes = bytemuck::cast_slice(&stored);
+    let weights = Weights::new(bytes, Dtype::F32, Layout::InOut, inputs, outputs).unwrap();
+    for (rows, threads) in [(1, 2), (5, 2), (20, 7)] {
+        let input = random.floats(rows * inputs, 1.0);
+        let row = |row: usize| &input[row * inputs..][..inputs];
+        let expected = (0..rows * outputs).map(|at| {
+            let column: Vec<_> = stored[at % outputs..].iter().step_by(outputs).copied().collect();
+            (in_order(row(at / outputs), &column) + bias[at % outputs]).max(0.0)
+        });
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        let found = everywhere(|kernels| {
+            let epilogue =
+                Epilogue { bias: Some(&bias), activation: Some(Activation::Relu), gate: None };
+            let mut out = Matrix::default();
+            pool.install(|| kernels.product(rows, row, weights, epilogue, &mut out));
+            out.to_vec()
+        });
+        assert_eq!(found, expected.collect::<Vec<_>>());
     }
 }
 
