@@ -74,11 +74,15 @@ pub fn attribute(model: &Model, task: &[Example], details: &[Detail]) -> Result<
             let (norm, last) = (&parts.final_norm, done.tables[0].as_slice());
             read.iter_mut().zip(direction(model, done.tag)).for_each(|(out, d)| *out = d as f32);
             sum.total += dot(read, head.kernels.normalized(1, |_| last, norm).row(0));
-            sum.bias += dot(read, &norm.bias);
+            let mut bias = dot(read, &norm.bias);
             fold(norm, read);
             let scale = head.kernels.norm_scale(norm, last);
             read.iter_mut().for_each(|x| *x *= scale);
             sum.embed += dot(read, done.tables[1].as_slice());
+            for block in &parts.blocks {
+                bias += dot(read, block.attn_out.bias.as_deref().unwrap_or_default());
+            }
+            sum.bias += bias;
         }
         for (layer, block) in parts.blocks.iter().enumerate() {
             let by_z = head.kernels.times(&reads, block.attn_out.weights().transposed());
@@ -87,7 +91,6 @@ pub fn attribute(model: &Model, task: &[Example], details: &[Detail]) -> Result<
                 for (index, effect) in sum.heads[layer].iter_mut().enumerate() {
                     *effect += dot(&z[dims.columns(index)], &by_z[dims.columns(index)]);
                 }
-                sum.bias += dot(read, block.attn_out.bias.as_deref().unwrap_or_default());
                 sum.mlps[layer] += dot(read, done.tables[3 + 2 * layer].as_slice());
             }
         }

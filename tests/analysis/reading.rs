@@ -32,6 +32,21 @@ fn the_attributed_parts_sum_to_the_logit_difference_and_the_details_to_their_par
     }
 }
 
+/// So the batches do not matter. A share of one in 16 scales without rounding.
+#[test]
+fn an_attribution_has_the_bits_of_its_prompts_added_in_order() {
+    for model in models() {
+        let parts = |task| {
+            let found = attribute(&model, task, &[]).unwrap();
+            [found.heads.concat(), found.mlps, vec![found.embed, found.bias, found.total]].concat()
+        };
+        let task = task(&model, 16);
+        let shares = task.chunks(1).map(|own| parts(own).iter().map(|x| x / 16.0).collect());
+        let sum = shares.reduce(|a: Vec<f64>, b| a.iter().zip(b).map(|(a, b)| a + b).collect());
+        assert_eq!(Some(parts(&task)), sum);
+    }
+}
+
 #[test]
 fn a_model_without_layers_attributes_everything_to_its_embedding_and_bias() {
     let model = Checkpoint::tiny("gpt2-zero-layer").load().unwrap();
