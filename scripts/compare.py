@@ -120,7 +120,7 @@ class Comparison:
         best, models = Best(), {GPT2: "GPT-2", SMOLLM2: "SmolLM2-135M"}
         for _ in self.rounds:
             for model in models:
-                best.note(self.bench(f"forward/.*/{self.isa}|generate|bandwidth", model), f"{model} ")
+                best.note(self.bench(f"(forward|generate)/.*/{self.isa}|bandwidth", model), f"{model} ")
                 best.note(self.peer("forward", model), f"{model} torch ")
         cases = [
             (models[m], n, best[f"{m} forward/{n}/{self.isa}"], best[f"{m} torch {n}"]) for m in models for n in LENGTHS
@@ -131,9 +131,8 @@ class Comparison:
         )
         table("model | tokens | residuum | PyTorch | ratio", rows)
         bandwidth = work_of("machine/bandwidth") / min(best[f"{model} machine/bandwidth"] for model in models)
-        rates = [
-            (models[m], best[f"{m} generate/token"], WEIGHT_BYTES[m] / best[f"{m} generate/token"]) for m in models
-        ]
+        tokens = {m: best[f"{m} generate/token/{self.isa}"] for m in models}
+        rates = [(models[m], seconds, WEIGHT_BYTES[m] / seconds) for m, seconds in tokens.items()]
         rows = (
             f"{m} | {seconds * 1e3:.1f} ms | {rate / 1e9:.1f} GB/s | {rate / bandwidth:.0%}"
             for m, seconds, rate in rates
@@ -216,7 +215,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lens-rounds", type=int, default=3, help="TransformerLens takes minutes a round")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--isa", help="force our back end; avx2 holds PyTorch to it too")
+    parser.add_argument("--isa", help="force our back end, but for the plot; avx2 holds PyTorch to it too")
     args = parser.parse_args()
     comparison = Comparison(args)
     for name in args.parts:

@@ -77,25 +77,28 @@ fn attention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
 
 /// One token, with 15 to 46 before it.
 fn generate(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
-    group.throughput(Throughput::Elements(1)).bench_function("token", |b| {
-        b.iter_custom(|wanted| {
-            let (mut done, mut spent) = (0, Duration::ZERO);
-            for seed in 0.. {
-                let count = 1 + (wanted - done).min(32) as usize;
-                let mut tokens = model
-                    .generate(&prompt(model, 14, seed), count, &[], Sampling::greedy())
-                    .unwrap();
-                tokens.next();
-                let start = Instant::now();
-                done += tokens.count() as u64;
-                spent += start.elapsed();
-                if done == wanted {
-                    break;
+    for isa in crate::back_ends().iter().map(|kernels| kernels.isa()) {
+        group.throughput(Throughput::Elements(1)).bench_function(format!("token/{isa}"), |b| {
+            let model = &model.with_isa(isa).unwrap();
+            b.iter_custom(|wanted| {
+                let (mut done, mut spent) = (0, Duration::ZERO);
+                for seed in 0.. {
+                    let count = 1 + (wanted - done).min(32) as usize;
+                    let mut tokens = model
+                        .generate(&prompt(model, 14, seed), count, &[], Sampling::greedy())
+                        .unwrap();
+                    tokens.next();
+                    let start = Instant::now();
+                    done += tokens.count() as u64;
+                    spent += start.elapsed();
+                    if done == wanted {
+                        break;
+                    }
                 }
-            }
-            spent
+                spent
+            });
         });
-    });
+    }
 }
 
 /// Zeroing one head at one of 128 positions, beside a full pass. Depths are twelfths of the layers.

@@ -79,8 +79,8 @@ fn map(path: &Path) -> Result<(Option<String>, Tensors)> {
     // cannot be checked here; `Model::load` states it as the caller's side of the contract.
     #[allow(unsafe_code)]
     let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-    // A stored column crosses a small page for each row. Where the kernel can, it now reads the
-    // file into huge pages; where it cannot, it refuses, and nothing is lost.
+    // A stored column crosses a small page for each row. Where the kernel can, this makes it read
+    // the file into huge pages; where it cannot, it refuses, and nothing is lost.
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::HugePage);
     super::refuse_lfs_pointer(path, &map)?;

@@ -5,9 +5,9 @@ use rayon::prelude::*;
 use super::{Activations, Run, Work, forward::forward, head::Head, plan::Plan, sheet::Sheets};
 use crate::{Model, Result};
 
-/// The memory that a batch's rows may take for each of two to four threads. A small batch stays in
-/// the last cache, and a large one has more tasks.
-const THREAD_BYTES: usize = 9 << 20;
+/// The memory that a batch's rows may take: little enough to stay in the last cache. It is the same
+/// on every machine, so that a sink sees the same batches on each.
+const BATCH_BYTES: usize = 18 << 20;
 /// The memory that the batches which run at once may read out, together.
 const READ_BYTES: usize = 56 << 20;
 /// However wide the model, a batch may have this many rows.
@@ -45,8 +45,7 @@ impl<'m> Engine<'m> {
     ) -> Result<()> {
         let dims = self.model.dims();
         let row_bytes = Sheets::row_bytes(self.model);
-        let batch_bytes = THREAD_BYTES * rayon::current_num_threads().clamp(2, 4);
-        let most_rows = (batch_bytes / row_bytes).max(LEAST_ROWS);
+        let most_rows = (BATCH_BYTES / row_bytes).max(LEAST_ROWS);
         let (mut batches, mut batch, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0, 0);
         for (run, tag) in runs {
             run.check(self.model)?;

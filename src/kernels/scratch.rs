@@ -1,4 +1,4 @@
-//! Scratch matrices that tasks borrow and give back, so that a warm kernel allocates nothing.
+//! Scratch matrices that tasks borrow and give back, so that a warm kernel allocates no matrix.
 
 use std::{
     ops::{Deref, DerefMut},

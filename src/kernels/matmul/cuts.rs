@@ -69,7 +69,7 @@ impl Cuts {
 
 #[cfg(test)]
 #[test]
-fn even_a_short_prompt_has_work_for_64_threads() {
+fn the_tasks_for_64_threads_are_those_of_the_manual() {
     let tasks = |rows, inputs, outputs| {
         let shape = Shape::new(crate::kernels::Dtype::F32, Layout::InOut, inputs, outputs);
         let cuts = Cuts::new(rows, &shape, 3, 64);

@@ -6,6 +6,7 @@ use super::{DEPTH, Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
+    tile::LEG,
     transpose::transpose_into,
 };
 
@@ -36,7 +37,7 @@ impl Job for Pack<'_> {
                 for (index, panel) in task.panels.clone().enumerate() {
                     let rows = panel_rows(weights, panel, depth.clone());
                     let out = packed.row_mut(index).as_chunks_mut().0;
-                    // No tile ran ahead of a first block, so each panel fetches the next.
+                    // Perhaps no tile ran ahead of a first block, so each panel fetches the next.
                     let (next, mut line) = (panel_rows(weights, panel + 1, depth.clone()), 0);
                     transpose_into(
                         simd,
@@ -103,10 +104,12 @@ pub(super) struct Ahead<'a> {
     /// The tiles that are still to run, and the pieces for each.
     tiles: usize,
     each: usize,
+    /// The bytes that a tile of this block gets through at its own pace.
+    paced: usize,
 }
 
 impl<'a> Ahead<'a> {
-    /// The bytes that one tile prefetches at its own pace.
+    /// What a tile of a whole block prefetches.
     const PIECE: usize = DEPTH * size_of::<f32>();
 
     /// After a task's last block comes the first of the task to its right, which the same thread
@@ -126,35 +129,34 @@ impl<'a> Ahead<'a> {
         };
         let bytes = elements.len() * shape.dtype.bytes();
         let each = (rows.len() * bytes.div_ceil(Self::PIECE)).div_ceil(tiles);
-        Self { weights, rows, start: elements.start, bytes, taken: 0, tiles, each }
+        let paced = depth.len() / LEG * LEG * size_of::<f32>();
+        Self { weights, rows, start: elements.start, bytes, taken: 0, tiles, each, paced }
     }
 
-    /// One tile's share. It prefetches all but the last piece, and returns that one's address.
+    /// Prefetches one tile's share, but for the start of the last piece, whose address it returns.
     ///
     /// The early tiles get none: the rows that stream past them would evict it.
     #[inline(always)]
     pub fn take(&mut self) -> Option<*const u8> {
         self.tiles -= 1;
-        let (mut last, pieces) = (None::<(*const u8, usize)>, self.bytes.div_ceil(Self::PIECE));
-        if self.tiles * self.each > self.rows.len() * pieces {
+        if self.tiles * self.each > self.rows.len() * self.bytes.div_ceil(Self::PIECE) {
             return None;
         }
-        for _ in 0..self.each {
-            if self.rows.is_empty() {
-                break;
-            }
-            if let Some((piece, len)) = last {
-                (0..len).step_by(size_of::<Line>()).for_each(|at| prefetch(piece.wrapping_add(at)));
-            }
-            let piece = self.weights.address(self.rows.start, self.start).wrapping_add(self.taken);
+        let mut piece = None;
+        for later in (0..self.each).rev() {
+            let row = self.rows.clone().next()?;
+            let start = self.weights.address(row, self.start).wrapping_add(self.taken);
             let len = Self::PIECE.min(self.bytes - self.taken);
-            (last, self.taken) = (Some((piece, len)), self.taken + len);
+            for at in (if later == 0 { self.paced } else { 0 }..len).step_by(size_of::<Line>()) {
+                prefetch(start.wrapping_add(at));
+            }
+            (piece, self.taken) = (Some(start), self.taken + len);
             if self.taken == self.bytes {
                 // A row that is not aligned reaches into one more line.
-                prefetch(piece.wrapping_add(len - 1));
-                (self.rows.start, self.taken) = (self.rows.start + 1, 0);
+                prefetch(start.wrapping_add(len - 1));
+                (self.rows.start, self.taken) = (row + 1, 0);
             }
         }
-        last.map(|(piece, _)| piece)
+        piece
     }
 }

@@ -100,7 +100,7 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
         let mut next = || next.next().map_or(input[0], |row| &row[depth.clone()]).as_ptr().cast();
         let mut panel = 0;
         while panel < task.panels.len() {
-            // While it runs, a tile fetches two rows of the next strip and one of the next block.
+            // While it runs, a tile fetches two rows of the next strip and a piece of the next block.
             let wanted = [next(), next(), ahead.take().unwrap_or(input[0].as_ptr().cast())];
             if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
                 tile::<S, R, 3>(simd, &input, packed, panel, depth, &mut out, wanted);
