@@ -12,7 +12,7 @@ use super::{
     Dtype, Kernels, Matrix, Norm, Rotary,
     matrix::Shared,
     norm::Normalize,
-    simd::{Job, LANES, Line, Simd},
+    simd::{Job, LANES, Line, Simd, prefetch},
     softmax::softmax,
     tile::accumulate,
     transpose::transpose_into,
@@ -182,7 +182,7 @@ impl Job for Attend<'_> {
             }
             let block = &block[..count];
             for (index, query) in block.iter().enumerate() {
-                let stored = &inputs.query(query.row)[task.columns(query.head)];
+                let stored = read(inputs.query(query.row), &task.columns(query.head));
                 Prepare(layer, 0, query.visible.end - 1, stored, turned.row_mut(index)).run(simd);
             }
             score(simd, block, turned, keys, scores);
@@ -233,7 +233,7 @@ impl Task<'_> {
             // Lanes outside `seen` hold any key at all: they are masked.
             let mut stored = [&self.inputs.key(sequence, positions.start)[columns.clone()]; LANES];
             for position in positions.clone() {
-                stored[position % LANES] = &self.inputs.key(sequence, position)[columns.clone()];
+                stored[position % LANES] = read(self.inputs.key(sequence, position), &columns);
             }
             if !plain {
                 for position in positions {
@@ -252,7 +252,7 @@ impl Task<'_> {
         }
         let (lines, stride) = values.all_lines();
         for position in seen {
-            let (whole, rest) = self.inputs.value(sequence, position)[columns.clone()].as_chunks();
+            let (whole, rest) = read(self.inputs.value(sequence, position), &columns).as_chunks();
             for (panel, line) in whole.iter().enumerate() {
                 lines[panel * stride + position] = *line;
             }
@@ -277,6 +277,14 @@ impl Task<'_> {
             out[visible.clone()].copy_from_slice(&weights[visible]);
         }
     }
+}
+
+/// One head's columns of a row. It prefetches the next head's, which the same thread is likely to
+/// read: the pieces are too short for the CPU to see that.
+#[inline(always)]
+fn read<'a>(row: &'a [f32], columns: &Range<usize>) -> &'a [f32] {
+    row[columns.end..].iter().take(columns.len()).step_by(LANES).for_each(|next| prefetch(next));
+    &row[columns.clone()]
 }
 
 /// The products of a block of queries with every panel of keys that one of them sees.
