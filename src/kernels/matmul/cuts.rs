@@ -10,7 +10,7 @@ const TASK_WORK: usize = 1 << 16;
 
 /// Part `index` of `total` things cut into `parts` nearly equal ranges.
 #[inline(always)]
-pub(in crate::kernels) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
+pub(super) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
     total * index / parts..total * (index + 1) / parts
 }
 

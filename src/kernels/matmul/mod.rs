@@ -13,7 +13,6 @@ mod tall;
 use std::ops::Range;
 
 use cuts::Cuts;
-pub(super) use cuts::share;
 use rayon::prelude::*;
 
 use super::{

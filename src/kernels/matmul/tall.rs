@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use super::{
     Finish, Task,
+    cuts::share,
     pack::{Ahead, Pack},
-    share,
 };
 use crate::kernels::{
     Matrix,

@@ -81,7 +81,7 @@ impl Simd for Avx512 {
             [4, 20, 5, 21, 6, 22, 7, 23, 12, 28, 13, 29, 14, 30, 15, 31],
         ];
         let f = self.avx512f;
-        // An opaque bound keeps this a loop. Unrolled, the loads are merged.
+        // An opaque bound keeps this a loop, so that the two halves' loads cannot be merged.
         for half in 0..std::hint::black_box(2) & 3 {
             let (half, mut rows) = (half & 1, [self.broadcast(0.0); 8]);
             for (i, row) in rows.iter_mut().enumerate() {
