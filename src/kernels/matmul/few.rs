@@ -7,7 +7,7 @@ use super::{
     pack::{load, panel_rows},
 };
 use crate::kernels::{
-    Dtype, Layout, Shape,
+    Dtype, Layout, Matrix, Shape,
     scratch::Lease,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
     transpose::transpose,
@@ -18,31 +18,33 @@ const MOST_ROWS: usize = 24;
 const MOST_TRANSPOSED: usize = 3;
 /// How many stored rows ahead `[in, out]` weights are prefetched.
 const LEAD: usize = 16;
-/// A task's running sums, in lines: about a first-level cache. Fewer cut the stored rows short.
-const SUMS: usize = 768;
+/// A task's running sums, in lines. They outgrow the first-level cache, which costs less than
+/// reading memory in shorter runs.
+const SUMS: usize = 1536;
 
 /// Whether a product is to be computed here.
 pub(super) fn suits(rows: usize, shape: &Shape) -> bool {
     rows <= if shape.layout == Layout::InOut { MOST_ROWS } else { MOST_TRANSPOSED }
 }
 
-/// The most panels in a task. One more still fits, since panels are shared out in pairs.
+/// The most panels in a task.
 pub(super) fn most_panels(rows: usize) -> usize {
-    (SUMS / rows - 1).min(96)
+    (SUMS / rows).min(96)
 }
 
-pub(super) struct Few<'a>(pub &'a Task<'a>);
+/// A task, and room for its running sums.
+pub(super) struct Few<'a>(pub &'a Task<'a>, pub &'a mut Matrix);
 
 impl Job for Few<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let task = self.0;
+        let Self(task, sums) = self;
         for_dtype!(task.weights, |dtype| match task.weights.shape().layout {
             Layout::InOut if const { S::TILE_VECTORS == 3 } =>
-                along_outputs::<S, 8, 3>(simd, dtype, task),
-            Layout::InOut => along_outputs::<S, 4, 1>(simd, dtype, task),
+                along_outputs::<S, 8, 3>(simd, dtype, task, sums),
+            Layout::InOut => along_outputs::<S, 4, 1>(simd, dtype, task, sums),
             Layout::OutIn if task.input.len() == 1 => along_inputs::<S, 1>(simd, dtype, task),
             Layout::OutIn => along_inputs::<S, MOST_TRANSPOSED>(simd, dtype, task),
         });
@@ -71,10 +73,17 @@ impl Job for Join<'_> {
 /// `[in, out]`: `N` stored rows at a time go into running sums for all the task's outputs. `P`
 /// panels of them are in registers together.
 #[inline(always)]
-fn along_outputs<S: Simd, const N: usize, const P: usize>(simd: S, dtype: Dtype, task: &Task) {
-    let (mut sums, count) = ([[0.0; LANES]; SUMS], task.input.len());
-    let sums = &mut sums[..task.panels.len() * count];
+fn along_outputs<S: Simd, const N: usize, const P: usize>(
+    simd: S,
+    dtype: Dtype,
+    task: &Task,
+    sums: &mut Matrix,
+) {
+    let count = task.input.len();
+    sums.reshape(1, task.panels.len() * count * LANES);
+    let sums = sums.row_mut(0).as_chunks_mut().0;
     for depth in task.depths() {
+        sums.fill([0.0; LANES]);
         let mut k = depth.start;
         while k + N <= depth.end {
             add_rows::<S, N, P>(simd, dtype, task, k, sums);
@@ -86,7 +95,6 @@ fn along_outputs<S: Simd, const N: usize, const P: usize>(simd: S, dtype: Dtype,
         for row in 0..count {
             add_block(simd, task, row, 0, &depth, sums[row..].iter().step_by(count));
         }
-        sums.fill([0.0; LANES]);
     }
 }
 
@@ -114,33 +122,53 @@ fn add_rows<S: Simd, const N: usize, const P: usize>(
         for i in 0..N {
             for (p, weights) in weights[i].iter_mut().enumerate() {
                 let start = (group * P + p) * size;
-                prefetch(ahead[i].wrapping_add(start + size - 1));
                 // SAFETY: the panel is below `whole`, so its 16 elements are in the stored row.
                 *weights = unsafe { dtype.load(simd, stored[i].as_ptr().add(start)) };
             }
         }
-        add_panels(&weights, &factors, sums);
+        add_panels(
+            &weights,
+            &factors,
+            sums,
+            #[inline(always)]
+            |i| {
+                for p in 0..P {
+                    prefetch(ahead[i].wrapping_add((group * P + p + 1) * size - 1));
+                }
+            },
+        );
     }
     for (panel, sums) in (whole..).zip(rest.chunks_exact_mut(count)) {
         let mut weights = [[simd.splat(0.0)]; N];
         for i in 0..N {
-            prefetch(ahead[i].wrapping_add((panel + 1) * size - 1));
             weights[i][0] = load(simd, dtype, stored[i], panel);
         }
-        add_panels(&weights, &factors, sums);
+        add_panels(&weights, &factors, sums, |i| {
+            prefetch(ahead[i].wrapping_add((panel + 1) * size - 1))
+        });
     }
     ahead.into_iter().for_each(prefetch);
 }
 
 /// Adds each row's factors times `N` stored rows of `P` panels to those panels' `sums`.
+///
+/// It calls `fetch` once for each of the `N`, between the rows of input as far as they go, so that
+/// memory works while the multiply-adds do.
 #[inline(always)]
 fn add_panels<S: Simd, const N: usize, const P: usize>(
     weights: &[[Vector<S>; P]; N],
     factors: &[[f32; N]],
     sums: &mut [Line],
+    fetch: impl Fn(usize),
 ) {
     let (simd, count) = (weights[0][0].0, sums.len() / P);
+    for i in count..N {
+        fetch(i);
+    }
     for (row, factors) in factors[..count].iter().enumerate() {
+        if row < N {
+            fetch(row);
+        }
         let mut running = [simd.splat(0.0); P];
         for (p, sum) in running.iter_mut().enumerate() {
             // SAFETY: `p < P` and `row < count`, and there are at least `P * count` sums.

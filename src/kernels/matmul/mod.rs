@@ -84,7 +84,7 @@ impl Kernels {
             let (rows, panels) = cuts.part(whole.rows.end, whole.panels.end, index);
             let task = Task { rows, panels, ..whole.clone() };
             if cuts.few {
-                self.backend.run(few::Few(&task));
+                self.backend.run(few::Few(&task, &mut self.scratch()));
             } else {
                 self.backend.run(tall::Tall(&task, &mut self.scratch()));
             }
