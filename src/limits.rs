@@ -80,7 +80,7 @@ pub fn check(what: impl std::fmt::Display, found: usize, limit: usize) -> Result
 }
 
 /// A budget for [`Model::with_memory`](crate::Model::with_memory): three quarters of the machine's
-/// memory, or of its cgroup's.
+/// memory, or of the least that this process's cgroup and those above it allow.
 #[cfg(feature = "analysis")]
 pub fn default_memory() -> usize {
     use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -92,7 +92,55 @@ pub fn default_memory() -> usize {
     if system.total_memory() == 0 {
         return usize::MAX;
     }
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let allowed =
-        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+        cgroup_limits(&groups, "/sys/fs/cgroup".as_ref()).fold(system.total_memory(), u64::min);
     (allowed / 4 * 3).try_into().unwrap_or(usize::MAX)
+}
+
+/// The memory limit of each group that `/proc/self/cgroup` names, and of each above it. A scheduler
+/// such as Slurm limits a job's own group, and leaves the root unlimited.
+#[cfg(feature = "analysis")]
+fn cgroup_limits<'a>(
+    groups: &'a str,
+    mount: &'a std::path::Path,
+) -> impl Iterator<Item = u64> + 'a {
+    let hierarchies = groups.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        match controllers {
+            "" => Some((mount.into(), group, "memory.max")),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                Some((mount.join("memory"), group, "memory.limit_in_bytes"))
+            }
+            _ => None,
+        }
+    });
+    hierarchies.flat_map(|(root, group, file): (std::path::PathBuf, _, _)| {
+        let groups = std::path::Path::new(group.trim_start_matches('/')).ancestors();
+        // A group without a limit says `max`.
+        groups.filter_map(move |group| {
+            std::fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse().ok()
+        })
+    })
+}
+
+#[cfg(all(test, feature = "analysis"))]
+#[test]
+fn the_limit_of_a_jobs_own_cgroup_counts_and_so_do_those_above_it() {
+    let mount = tempfile::tempdir().unwrap();
+    let limits = [
+        ("slurm/job/step/memory.max", "max"),
+        ("slurm/job/memory.max", "4000\n"),
+        ("slurm/other/memory.max", "10"),
+        ("memory/slurm/job/memory.limit_in_bytes", "3000\n"),
+    ];
+    for (file, limit) in limits {
+        let path = mount.path().join(file);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, limit).unwrap();
+    }
+    let least = |groups| cgroup_limits(groups, mount.path()).min();
+    assert_eq!(least("0::/slurm/job/step\n"), Some(4000));
+    assert_eq!(least("5:cpu:/slurm/other\n4:memory:/slurm/job/step\n"), Some(3000));
+    assert_eq!(least("0::/\n"), None);
 }

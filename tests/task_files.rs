@@ -223,7 +223,7 @@ fn deep_nesting_does_not_overflow_the_stack() {
     let deep = "[".repeat(400_000) + &"]".repeat(400_000);
     assert_eq!(examples(&format!(r#"{{"clean": [1], "extra": {deep}}}"#)), [Example::new([1])]);
     refused(&format!(r#"{{"clean": {deep}}}"#), &["token ids"]);
-    refused(&deep, &["expected an object"]);
+    refused(&deep, &["token ids"]);
 }
 
 #[test]
@@ -333,7 +333,7 @@ fn keys_rename_columns_and_reach_into_values() {
 fn a_refusal_lists_the_files_keys_and_names_the_flag() {
     let refusal =
         |text, keys: &[_]| task_for(text, keys, Metric::LogitDiff).unwrap_err().to_string();
-    for text in ["Batch 2\ninput;yes;no\na, b;c;d", r#"{"input": "a", "yes": "b", "no": "c"}"#] {
+    for text in ["Batch 2\ninput;yes;no\na, b;to;d", r#"{"input": "a", "yes": "b", "no": "c"}"#] {
         let listed = "`input`, `yes`, `no`";
         mentions(&refusal(text, &[]), &[listed, "--key clean="]);
         mentions(&refusal(text, &[("clean", "input")]), &[listed, "--key answer="]);
@@ -367,11 +367,10 @@ fn a_column_that_nothing_reads_is_never_a_reason_to_refuse() {
 }
 
 #[test]
-fn a_year_is_an_id_with_a_warning_until_the_user_says_what_it_is() {
-    let text = "clean,correct_idx\n1497 to 14,7\n1497 to 14,97";
-    let as_ids = task_for(text, &[], Metric::LogProb).unwrap();
-    assert_eq!(as_ids.examples[0].answers, [[7]]);
-    mentions(&as_ids.warnings[0], &["line 2", "\"a\"", "--key year="]);
+fn a_year_in_a_column_of_ids_is_refused_until_the_user_says_what_it_is() {
+    let text = "clean,correct_idx\n1407 to 14,7\n1497 to 14,97";
+    let as_ids = task_for(text, &[], Metric::LogProb).unwrap_err().to_string();
+    mentions(&as_ids, &["line 2", "--key year="]);
 
     let as_years = task_for(text, &[("year", "correct_idx")], Metric::LogProb).unwrap();
     assert_eq!(as_years.examples[1].answers, [ids("98"), ids("99")]);
@@ -429,7 +428,7 @@ fn vectors_are_read_as_numpy_saves_them() {
     }
     let rows = read_vectors(fixture("fortran")).unwrap();
     assert!(rows.rows().eq([[0.5, -1.0, 2.0], [4.0, 8.0, -0.25]]));
-    mentions(&read_vector(fixture("fortran")).unwrap_err().to_string(), &["one vector", "[2, 3]"]);
+    mentions(&read_vector(fixture("fortran")).unwrap_err().to_string(), &["one vector", "2 of 3"]);
     mentions(&read_vector(fixture("integers")).unwrap_err().to_string(), &["i8", "float32"]);
 
     let whole = std::fs::read(fixture("f32")).unwrap();
@@ -493,13 +492,10 @@ fn numpys_scalars_tuples_and_a_column_of_grades_are_no_reason_to_refuse() {
 }
 
 #[test]
-fn lists_templates_years_and_unseen_characters_that_run_as_typed_get_a_warning() {
-    let digit = ids("1")[0];
-    let year = format!("clean,correct_idx\nfrom 17{digit:02} to 17,{digit}");
+fn templates_and_unseen_characters_that_run_as_typed_get_a_warning() {
+    refused("clean,answer\nWhen,\"[' Mary', ' John']\"", &["a list or one text", "`answers`"]);
     for (text, expected) in [
-        ("clean,answer\nWhen,\"[' Mary', ' John']\"", "`answers`"),
         ("clean,answer\n{} went to, Mary", "not templates"),
-        (&year, "--key year"),
         (r#"{"clean": "When\u3000Mary"}"#, "U+3000"),
         (r#"{"clean": "When\u200eMary"}"#, "U+200E"),
         (r#"{"clean": "When Mary\r"}"#, "carriage return"),

@@ -4,11 +4,9 @@ use std::path::Path;
 
 use super::{
     Progress,
-    prompts::{covering, positions_in_each},
+    prompts::{covering, positions_in_each, runs, texts},
 };
-use crate::{
-    At, Corpus, Example, Logits, Model, Result, Run, Site, error::ensure, tensors::TensorWriter,
-};
+use crate::{At, Corpus, Example, Model, Result, Site, error::ensure, tensors::TensorWriter};
 
 /// Streams some sites' activations into a file, and returns the number of tokens.
 ///
@@ -43,7 +41,7 @@ pub fn save_activations(
     })
 }
 
-/// Like [`save_activations`], for the positions `at` of a task's clean prompts. A further `i32`
+/// Like [`save_activations`], for the positions `at` of a task's prompts and answers. A further `i32`
 /// tensor, `prompts`, gives the index in the task of each row's prompt.
 ///
 /// # Errors
@@ -57,10 +55,10 @@ pub fn save_prompt_activations(
     progress: Progress,
 ) -> Result<usize> {
     check_sites(model, sites)?;
-    let positions = positions_in_each(model, task, at)?;
+    let texts = texts(model, task, &[at])?;
+    let positions = positions_in_each(task, &texts, at)?;
     let count = positions.iter().map(Vec::len).sum();
-    let runs = task.iter().zip(&positions).map(|(example, positions)| {
-        let run = Run::of(example).logits(Logits::None);
+    let runs = runs(task, &texts).zip(&positions).map(|(run, positions)| {
         sites.iter().fold(run, |run, &site| run.read_at(site, covering(positions)))
     });
     let file = writer(model, sites, count).streamed_integers("prompts", &[count]);
@@ -71,7 +69,7 @@ pub fn save_prompt_activations(
                 let rows = positions.iter().map(|position| &table[position - positions[0]]);
                 stream.append(index, &rows.collect::<Vec<_>>().concat())?;
             }
-            let tokens = positions.iter().map(|&at| task[prompt].clean[at].cast_signed());
+            let tokens = positions.iter().map(|&at| texts[prompt][at].cast_signed());
             let places = positions.iter().map(|&at| at as i32);
             stream.append_integers(sites.len(), &tokens.collect::<Vec<_>>())?;
             stream.append_integers(sites.len() + 1, &places.collect::<Vec<_>>())?;

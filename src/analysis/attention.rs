@@ -2,7 +2,7 @@
 
 use super::{
     Progress,
-    prompts::{RunningMean, covering, positions_in_each},
+    prompts::{RunningMean, covering, positions_in_each, runs, texts},
 };
 use crate::{Activations, At, Example, Figure, Logits, Model, Result, Run, SiteKind};
 
@@ -91,19 +91,21 @@ pub fn attention_between(
     to: &At,
     progress: Progress,
 ) -> Result<AttentionShares> {
-    let queries = positions_in_each(model, task, from)?;
-    let keys = positions_in_each(model, task, to)?;
-    from.check_sees(to, task, |_| 0)?;
+    let texts = texts(model, task, &[from, to])?;
+    let queries = positions_in_each(task, &texts, from)?;
+    let keys = positions_in_each(task, &texts, to)?;
+    let after =
+        texts.iter().zip(task).map(|(text, example)| text.len() - example.clean.len()).max();
+    from.check_sees(to, task, |_| after.unwrap_or(0))?;
     let dims = model.dims();
     let mut means = vec![vec![RunningMean::default(); dims.heads]; dims.layers];
-    let runs = task.iter().zip(&queries).map(|(example, queries)| {
-        let run = Run::of(example).logits(Logits::None);
+    let runs = runs(task, &texts).zip(&queries).map(|(run, queries)| {
         let sites = (0..dims.layers).map(|layer| SiteKind::Pattern.at(layer));
         sites.fold(run, |run, site| run.read_at(site, covering(queries)))
     });
     model.run_each(runs, |prompt, output| {
         let (queries, keys) = (&queries[prompt], &keys[prompt]);
-        let len = task[prompt].clean.len();
+        let len = texts[prompt].len();
         for (means, table) in means.iter_mut().zip(output.reads()) {
             for (head, mean) in means.iter_mut().enumerate() {
                 let rows = queries.iter().map(|query| &table[query - queries[0]][head * len..]);

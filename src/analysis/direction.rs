@@ -7,11 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     Progress,
     changes::SiteName,
-    prompts::{RunningMean, covering, positions_in_each},
+    prompts::{RunningMean, covering, positions_in_each, runs, texts},
 };
-use crate::{
-    At, Error, Example, Logits, Model, Result, Run, Site, SiteKind, error::ensure, files, limits,
-};
+use crate::{At, Error, Example, Model, Result, Run, Site, SiteKind, error::ensure, files, limits};
 
 const FORMAT: &str = "residuum-direction";
 const VERSION: u32 = 1;
@@ -63,7 +61,8 @@ impl Direction {
     /// with the mean over its positions `at`.
     ///
     /// # Errors
-    /// If a set is empty, a prompt lacks those positions, or the site has no fixed width or lies in no layer.
+    /// If a set is empty, a prompt lacks those positions, the two sets do not differ there, or the
+    /// site has no fixed width or lies in no layer.
     pub fn between(
         model: &Model,
         positive: &[Example],
@@ -78,22 +77,23 @@ impl Direction {
             "a direction needs a site of fixed width in each layer, which {name} is not"
         );
         model.check_site(site.at(0))?;
-        // Both sets are checked before either is run.
-        let positions =
-            [positions_in_each(model, positive, at)?, positions_in_each(model, negative, at)?];
-        let rows = positions.iter().flatten().map(|own| covering(own).len()).max().unwrap_or(0);
-        let longest = positive.iter().chain(negative).map(|example| example.clean.len()).max();
+        ensure!(
+            !positive.is_empty() && !negative.is_empty(),
+            "each side needs at least one prompt"
+        );
+        let task = [positive, negative].concat();
+        let texts = texts(model, &task, &[at])?;
+        let positions = positions_in_each(&task, &texts, at)?;
+        let rows = positions.iter().map(|own| covering(own).len()).max().unwrap_or(0);
+        let longest = texts.iter().map(Vec::len).max();
         let values = model.dims().layers * site.width(model.dims(), 0);
         // Each value has a mean in both sets, and then a difference and its error.
         let _means = model.count_memory(values * 2 * (size_of::<RunningMean>() + size_of::<f32>()));
         let pass_bytes =
             rows * values * size_of::<f32>() + model.memory_for_pass(longest.unwrap_or(0));
         model.check_memory("taking these prompts' means", pass_bytes)?;
-        let total = (positive.len() + negative.len()) as u64;
-        let more = means(model, positive, site, at, |done| progress(done, total))?;
-        let before = positive.len() as u64;
-        let less = means(model, negative, site, at, |done| progress(before + done, total))?;
-
+        let [more, less] =
+            means(model, runs(&task, &texts), &positions, positive.len(), site, progress)?;
         let layers = || more.iter().zip(&less);
         let difference = |(more, less): (&Means, &Means)| {
             more.values.iter().zip(&less.values).map(|(a, b)| (a.mean - b.mean) as f32).collect()
@@ -106,6 +106,11 @@ impl Direction {
         if !direction.iter().flatten().all(|x| x.is_finite()) {
             return Err(Error::NotFinite("the direction".into()));
         }
+        ensure!(
+            direction.iter().flatten().any(|&x| x != 0.0),
+            "the two sides are the same at {at}, so there is no direction; if only their answers \
+     differ, take it at `generated`"
+        );
         let stored = Stored {
             format: FORMAT.into(),
             version: VERSION,
@@ -145,18 +150,20 @@ impl Direction {
         &self.stored.mean_norm
     }
 
-    /// The vector for a site.
+    /// The vector of a site's layer. One that was found in the stream, or in something that is added
+    /// to it, serves at any other such site.
     ///
     /// # Errors
-    /// If it was found at another kind of site, or there is no such layer.
+    /// If it was found at a site of another space, or there is no such layer.
     pub fn at(&self, site: Site) -> Result<&[f32]> {
         ensure!(
-            site.kind() == self.site,
+            site.kind() == self.site || site.kind().is_of_stream() && self.site.is_of_stream(),
             "this direction was found at the site {}, not at {}",
             SiteName::from(self.site),
             SiteName::from(site.kind())
         );
-        let layer = site.layer().unwrap_or(0);
+        let last = self.vectors().len().saturating_sub(1);
+        let layer = site.layer().unwrap_or(if site.kind() == SiteKind::Final { last } else { 0 });
         let vector = self.vectors().get(layer).map(Vec::as_slice);
         vector.ok_or_else(|| Error::Input(format!("this direction has no layer {layer}")))
     }
@@ -214,23 +221,25 @@ fn norm(values: impl Iterator<Item = f64>) -> f64 {
     values.map(|x| x * x).sum::<f64>().sqrt()
 }
 
-/// The means of a site in each layer. `progress` is told how many prompts are done.
-fn means(
+/// The means of a site in each layer, over the first `positives` runs and over the rest.
+fn means<'a>(
     model: &Model,
-    task: &[Example],
+    runs: impl Iterator<Item = Run<'a>>,
+    positions: &[Vec<usize>],
+    positives: usize,
     site: SiteKind,
-    at: &At,
-    progress: impl Fn(u64),
-) -> Result<Vec<Means>> {
-    let positions = positions_in_each(model, task, at)?;
+    progress: Progress,
+) -> Result<[Vec<Means>; 2]> {
     let dims = model.dims();
     let values = vec![RunningMean::default(); site.width(dims, 0)];
-    let mut layers = vec![Means { values, norm: RunningMean::default() }; dims.layers];
-    let runs = task.iter().zip(&positions).map(|(example, positions)| {
-        let run = Run::of(example).logits(Logits::None);
+    let layers = vec![Means { values, norm: RunningMean::default() }; dims.layers];
+    let mut sides = [layers.clone(), layers];
+    let total = positions.len() as u64;
+    let runs = runs.zip(positions).map(|(run, positions)| {
         (0..dims.layers).fold(run, |run, layer| run.read_at(site.at(layer), covering(positions)))
     });
     model.run_each(runs, |prompt, output| {
+        let layers = &mut sides[usize::from(prompt >= positives)];
         let positions = &positions[prompt];
         let count = positions.len() as f64;
         for (means, table) in layers.iter_mut().zip(output.reads()) {
@@ -241,8 +250,8 @@ fn means(
             let norms = rows().map(|row| norm(row.iter().copied().map(f64::from)));
             means.norm.add(norms.sum::<f64>() / count);
         }
-        progress(prompt as u64 + 1);
+        progress(prompt as u64 + 1, total);
         Ok(())
     })?;
-    Ok(layers)
+    Ok(sides)
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{Progress, prompts::for_each_example};
 use crate::{
-    At, Error, Example, Figure, Logits, Metric, Model, Result, Run, Scorer, SiteKind, top_tokens,
+    At, Error, Example, Figure, Logits, Metric, Model, Result, Run, Scorer, SiteKind,
+    error::ensure, top_tokens,
 };
 
 /// What [`evaluate`] finds. Each figure keeps its value for each prompt.
@@ -87,17 +88,26 @@ const BLOCK_TOKENS: usize = 1 << 12;
 /// [`Metric::Kl`] is the divergence of the model under its [changes](Model::under) from the model without.
 ///
 /// # Errors
-/// If the task is empty, an example does not fit the model or lacks what the metric needs, or a
-/// figure is not finite.
+/// If the task is empty, an example does not fit the model or lacks what the metric needs, a
+/// figure is not finite, or the metric is KL and nothing is changed.
 pub fn evaluate(
     model: &Model,
     task: &[Example],
     metric: &Metric,
     progress: Progress,
 ) -> Result<Evaluation> {
+    Example::check_alike(task)?;
     for_each_example(task, |example| {
         model.check_tokens(&example.clean).and_then(|()| metric.check(model, example))
     })?;
+    ensure!(
+        *metric != Metric::Kl || !model.changes().is_empty(),
+        "kl compares the model under a change with itself without, so here it would be 0; give a \
+         change, as with --do"
+    );
+    for target in model.changes() {
+        target.check_reaches(task, |example| metric.tokens_after(example))?;
+    }
     let has_accuracy = task.iter().all(|example| Metric::Accuracy.check(model, example).is_ok());
     let metrics: Vec<_> =
         [metric].into_iter().chain(has_accuracy.then_some(&Metric::Accuracy)).collect();

@@ -36,12 +36,15 @@ impl Prediction {
 /// If the prompt does not fit the model, or a logit is not finite.
 pub fn lens(model: &Model, tokens: &[u32], count: usize) -> Result<Vec<Vec<Prediction>>> {
     let sites = (0..model.dims().layers).map(|layer| SiteKind::ResidPost.at(layer));
+    let listed = (model.dims().layers * tokens.len()).saturating_mul(count.min(model.dims().vocab));
+    // The pass is refused if it does not fit beside the lists.
+    let _listed = model.count_memory(listed * size_of::<(u32, f32)>());
     let streams = model.run(Run::new(tokens).read_all(sites).logits(Logits::None))?;
     let rows: Vec<_> = streams.reads().iter().flat_map(|table| table.rows()).collect();
     let predictions = model.unembed(&rows, |_, logits| {
         let top = top_tokens(logits, count)?;
         Ok(Prediction { top, log_sum: model.kernels().log_sum_exp(logits) })
     })?;
-    let predictions = predictions.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(predictions.chunks(tokens.len()).map(<[_]>::to_vec).collect())
+    let mut predictions = predictions.into_iter();
+    (0..model.dims().layers).map(|_| predictions.by_ref().take(tokens.len()).collect()).collect()
 }

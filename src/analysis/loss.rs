@@ -43,7 +43,8 @@ pub(super) fn summed(
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TokenLosses {
-    /// For each prompt, the loss in nats of each token after the first.
+    /// For each prompt, the loss in nats of each token after the first. It is NaN for a token of
+    /// a chat [template](Example::template), which no mean counts.
     pub losses: Vec<Vec<f64>>,
     /// Each prompt's mean loss, and the mean of those.
     pub mean: Figure,
@@ -57,20 +58,27 @@ pub fn token_losses(model: &Model, task: &[Example], progress: Progress) -> Resu
     for_each_example(task, |example| {
         model.check_tokens(&example.clean)?;
         ensure!(
-            example.clean.len() > 1,
+            (1..example.clean.len()).any(|position| example.is_own(position)),
             "the loss needs at least two tokens; a beginning-of-text token would make a second"
         );
         Ok(())
     })?;
     let run = |example| Run::of(example).read(SiteKind::Final.at(0)).logits(Logits::None);
     let mut all = Vec::with_capacity(task.len());
+    let mut means = Vec::with_capacity(task.len());
     model.run_each(task.iter().map(run), |prompt, output| {
-        all.push(losses(model, &task[prompt].clean, &output.reads()[0], 0)?);
+        let example = &task[prompt];
+        let mut each = losses(model, &example.clean, &output.reads()[0], 0)?;
+        let mut own = Vec::new();
+        for (position, loss) in (1..).zip(&mut each) {
+            if example.is_own(position) { own.push(*loss) } else { *loss = f64::NAN }
+        }
+        means.push(Figure::of(own).mean);
+        all.push(each);
         progress(prompt as u64 + 1, task.len() as u64);
         Ok(())
     })?;
-    let mean =
-        Figure::of(all.iter().map(|own| own.iter().sum::<f64>() / own.len() as f64).collect());
+    let mean = Figure::of(means);
     if !mean.mean.is_finite() {
         return Err(Error::NotFinite("the loss".into()));
     }

@@ -1,6 +1,6 @@
 //! What the methods that read a task's clean prompts share.
 
-use crate::{At, Error, Example, Model, Result, error::ensure};
+use crate::{At, Error, Example, Logits, Model, Result, Run, error::ensure};
 
 /// Does something for each example, and names the example in an error.
 pub(super) fn for_each_example<T>(
@@ -19,19 +19,58 @@ pub(super) fn for_each_example<T>(
     task.iter().enumerate().map(named).collect()
 }
 
-/// The positions that `at` stands for in each clean prompt. Each has at least one.
+/// The tokens that are run for each example, so that all of some positions can be read: its clean
+/// prompt, and then as much of its answer as they reach.
+///
+/// An answer of one token is predicted and not read, so a task that has only those is run without
+/// them, unless the positions say `generated`.
+pub(super) fn texts(model: &Model, task: &[Example], places: &[&At]) -> Result<Vec<Vec<u32>>> {
+    let has_replies = task.iter().flat_map(|example| &example.answers).any(|one| one.len() > 1);
+    let runs_answers = has_replies || places.iter().any(|at| at.names_generated());
+    let texts = for_each_example(task, |example| {
+        let answer = example.answers.iter().filter(|_| runs_answers).max_by_key(|one| one.len());
+        let mut tokens = [&example.clean[..], answer.map_or(&[][..], Vec::as_slice)].concat();
+        let mut end = example.clean.len();
+        for at in places {
+            end = end.max(at.positions(example, tokens.len())?.last().map_or(0, |last| last + 1));
+        }
+        ensure!(
+            end == example.clean.len() || example.answers.len() == 1,
+            "it has several answers, so the tokens after its prompt could be any of them; keep \
+             one, or name only the prompt's positions, as `..generated` does"
+        );
+        tokens.truncate(end);
+        model.check_tokens(&tokens).map(|()| tokens)
+    })?;
+    let after = texts.iter().zip(task).map(|(text, example)| text.len() - example.clean.len());
+    let after = after.max().unwrap_or(0);
+    model.changes().iter().try_for_each(|target| target.check_reaches(task, |_| after))?;
+    Ok(texts)
+}
+
+/// The positions that `at` stands for in each of some [`texts`]. Each has at least one.
 pub(super) fn positions_in_each(
-    model: &Model,
     task: &[Example],
+    texts: &[Vec<u32>],
     at: &At,
 ) -> Result<Vec<Vec<usize>>> {
+    let mut lengths = texts.iter().map(Vec::len);
     for_each_example(task, |example| {
-        model.check_tokens(&example.clean)?;
-        let len = example.clean.len();
+        let len = lengths.next().unwrap_or(0);
         let positions = at.positions(example, len)?;
-        ensure!(!positions.is_empty(), "{at} holds none of the prompt's {len} positions");
+        let hint = if at.names_generated() { "; it needs an `answer`" } else { "" };
+        ensure!(!positions.is_empty(), "{at} holds none of the prompt's {len} positions{hint}");
         Ok(positions)
     })
+}
+
+/// A run of each of some [`texts`], which reports nothing yet.
+pub(super) fn runs<'a>(
+    task: &'a [Example],
+    texts: &'a [Vec<u32>],
+) -> impl Iterator<Item = Run<'a>> {
+    let run = |(example, text): (_, &'a Vec<u32>)| Run::new(text).example(example);
+    task.iter().zip(texts).map(run).map(|run| run.logits(Logits::None))
 }
 
 /// The range from the first of some rising positions to the last.

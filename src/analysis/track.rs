@@ -2,10 +2,10 @@
 
 use super::{
     Progress,
-    prompts::{RunningMean, for_each_example, positions_in_each},
+    prompts::{RunningMean, for_each_example, positions_in_each, runs, texts},
 };
 use crate::{
-    At, Axis, Columns, Error, Example, Figure, Logits, Model, Output, Place, Result, Run, SiteKind,
+    At, Axis, Columns, Error, Example, Figure, Model, Output, Place, Result, SiteKind,
     error::ensure,
 };
 
@@ -57,15 +57,14 @@ pub fn track(
         model.check_ids(&tokens).map(|()| tokens)
     })?;
     let places = separate(model, task, columns)?.places(task)?;
-    let in_each = |at| positions_in_each(model, task, at);
+    let texts = texts(model, task, &Vec::from_iter(&places))?;
+    let in_each = |at| positions_in_each(task, &texts, at);
     let by_column: Vec<_> = places.iter().map(in_each).collect::<Result<_>>()?;
 
     let layers = model.dims().layers;
     let mut means = vec![vec![[RunningMean::default(); 2]; places.len()]; layers];
-    let runs = task.iter().map(|example| {
-        let sites = (0..layers).map(|layer| SiteKind::ResidPost.at(layer));
-        Run::of(example).read_all(sites).logits(Logits::None)
-    });
+    let sites = (0..layers).map(|layer| SiteKind::ResidPost.at(layer));
+    let runs = runs(task, &texts).map(|run| run.read_all(sites.clone()));
     model.run_each(runs, |prompt, output| {
         let positions: Vec<&[usize]> = by_column.iter().map(|all| &all[prompt][..]).collect();
         let found = rank_and_probability(model, &output, &positions.concat(), &tracked[prompt])?;
@@ -95,10 +94,13 @@ fn separate(model: &Model, task: &[Example], columns: &Columns) -> Result<Column
         Columns::Together(at) => {
             // Positions that are not listed can be columns only in prompts of one length.
             Columns::Each.places(task)?;
-            let positions = positions_in_each(model, task, at)?.swap_remove(0);
-            Columns::EachOf(
-                positions.into_iter().map(|at| Place::Index(at.cast_signed())).collect(),
-            )
+            let texts = texts(model, task, &[at])?;
+            let mut in_each = positions_in_each(task, &texts, at)?;
+            let positions = in_each.swap_remove(0);
+            // Answers differ in length, so only what every example has can be a column.
+            let positions =
+                positions.into_iter().filter(|at| in_each.iter().all(|own| own.contains(at)));
+            Columns::EachOf(positions.map(|at| Place::Index(at.cast_signed())).collect())
         }
         columns => columns.clone(),
     })

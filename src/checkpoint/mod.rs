@@ -13,7 +13,7 @@ mod rope;
 pub(crate) mod save;
 mod strided;
 mod tensors;
-mod torch;
+pub(crate) mod torch;
 mod weight_files;
 mod zip;
 

@@ -223,6 +223,15 @@ impl SiteKind {
         }
     }
 
+    /// Whether a site of this kind is the residual stream or is added to it, so that one direction
+    /// means the same at them all.
+    pub fn is_of_stream(self) -> bool {
+        matches!(
+            self,
+            Embed | PosEmbed | ResidPre | AttnOut | ResidMid | MlpIn | MlpOut | ResidPost | Final
+        )
+    }
+
     /// Whether a site of this kind has a value for each neuron.
     pub fn has_neurons(self) -> bool {
         matches!(self.entry().width, Width::Neurons)

@@ -10,7 +10,8 @@ use crate::{Error, Example, Result, limits, read};
 
 /// Reads a file that holds one prompt, of any number of lines.
 ///
-/// Editors end a file with a newline, so one final newline is not part of the prompt. A prompt
+/// Editors end a file with a newline, so one final newline is not part of the prompt, and nor are
+/// spaces before it, which nobody sees. A prompt
 /// that should end in a newline needs two, and logs a warning. Windows' line ends are read as newlines.
 ///
 /// ```
@@ -29,7 +30,7 @@ pub fn read_prompt(path: impl AsRef<Path>) -> Result<String> {
     if text.ends_with("\n\n") {
         log::warn!("{} ends in a blank line, so its prompt ends in a newline", path.display());
     }
-    match text.strip_suffix('\n').unwrap_or(&text) {
+    match text.strip_suffix('\n').unwrap_or(&text).trim_end_matches([' ', '\t']) {
         "" => Err(Error::file(path, "is empty, and should hold a prompt")),
         prompt => Ok(prompt.into()),
     }

@@ -1,4 +1,5 @@
-//! Vectors in files: JSON, NumPy's `.npy`, or safetensors. The file's content says which.
+//! Vectors in files: JSON, NumPy's `.npy`, safetensors, or what `torch.save` wrote. The file's
+//! content says which.
 
 use std::path::Path;
 
@@ -6,98 +7,133 @@ use npyz::{NpyFile, Order};
 use safetensors::{Dtype, SafeTensors};
 
 use super::printable::excerpt;
-use crate::{Activations, Error, Result, limits, read};
+use crate::{Activations, Error, Result, checkpoint::torch, limits, read};
 
-/// Reads one vector: a JSON list of numbers, a `.npy` array, or a safetensors file of one tensor.
-/// An array may have further axes of length 1.
+/// Reads a file of [`read_vectors`] that holds just one.
+///
+/// # Errors
+/// As for that, and if it holds several.
+pub fn read_vector(path: impl AsRef<Path>) -> Result<Vec<f32>> {
+    let rows = read_vectors(&path)?;
+    if rows.positions() > 1 {
+        let problem =
+            format!("expected one vector, not {} of {} numbers", rows.positions(), rows.width());
+        return Err(Error::file(path.as_ref(), problem));
+    }
+    Ok(rows.into_vec())
+}
+
+/// Reads vectors of one length: a JSON list of numbers or of such lists, or an array from NumPy,
+/// safetensors or `torch.save`, along whose last axis they lie. Several tensors must be numbered from 0.
 ///
 /// # Errors
 /// If the file holds anything else or a value that is not finite, or is larger than a task file
 /// may be.
-pub fn read_vector(path: impl AsRef<Path>) -> Result<Vec<f32>> {
-    let path = path.as_ref();
-    let bytes = read::bytes(path, limits::TASK_BYTES)?;
-    let Some(Array { shape, values }) = Array::read(path, &bytes)? else {
-        let text = read::decode(path, &bytes)?;
-        return serde_json::from_str(&text)
-            .map_err(|error| Error::file(path, why_no_vector(&text, &error)));
-    };
-    if !shape.contains(&values.len()) {
-        return Err(Error::file(
-            path,
-            format!("expected one vector, not an array of shape {shape:?}"),
-        ));
-    }
-    Ok(values)
-}
-
-/// A JSON object was probably meant for a saved direction, so its own fault is named.
-fn why_no_vector(text: &str, error: &serde_json::Error) -> String {
-    if !text.trim_start().starts_with('{') {
-        return format!("expected a JSON list of numbers, such as [0.5, -1]: {error}");
-    }
-    match serde_json::from_str::<serde_json::Value>(text) {
-        Ok(_) => "expected a JSON list of numbers, not an object; a direction is saved with \
-                  `direction --out`, and read by `--do`"
-            .into(),
-        Err(error) => format!("is not valid JSON: {error}"),
-    }
-}
-
-/// Reads vectors of one length: a JSON list of lists, a `.npy` array, or a safetensors file of one
-/// tensor. The vectors lie along an array's last axis.
-///
-/// # Errors
-/// As for [`read_vector`].
 pub fn read_vectors(path: impl AsRef<Path>) -> Result<Activations> {
     let path = path.as_ref();
     let bytes = read::bytes(path, limits::TASK_BYTES)?;
-    if let Some(Array { shape, values }) = Array::read(path, &bytes)? {
-        return Activations::new(values, shape.last().copied().unwrap_or(1));
-    }
-    let rows: Vec<Vec<f32>> =
-        serde_json::from_str(&read::decode(path, &bytes)?).map_err(|error| {
-            Error::file(
-                path,
-                format!("expected a JSON list of vectors, such as [[0.5, -1]]: {error}"),
-            )
-        })?;
-    let width = rows.first().map_or(0, Vec::len);
-    let problem = match rows.iter().position(|row| row.len() != width) {
-        Some(odd) => {
-            format!("vector {odd} has {} numbers, and the first has {width}", rows[odd].len())
+    let array = match &bytes[..] {
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Array::from_npy(&bytes),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Array::from_safetensors(&bytes),
+        [b'G', b'G', b'U', b'F', ..] => {
+            Err("is a GGUF control vector, which is not read; save it as .npy or safetensors"
+                .into())
         }
-        None if width == 0 => "holds no numbers".into(),
-        None => return Activations::new(rows.concat(), width),
+        _ if torch::is_saved(&bytes) => {
+            let tensors = torch::open_plain(path, &bytes.into())?;
+            Array::stack(
+                tensors
+                    .iter()
+                    .map(|(name, one)| (&**name, one.dtype, &one.shape[..], one.bytes.get())),
+            )
+        }
+        _ => Array::from_json(&read::decode(path, &bytes)?),
     };
-    Err(Error::file(path, problem))
+    let Array { shape, values } = array.map_err(|problem| Error::file(path, problem))?;
+    if values.is_empty() {
+        return Err(Error::file(path, "holds no numbers"));
+    }
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(Error::file(path, "holds NaN, infinity, or a number too large for f32"));
+    }
+    // A column is one vector too.
+    let width = if shape.contains(&values.len()) {
+        values.len()
+    } else {
+        shape.last().map_or(1, |&last| last)
+    };
+    Activations::new(values, width)
 }
 
-/// An array from a binary file, with its last axis running fastest.
+/// An array from a file, with its last axis running fastest.
 struct Array {
     shape: Vec<usize>,
     values: Vec<f32>,
 }
 
 impl Array {
-    /// `None` if the bytes are of no binary format.
-    fn read(path: &Path, bytes: &[u8]) -> Result<Option<Self>> {
-        let array = match bytes {
-            [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::from_npy(bytes),
-            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::from_safetensors(bytes),
-            [b'P', b'K', 3, 4, ..] => Err("is an archive, as torch.save and numpy.savez write; \
-                                           save the array with numpy.save or as safetensors"
-                .into()),
-            _ => return Ok(None),
+    fn from_json(text: &str) -> Result<Self, String> {
+        let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
+        let not_numbers = |error| {
+            format!(
+                "expected a JSON list of numbers, such as [0.5, -1], or a list of those: {error}"
+            )
         };
-        let array = array.map_err(|problem| Error::file(path, problem))?;
-        if array.values.is_empty() {
-            return Err(Error::file(path, "holds no numbers"));
+        if start.starts_with('{') {
+            // It was probably meant for a saved direction, so its own fault is named.
+            serde_json::from_str::<serde_json::Value>(text)
+                .map_err(|error| format!("is not valid JSON: {error}"))?;
+            return Err(
+                "expected a JSON list of numbers, not an object; a direction is saved with \
+                 `direction --out`, and read by `--do`"
+                    .into(),
+            );
         }
-        if !array.values.iter().all(|value| value.is_finite()) {
-            return Err(Error::file(path, "holds NaN, infinity, or a number too large for f32"));
+        if start != "[[" {
+            let values: Vec<f32> = serde_json::from_str(text).map_err(not_numbers)?;
+            return Ok(Self { shape: vec![values.len()], values });
         }
-        Ok(Some(array))
+        Self::of_rows(serde_json::from_str(text).map_err(not_numbers)?)
+    }
+
+    fn of_rows(rows: Vec<Vec<f32>>) -> Result<Self, String> {
+        let width = rows.first().map_or(0, Vec::len);
+        match rows.iter().position(|row| row.len() != width) {
+            Some(odd) => Err(format!(
+                "vector {odd} has {} numbers, and the first has {width}",
+                rows[odd].len()
+            )),
+            None => Ok(Self { shape: vec![rows.len(), width], values: rows.concat() }),
+        }
+    }
+
+    /// The one tensor of a file, or those whose names end in the numbers from 0 on, as rows.
+    fn stack<'a>(
+        tensors: impl Iterator<Item = (&'a str, Dtype, &'a [usize], &'a [u8])>,
+    ) -> Result<Self, String> {
+        let number = |name: &str| {
+            let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+            name[stem.len()..].parse::<usize>().ok()
+        };
+        let mut tensors: Vec<_> = tensors.collect();
+        tensors.sort_by_key(|&(name, ..)| (number(name), name));
+        if let [(_, dtype, shape, data)] = tensors[..] {
+            return Ok(Self { shape: shape.into(), values: floats(dtype, data)? });
+        }
+        if !tensors.iter().enumerate().all(|(index, (name, ..))| number(name) == Some(index)) {
+            let names: Vec<_> = tensors.iter().map(|&(name, ..)| name).collect();
+            return Err(format!(
+                "holds {} tensors ({}); expected one, or one for each layer, numbered from 0",
+                names.len(),
+                excerpt(&names.join(", "))
+            ));
+        }
+        Self::of_rows(
+            tensors
+                .into_iter()
+                .map(|(_, dtype, _, data)| floats(dtype, data))
+                .collect::<Result<_, _>>()?,
+        )
     }
 
     fn from_npy(bytes: &[u8]) -> Result<Self, String> {
@@ -135,22 +171,20 @@ impl Array {
         let file = SafeTensors::deserialize(bytes)
             .map_err(|error| format!("is not a whole safetensors file ({error})"))?;
         let tensors = file.tensors();
-        let [(_, tensor)] = &tensors[..] else {
-            let mut names = file.names();
-            names.sort_unstable();
-            let names = excerpt(&names.join(", "));
-            return Err(format!("holds {} tensors ({names}); expected one", tensors.len()));
-        };
-        let data = tensor.data();
-        let values = match tensor.dtype() {
-            Dtype::F16 => widen(data, |bytes| half::f16::from_le_bytes(bytes).to_f32()),
-            Dtype::BF16 => widen(data, |bytes| half::bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::F32 => widen(data, f32::from_le_bytes),
-            Dtype::F64 => widen(data, |bytes| f64::from_le_bytes(bytes) as f32),
-            other => return Err(format!("holds {other}; expected F16, BF16, F32 or F64")),
-        };
-        Ok(Self { shape: tensor.shape().into(), values })
+        Self::stack(
+            tensors.iter().map(|(name, one)| (&**name, one.dtype(), one.shape(), one.data())),
+        )
     }
+}
+
+fn floats(dtype: Dtype, data: &[u8]) -> Result<Vec<f32>, String> {
+    Ok(match dtype {
+        Dtype::F16 => widen(data, |bytes| half::f16::from_le_bytes(bytes).to_f32()),
+        Dtype::BF16 => widen(data, |bytes| half::bf16::from_le_bytes(bytes).to_f32()),
+        Dtype::F32 => widen(data, f32::from_le_bytes),
+        Dtype::F64 => widen(data, |bytes| f64::from_le_bytes(bytes) as f32),
+        other => return Err(format!("holds {other}; expected F16, BF16, F32 or F64")),
+    })
 }
 
 fn widen<const N: usize>(data: &[u8], element: impl Fn([u8; N]) -> f32) -> Vec<f32> {

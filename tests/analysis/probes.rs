@@ -143,14 +143,17 @@ fn other_names_are_listed_in_a_refusal_and_read_under_keys() {
 }
 
 #[test]
-fn labels_that_differ_only_in_case_or_form_stay_apart_with_a_warning() {
-    let warnings = |labels: [&str; 2]| {
+fn labels_that_differ_only_in_case_or_form_are_one_class() {
+    let sentence = |label: &str| {
         let mut sentence = Labelled::default();
-        labels.iter().for_each(|&label| sentence.push("word", Some(label.into())));
-        Labelled::warnings([&sentence])
+        sentence.push("word", Some(label.into()));
+        [sentence]
     };
-    for labels in [["Noun", "noun"], ["é", "e\u{301}"], ["Ａ", "A"], ["1", "1.0"], ["a", "a."]] {
-        assert_mentions(&warnings(labels)[0], &["differ only"]);
+    let is_one = |[a, b]: [&str; 2]| {
+        residuum::analysis::probe::unseen_labels(&sentence(a), &sentence(b)).is_empty()
+    };
+    for labels in [["pos", "POS "], ["é", "e\u{301}"], ["Ａ", "A"], ["1", "1.0"], ["a", "a."]] {
+        assert!(is_one(labels), "{labels:?}");
     }
-    assert_eq!(warnings(["noun", "verb"]), [""; 0]);
+    assert!(![["noun", "verb"], [".", ".."], ["1", "1.5"]].into_iter().any(is_one));
 }

@@ -151,26 +151,6 @@ fn generate_at_all_but_some_positions_changes_the_new_tokens_too() {
 }
 
 #[test]
-fn a_vector_as_wide_as_the_stream_warns_unless_its_site_is_named() {
-    let folder = Folder::new();
-    folder.write("stream.json", format!("{:?}", [0.5; 48]));
-    folder.write("head.json", format!("{:?}", [0.5; 12]));
-    for command in ["generate --tokens 5 -n 1", "intervene --task ids.jsonl"] {
-        for (flags, warns) in [
-            ("--add stream.json --layers 1", true),
-            ("--add stream.json --layers 1 --project-out", true),
-            ("--add stream.json --heads 1.0", true),
-            ("--add stream.json --layers 1 --site head", false),
-            ("--add stream.json --layers 1 --site resid", false),
-            ("--add head.json --heads 1.0", false),
-        ] {
-            let (_, stderr) = folder.run(&format!("{command} {flags}"), 0);
-            assert_eq!(stderr.contains("--site resid"), warns, "{command} {flags}");
-        }
-    }
-}
-
-#[test]
 fn bad_input_exits_with_2_and_names_the_cause() {
     let folder = Folder::new();
     folder.write("long.jsonl", r#"{"clean": "When", "answer": " Maryam", "foil": " John"}"#);

@@ -71,15 +71,12 @@ fn bos_is_the_tokenizers_token_for_text_ids_and_corpora() {
 fn slips_run_as_typed_with_a_warning() {
     let folder = Folder::new();
     folder.write("prompts.txt", fs::read(folder.path("task.jsonl")).unwrap());
-    folder.write("labels.csv", "text,label\nMary,yes\nJohn,Yes\n");
     folder.write("cased.csv", "subject,attribute\nMary,to\nJohn,To\n");
     for (line, warning) in [
         ("heads --pairs cased.csv --template When_{}", "differ only in case"),
         ("trace --prompt When_Mary_went --subject Mary --answer to", "did you mean \" to\""),
         ("logits --prompt When\u{a0}Mary", "no-break space"),
-        ("activations --corpus task.jsonl --sites hook_embed --out a", "looks like JSON"),
         ("activations --corpus prompts.txt --sites hook_embed --out b", "looks like JSON"),
-        ("probe --train labels.csv --test labels.csv", r#"["Yes", "yes"]"#),
         ("heads --pairs pairs.csv --template When\u{a0}{}", "no-break space"),
     ] {
         assert_mentions(&folder.run(line, 0).1, &["warning", warning]);

@@ -5,6 +5,7 @@
 mod common;
 
 mod circuits;
+mod defaults;
 mod engine;
 mod graphs;
 mod inputs;

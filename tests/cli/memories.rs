@@ -171,10 +171,15 @@ fn a_trace_under_chat_finds_its_subject_in_the_template() {
 #[test]
 fn a_mean_is_taken_over_the_corpus_that_is_read() {
     let folder = Folder::new();
-    // With its input held at the mean, the layer's neurons are the same at every token.
-    let found = folder.json("neuron 1.1 --corpus text.txt --do mean_resid_1");
-    let values = numbers(&found["neurons"][0]["triggers"]["contexts"][0]["values"]);
-    assert!(values.len() > 2 && values.iter().all(|value| (value - values[1]).abs() < 1e-5));
+    // With its input held at the mean and its attention off, the layer's neurons are the same at every token but the first.
+    let found = folder.json("neuron 1.1 --corpus text.txt --do mean_resid_1 --do zero_attn_1");
+    let contexts = found["neurons"][0]["triggers"]["contexts"].as_array().unwrap();
+    let values = contexts.iter().flat_map(|own| numbers(&own["values"]));
+    let mut rounded: Vec<_> = values.map(|value| (value * 1e4).round() as i64).collect();
+    assert!(rounded.len() > 4);
+    rounded.sort_unstable();
+    rounded.dedup();
+    assert!(rounded.len() <= 2, "{rounded:?}");
 }
 
 #[test]

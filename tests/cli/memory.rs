@@ -114,6 +114,15 @@ fn commands_with_large_results_count_those_too() {
         &format!("attention --csv out.csv {prompt}"),
         &format!("heads --html out.html {prompt}"),
         "logits --task many.jsonl --top 1000",
+        &format!("lens --top 9000 {prompt}"),
+        "bigram --id 5 --top 30000",
+        "bigram --strongest --top 50000",
+        "qk --head 1.1 --id 5 --top 30000",
+        "ov --head 1.1 --top 5000",
+        "trigrams --head 1.1 --top 20000",
+        "neuron 1.0..4 --top 9000",
+        "neuron --id 5 --top 16000",
+        "attribute --task many.jsonl --neurons all --top 4096",
         "sweep --task ids.jsonl --site neuron --at each --estimate --csv out.csv",
     ] {
         let needed = least_memory(&folder, line);

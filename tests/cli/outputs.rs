@@ -153,7 +153,7 @@ fn the_result_is_printed_even_if_a_write_fails() {
 #[test]
 fn an_edit_goes_on_with_a_warning_if_its_statistics_cannot_be_cached() {
     let folder = Folder::new();
-    let line = "edit --prompt {}.to --subject Mary --target John --corpus text.txt --steps 1 --cache cache --json";
+    let line = "edit --prompt {}.to --bos --subject Mary --target John --corpus text.txt --steps 1 --cache cache --json";
     let output = after(&folder, "ulimit -f 1", line).output().unwrap();
     assert_mentions(
         &String::from_utf8(output.stderr).unwrap(),

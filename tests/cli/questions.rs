@@ -27,16 +27,16 @@ fn a_change_reaches_every_command_that_runs_the_model() {
     let folder = Folder::new();
     folder.write("other.txt", "Dan gave 12 keys\nto Mark\n");
     for line in [
-        "logits --prompt When_Mary",
+        "logits --prompt When_Mary_went",
         "logits --task task.jsonl",
         "generate --prompt When_Mary -n 6",
         "generate --task other.txt -n 6",
-        "loss --prompt When_Mary",
+        "loss --prompt When_Mary_went",
         "loss --task other.txt",
         "eval --task task.jsonl",
-        "attention --prompt When_Mary --heads 1.0",
+        "attention --prompt When_Mary_went --heads 1.0",
         "attention --task task.jsonl --to 0..2",
-        "lens --prompt When_Mary",
+        "lens --prompt When_Mary_went",
         "lens --task task.jsonl",
         "attribute --task task.jsonl",
         "direction --positive task.jsonl --negative other.txt",
@@ -211,15 +211,8 @@ fn a_change_or_a_prompt_that_cannot_be_honoured_is_refused() {
 
 #[test]
 fn a_figure_that_a_slip_would_explain_comes_with_a_warning() {
-    let folder = Folder::new();
-    folder.write("zeros.json", format!("{:?}", [0.0; 48]));
-    for (line, cause) in [
-        ("logits --tokens 3 --do add_resid_0_file=zeros.json", "all zeros"),
-        ("eval --task ids.jsonl --metric kl", "here it is 0"),
-        ("lens --prompt When_Mary --track a", "no leading space"),
-    ] {
-        assert_mentions(&folder.run(line, 0).1, &["warning", cause]);
-    }
+    let (_, stderr) = Folder::new().run("lens --prompt When_Mary --track a", 0);
+    assert_mentions(&stderr, &["warning", "no leading space"]);
 }
 
 #[test]

@@ -61,10 +61,12 @@ impl Definition<'_> {
         let values = match self.source {
             Source::Zero => vec![vec![0.0; own[0].len()]; own.len()],
             Source::Mean => {
-                vec![
-                    average(&self.task.iter().flat_map(|e| record(&e.clean)).collect::<Vec<_>>());
-                    own.len()
-                ]
+                let tables: Vec<_> = self.task.iter().map(|e| record(&e.clean)).collect();
+                let later = tables.iter().flat_map(|table| table[1..].to_vec());
+                let mut means = vec![average(&later.collect::<Vec<_>>()); own.len()];
+                means[0] =
+                    average(&tables.iter().map(|table| table[0].clone()).collect::<Vec<_>>());
+                means
             }
             Source::CorruptMean => {
                 let alike =

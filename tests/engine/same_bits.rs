@@ -59,9 +59,10 @@ fn any_number_of_threads_gives_the_same_bits() {
     }
 }
 
-/// The digest of the first release's results. It changes only if the arithmetic does, and then
-/// `ARITHMETIC` in `src/analysis/shards.rs` must rise, so that old and new shares do not merge.
-const RELEASED_DIGEST: &str = "6bc864b2b607b72f";
+/// The digest of every kind of result. If it changes, shares from before the change must not merge
+/// with later ones: raise `ARITHMETIC` in `src/analysis/shards`, or change the hash of the one
+/// source that is affected, as that of the mean is.
+const RELEASED_DIGEST: &str = "dd04df00283c536c";
 
 /// CI runs this on x86-64, on the same without AVX, and on aarch64, and reads what it prints.
 #[test]

@@ -69,9 +69,7 @@ fn ids_and_refusals_are_those_of_transformers() {
 #[test]
 #[ignore = "needs the output of scripts/chat_reference.py, named in RESIDUUM_CHAT_CASES"]
 fn published_templates_give_the_ids_of_transformers() {
-    let Ok(path) = std::env::var("RESIDUUM_CHAT_CASES") else {
-        return println!("NOT RUN: RESIDUUM_CHAT_CASES is not set");
-    };
+    let path = std::env::var("RESIDUUM_CHAT_CASES").expect("scripts/check_chat.sh sets this");
     let [equal, refused] = compare(&path);
     println!("{equal} conversations have the same ids, and both refuse {refused}");
     assert!(equal > 0);

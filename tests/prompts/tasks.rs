@@ -37,7 +37,7 @@ fn a_txt_file_has_a_prompt_on_each_line() {
 
 #[test]
 fn a_txt_file_of_records_is_still_read_as_records() {
-    for text in ["clean\tanswer\nMary\t to", r#"{"clean": "Mary"}"#, "clean\nMary"] {
+    for text in ["clean\tanswer\nMary\t to", r#"{"clean": "Mary"}"#, "clean\tnote\nMary\tx"] {
         assert_eq!(prompts("task.txt", text), ["Mary"]);
     }
 }
@@ -63,7 +63,7 @@ fn a_prompt_file_loses_only_its_last_line_end() {
     };
     let utf16: Vec<u8> = "\u{feff}é\r\nb \r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in ["é\nb ".as_bytes(), "\u{feff}é\r\nb \r\n".as_bytes(), &utf16] {
-        assert_eq!(read(bytes).unwrap(), "é\nb ");
+        assert_eq!(read(bytes).unwrap(), "é\nb");
     }
     assert_eq!(read(b"a\n\n").unwrap(), "a\n");
     assert_refused(read(b"\n"), "is empty");

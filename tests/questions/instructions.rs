@@ -99,7 +99,7 @@ fn a_slip_is_refused_by_name() {
 }
 
 #[test]
-fn a_saved_direction_serves_only_its_own_site_and_model() {
+fn a_saved_direction_serves_only_its_own_space_and_model() {
     let (model, other) = (model("gpt2"), model("llama"));
     let task = task(&model, 4);
     let folder = tempfile::tempdir().unwrap();
@@ -130,7 +130,20 @@ fn a_saved_direction_serves_only_its_own_site_and_model() {
 
     let refused =
         |text: String, model| refusal(text.parse::<Instruction>().unwrap().targets(model));
-    assert_mentions(&refused(format!("add mlp 1 file={file}"), &model), &["site resid", "mlp"]);
+    assert_eq!(run(format!("add mlp 1 file={file}")), add(I::add(MlpOut.at(1), of_layer(1))));
+    assert_eq!(
+        run(format!("project-out attn 0 from=1 file={file}")),
+        add(I::project_out(AttnOut.at(0), of_layer(1)))
+    );
+    assert_eq!(
+        run(format!("add hook_embed from=1 file={file}")),
+        add(I::add(Embed.at(0), of_layer(1)))
+    );
+    assert_eq!(
+        run(format!("add attn.hook_result 1.1 file={file}")),
+        add(I::add(AttnResult.at(1), of_layer(1)).head(1))
+    );
+    assert_mentions(&refused(format!("add head 1 file={file}"), &model), &["site resid", "head"]);
     assert_mentions(&refused(format!("add resid 1 file={file}"), &other), &["the first model"]);
     let later = std::fs::read_to_string(&path).unwrap().replace("\"version\":1", "\"version\":2");
     for (contents, cause) in [

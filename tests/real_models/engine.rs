@@ -39,7 +39,7 @@ fn check_logits(model: &Model, tokenizer: &Tokenizer, id: &str, folder: &str, to
 
 /// Holds a model to the logits and sweeps in its folder of `tests/reference`.
 fn check((id, folder, logit_tolerance, cell_tolerance): (&str, &str, f64, f64)) {
-    let Some((model, tokenizer)) = crate::open_if_served(id) else { return };
+    let (model, tokenizer) = crate::open(id);
     check_logits(&model, &tokenizer, id, folder, logit_tolerance);
     let folder = std::path::Path::new("tests/reference").join(folder);
     let mut sweeps = 0;
@@ -110,14 +110,14 @@ fn pythia_matches_the_reference_values() {
 #[ignore = "downloads a model"]
 fn gpt_neo_matches_the_reference_values() {
     let id = "EleutherAI/gpt-neo-125m";
-    let Some((model, tokenizer)) = crate::open_if_served(id) else { return };
+    let (model, tokenizer) = crate::open(id);
     check_logits(&model, &tokenizer, id, "gpt-neo-125m", 5e-4);
 }
 
 #[test]
 #[ignore = "downloads a model"]
 fn in_pythia_a_later_token_changes_no_earlier_logit() {
-    let Some((model, tokenizer)) = crate::open_if_served(MODELS[2].0) else { return };
+    let (model, tokenizer) = crate::open(MODELS[2].0);
     let [a, b] = [" to", " from"].map(|end| {
         let tokens = tokenizer
             .encode(&format!("When Mary and John went to the store, John gave a drink{end}"), false)

@@ -2,6 +2,9 @@
 //! download about 1 GB:
 //!
 //!     cargo test --test real_models -- --ignored --nocapture
+//!
+//! A test fails without its model. One that needs another than GPT-2 small has that model in its
+//! name, by which `scripts/served_models.sh` leaves it out where a mirror refuses the model.
 #![cfg(all(feature = "hub", feature = "analysis"))]
 
 #[path = "../common/mod.rs"]
@@ -13,6 +16,7 @@ mod induction;
 #[expect(dead_code, reason = "the example's `main`")]
 mod ioi;
 
+mod defaults;
 mod engine;
 mod graphs;
 mod inputs;
@@ -20,7 +24,7 @@ mod methods;
 mod published;
 mod speed;
 
-use residuum::{Error, Model, Repo, text::Tokenizer};
+use residuum::{Model, Repo, text::Tokenizer};
 
 /// Each model's id, its folder of `tests/reference`, and its tolerances for logits and for cells.
 const MODELS: [(&str, &str, f64, f64); 3] = [
@@ -32,18 +36,4 @@ const MODELS: [(&str, &str, f64, f64); 3] = [
 fn open(id: &str) -> (Model, Tokenizer) {
     let repo = Repo::open(id).unwrap();
     (Model::from_repo(&repo).unwrap(), Tokenizer::load(&repo).unwrap())
-}
-
-/// A mirror of the hub may serve GPT-2 and not the other models. A test of one that it refuses says
-/// so, and checks nothing. Any other failure, and any failure with GPT-2, is an error.
-fn open_if_served(id: &str) -> Option<(Model, Tokenizer)> {
-    match Model::load(id) {
-        Err(error @ Error::Download { .. })
-            if id != MODELS[0].0 && error.to_string().contains("answered 403") =>
-        {
-            println!("NOT RUN: {error}");
-            None
-        }
-        _ => Some(open(id)),
-    }
 }

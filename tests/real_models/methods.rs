@@ -23,42 +23,54 @@ fn sorted(mut heads: Vec<Head>) -> Vec<Head> {
     heads
 }
 
-#[test]
-#[ignore = "downloads models"]
-fn attribution_head_scores_and_bigrams_match_the_reference_values() {
+fn check_methods((id, folder, _, tolerance): (&str, &str, f64, f64)) {
     let rows = read_json("tests/reference/bigram.json");
-    for (id, folder, _, tolerance) in MODELS {
-        let Some((model, tokenizer)) = crate::open_if_served(id) else { continue };
-        let check = |file: &str, key: &str, found: &[f64], tolerance: f64| {
-            let error = distance(
-                found,
-                &numbers(&read_json(format!("tests/reference/{folder}/{file}.json"))[key]),
-            );
-            println!("{id}, {file} {key}: {error:.1e}");
-            assert!(error < tolerance);
-        };
-        let found = attribute(&model, &ioi::task(&tokenizer, "ioi-8.jsonl").unwrap(), &[]).unwrap();
-        check("attribute", "total", &[found.total], tolerance);
-        check("attribute", "embed", &[found.embed], tolerance);
-        check("attribute", "heads", &found.heads.concat(), tolerance);
-        check("attribute", "mlps", &found.mlps, tolerance);
-
-        let tokens =
-            ids(&read_json(format!("tests/reference/{folder}/head-scores.json"))["tokens"]);
-        let found = heads::scores(&model, &tokens).unwrap();
-        check("head-scores", "previous_token", &found.previous_token.concat(), 1e-4);
-        check("head-scores", "duplicate_token", &found.duplicate_token.concat(), 1e-4);
-        check("head-scores", "induction", &found.induction.concat(), 1e-4);
-
-        let expected = rows.as_array().unwrap().iter().find(|row| row["model"] == id).unwrap();
-        let token = tokenizer.encode_continuation(expected["token"].as_str().unwrap()).unwrap()[0];
-        let top = top_tokens(&bigram::row(&model, token, bigram::Path::Bare).unwrap(), 5).unwrap();
-        let (tokens, logits): (Vec<_>, Vec<_>) = top.into_iter().unzip();
-        assert!(
-            tokens == ids(&expected["ids"])
-                && distance(&logits, &numbers(&expected["logits"])) < 1e-4
+    let (model, tokenizer) = open(id);
+    let check = |file: &str, key: &str, found: &[f64], tolerance: f64| {
+        let error = distance(
+            found,
+            &numbers(&read_json(format!("tests/reference/{folder}/{file}.json"))[key]),
         );
-    }
+        println!("{id}, {file} {key}: {error:.1e}");
+        assert!(error < tolerance);
+    };
+    let found = attribute(&model, &ioi::task(&tokenizer, "ioi-8.jsonl").unwrap(), &[]).unwrap();
+    check("attribute", "total", &[found.total], tolerance);
+    check("attribute", "embed", &[found.embed], tolerance);
+    check("attribute", "heads", &found.heads.concat(), tolerance);
+    check("attribute", "mlps", &found.mlps, tolerance);
+
+    let tokens = ids(&read_json(format!("tests/reference/{folder}/head-scores.json"))["tokens"]);
+    let found = heads::scores(&model, &tokens).unwrap();
+    check("head-scores", "previous_token", &found.previous_token.concat(), 1e-4);
+    check("head-scores", "duplicate_token", &found.duplicate_token.concat(), 1e-4);
+    check("head-scores", "induction", &found.induction.concat(), 1e-4);
+
+    let expected = rows.as_array().unwrap().iter().find(|row| row["model"] == id).unwrap();
+    let token = tokenizer.encode_continuation(expected["token"].as_str().unwrap()).unwrap()[0];
+    let top = top_tokens(&bigram::row(&model, token, bigram::Path::Bare).unwrap(), 5).unwrap();
+    let (tokens, logits): (Vec<_>, Vec<_>) = top.into_iter().unzip();
+    assert!(
+        tokens == ids(&expected["ids"]) && distance(&logits, &numbers(&expected["logits"])) < 1e-4
+    );
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_gpt2_attribution_head_scores_and_bigrams_match_the_reference_values() {
+    check_methods(MODELS[0]);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_smollm2_attribution_head_scores_and_bigrams_match_the_reference_values() {
+    check_methods(MODELS[1]);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_pythia_attribution_head_scores_and_bigrams_match_the_reference_values() {
+    check_methods(MODELS[2]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use residuum::{
 use crate::{
     MODELS,
     common::{distance, numbers, read_json},
-    open, open_if_served,
+    open,
 };
 
 fn task(name: &str, keys: &Keys, tokenizer: &Tokenizer, options: &TaskOptions) -> Vec<Example> {
@@ -117,7 +117,7 @@ fn gpt2_computes_greater_than_in_its_late_mlps() {
 #[test]
 #[ignore = "downloads a model"]
 fn a_difference_of_means_steers_smollm2_as_in_transformers() {
-    let Some((model, tokenizer)) = open_if_served(MODELS[1].0) else { return };
+    let (model, tokenizer) = open(MODELS[1].0);
     let reference = read_json("tests/reference/smollm2-135m/steering.json");
     let number = |key: &str| reference[key].as_u64().unwrap() as usize;
     let chat = TaskOptions::default().chat(true);

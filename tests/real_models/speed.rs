@@ -5,31 +5,40 @@ use residuum::{
     analysis::{Top, top_cells},
 };
 
-use crate::{MODELS, common::distance, ioi, open, open_if_served};
+use crate::{MODELS, common::distance, ioi, open};
+
+fn check_fast_sweeps((id, ..): (&str, &str, f64, f64)) {
+    let (model, tokenizer) = open(id);
+    let task = ioi::task(&tokenizer, "bench-swap.jsonl").unwrap();
+    for (source, at) in [(Source::Corrupt, At::All), (Source::Zero, At::last())] {
+        let experiment = Experiment::new(&model, &task).source(source);
+        let fast = Fast::new().on_any_cpu();
+        let [exact, rough] = [experiment.clone(), experiment.fast(&fast)].map(|experiment| {
+            experiment.sweep(SiteKind::Z, &at).unwrap().measurements.effects().collect::<Vec<_>>()
+        });
+        let error = distance(&rough, &exact) / distance(&exact, &vec![0.0; exact.len()]);
+        println!("{id}, {source:?}: {:.2}% in {}", 100.0 * error, fast.report().arithmetic);
+        assert!(error <= 0.02);
+        assert!(id != MODELS[0].0 || fast.report().arithmetic == Arithmetic::Int8);
+    }
+}
 
 #[test]
-#[ignore = "downloads models"]
-fn no_cell_of_a_fast_sweep_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
-    for (id, ..) in MODELS {
-        let Some((model, tokenizer)) = open_if_served(id) else { continue };
-        let task = ioi::task(&tokenizer, "bench-swap.jsonl").unwrap();
-        for (source, at) in [(Source::Corrupt, At::All), (Source::Zero, At::last())] {
-            let experiment = Experiment::new(&model, &task).source(source);
-            let fast = Fast::new().on_any_cpu();
-            let [exact, rough] = [experiment.clone(), experiment.fast(&fast)].map(|experiment| {
-                experiment
-                    .sweep(SiteKind::Z, &at)
-                    .unwrap()
-                    .measurements
-                    .effects()
-                    .collect::<Vec<_>>()
-            });
-            let error = distance(&rough, &exact) / distance(&exact, &vec![0.0; exact.len()]);
-            println!("{id}, {source:?}: {:.2}% in {}", 100.0 * error, fast.report().arithmetic);
-            assert!(error <= 0.02);
-            assert!(id != MODELS[0].0 || fast.report().arithmetic == Arithmetic::Int8);
-        }
-    }
+#[ignore = "downloads a model"]
+fn in_gpt2_no_cell_of_a_fast_sweep_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
+    check_fast_sweeps(MODELS[0]);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_smollm2_no_cell_of_a_fast_sweep_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
+    check_fast_sweeps(MODELS[1]);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn in_pythia_no_cell_of_a_fast_sweep_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
+    check_fast_sweeps(MODELS[2]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Files that the first release wrote still open, with the same results. See `README.md`.
+//! Files that a release wrote still open, with the same results. See `README.md`.
 #![cfg(feature = "cli")]
 
 #[path = "../common/mod.rs"]
@@ -107,6 +107,7 @@ fn every_released_file_gives_the_result_that_it_gave_then() {
     let commands = include_str!("commands.txt");
     assert_eq!(commands.lines().count(), fs::read_dir("tests/released/results").unwrap().count());
     for line in commands.lines() {
+        let (_release, line) = line.split_once(' ').unwrap();
         let (name, command) = line.split_once(' ').unwrap();
         assert_holds(&folder.run(command), &released_result(name), name);
     }
@@ -122,6 +123,19 @@ fn a_released_share_merges_with_one_that_is_computed_now() {
     assert_eq!(report["computed"], true);
     let merged = folder.run("merge files/share-0.json new.json");
     assert_holds(&merged, &released_result("shares-merge"), "merged");
+}
+
+/// The first release took one mean over all positions, so its shares under that source are of another sweep.
+#[test]
+fn a_released_share_under_the_mean_never_joins_one_that_is_computed_now() {
+    let folder = Folder::new();
+    folder.run(
+        "sweep --task task.jsonl --site resid --with mean --metric loss --loss-at except:last,name \
+         --shard 0/1 --out new.json --model gpt2-relu",
+    );
+    let paths = ["files/share-loss.json", "new.json"].map(|name| folder.0.path().join(name));
+    let refusal = residuum::analysis::shards::merge(&paths).unwrap_err();
+    assert!(refusal.to_string().contains("not of the same sweep"), "{refusal}");
 }
 
 /// Only other tools read activations, so what must not change is what is written.

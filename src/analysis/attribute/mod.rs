@@ -31,7 +31,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Attribution {
-    /// The answers' mean logit minus the foils'.
+    /// The answers' mean logit minus the foils', or without foils minus that of all tokens.
     pub total: f64,
     /// The token's and the position's embeddings.
     pub embed: f64,
@@ -76,8 +76,8 @@ pub enum Detail {
 const PROMPTS_AT_A_TIME: usize = 64;
 
 /// Splits the logit difference at each clean prompt's last token among the terms of the residual
-/// sum. The final norm's scale is held at the run's own value. Without foils, the answers' mean
-/// logit is split.
+/// sum. The final norm's scale is held at the run's own value. Without foils, the answers are
+/// compared with the mean logit, since what all logits share changes no prediction.
 ///
 /// The scale of a norm after attention is held in the same way, and so is the factor by which a soft
 /// cap shrinks each logit. So the parts sum to the model's own logit difference.
@@ -191,10 +191,12 @@ impl Batch<'_> {
         let norm = model.final_norm();
         let mut normed = vec![0.0; model.dims().d_model];
         let mut directions = Matrix::zeros(examples.len(), normed.len());
+        let mut mean_logit = MeanLogit::default();
         for (prompt, example) in examples.iter().enumerate() {
             let direction = &mut directions[prompt];
             model.kernels().normalize(norm, self.last_row(prompt, Final.at(0)), &mut normed)?;
-            let constant = self.share * logit_direction(model, example, &normed, direction)?;
+            let constant =
+                self.share * logit_direction(model, example, &normed, &mut mean_logit, direction)?;
             sums.total.add(self.dot(direction, &normed) + constant);
             biases[prompt] += self.dot(direction, norm.bias()) + constant;
         }
@@ -297,11 +299,17 @@ fn logit_direction(
     model: &Model,
     example: &Example,
     normed: &[f32],
+    mean_logit: &mut MeanLogit,
     direction: &mut [f32],
 ) -> Result<f64> {
     let unembedding = model.unembedding();
     let mut sums = vec![0.0; direction.len()];
     let mut constant = 0.0;
+    if example.foils.is_empty() {
+        let (mean, mean_bias) = mean_logit.at(model, normed)?;
+        sums.iter_mut().zip(&mean[0]).for_each(|(sum, &weight)| *sum -= f64::from(weight));
+        constant -= *mean_bias;
+    }
     for (group, sign) in [(&example.answers, 1.0), (&example.foils, -1.0)] {
         for token in group.iter().map(|tokens| tokens[0] as usize) {
             let column = unembedding.weights().gather_outputs([token])?;
@@ -315,6 +323,29 @@ fn logit_direction(
     }
     direction.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum as f32);
     Ok(constant)
+}
+
+/// The mean of all the logits, as a direction in the final norm's output and a constant.
+#[derive(Default)]
+struct MeanLogit(Option<(Matrix, f64)>);
+
+impl MeanLogit {
+    /// Only under a soft cap does it depend on the norm's output.
+    fn at(&mut self, model: &Model, normed: &[f32]) -> Result<&(Matrix, f64)> {
+        if let Some(known) = self.0.take().filter(|_| model.logit_cap().is_none()) {
+            return Ok(self.0.insert(known));
+        }
+        let (kernels, unembedding) = (model.kernels(), model.unembedding());
+        let mut shares =
+            kernels.multiply_rows([normed], unembedding.weights(), unembedding.bias())?;
+        let vocab = model.dims().vocab as f64;
+        shares[0]
+            .iter_mut()
+            .for_each(|logit| *logit = (factor_of_cap(model, *logit) / vocab) as f32);
+        let constant = unembedding.bias().map_or(0.0, |bias| kernels.dot(&shares[0], bias));
+        let direction = kernels.multiply(&shares, unembedding.weights().transposed())?;
+        Ok(self.0.insert((direction, constant.into())))
+    }
 }
 
 /// What the model's soft cap multiplies a logit by.
@@ -337,7 +368,8 @@ fn check(model: &Model, task: &[Example], details: &[Detail]) -> Result<()> {
         let name_example = |error| Error::Input(format!("{}: {error}", example.name(index)));
         check_example(model, example).map_err(name_example)?;
     }
-    Ok(())
+    Example::check_alike(task)?;
+    model.changes().iter().try_for_each(|target| target.check_reaches(task, |_| 0))
 }
 
 fn check_example(model: &Model, example: &Example) -> Result<()> {

@@ -71,7 +71,10 @@ pub fn strongest(
     limits::check("the number of pairs", count, limits::CELLS)?;
     let vocabulary = tokens::vocabulary(model);
     let mut best = Vec::<(u32, u32, f32)>::new();
-    for ids in vocabulary.chunks(tokens::logit_rows(model)) {
+    // A row's candidates are three numbers each, and are held twice while they are joined.
+    let (vocab, numbers) = (vocabulary.len(), vocabulary.len() + 6 * count.min(vocabulary.len()));
+    model.check_memory("a row of the direct path", 2 * numbers * size_of::<f32>())?;
+    for ids in vocabulary.chunks((tokens::logit_rows(model) * vocab / numbers).max(1)) {
         // Once `count` pairs are held, only a logit above the weakest of them matters.
         let floor = best.get(count.wrapping_sub(1)).map_or(f32::NEG_INFINITY, |pair| pair.2);
         let candidates = |first: u32, row: &[f32]| {

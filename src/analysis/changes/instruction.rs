@@ -16,7 +16,7 @@ use crate::{
 /// | verb | what it does | its keys |
 /// |---|---|---|
 /// | `zero` | sets the values to zero | |
-/// | `mean` | sets them to their mean over every token of the prompts | |
+/// | `mean` | sets them to their [mean](Target::mean) over the prompts | |
 /// | `corrupt` | sets them to those of the corrupt prompt | |
 /// | `scale` | multiplies them | `by` |
 /// | `add` | adds a vector | `file`, and maybe `by` and `from` |
@@ -130,7 +130,9 @@ impl Instruction {
             }
             let parts = self.parts_in(model)?;
             let vectors = self.file().map(|path| Vectors::read(path, model)).transpose()?;
-            self.warn_of_zero_vectors(&parts, vectors.as_ref())?;
+            if let Some((file, vectors)) = self.vector_file().zip(vectors.as_ref()) {
+                vectors.check_length(&parts, file.layer)?;
+            }
             let targets_at = |&factor: &f32| {
                 let target = |&(site, member)| self.target(site, member, factor, vectors.as_ref());
                 let targets = parts.iter().map(target).collect::<Result<Vec<_>>>()?;
@@ -146,22 +148,6 @@ impl Instruction {
         })
     }
 
-    /// A direction is zero in layer 0 if all its prompts end in the same token, as a chat's do.
-    fn warn_of_zero_vectors(
-        &self,
-        parts: &[(Site, Option<usize>)],
-        vectors: Option<&Vectors>,
-    ) -> Result<()> {
-        for &(site, member) in parts {
-            let vector = self.vector(site, member, vectors)?;
-            if vector.is_empty() || vector.iter().any(|&x| x != 0.0) {
-                return Ok(());
-            }
-        }
-        log::warn!("\"{self}\" changes nothing, because its vector is all zeros");
-        Ok(())
-    }
-
     /// The vector for one part. It is empty if the verb takes none.
     fn vector<'v>(
         &self,
@@ -170,11 +156,7 @@ impl Instruction {
         vectors: Option<&'v Vectors>,
     ) -> Result<&'v [f32]> {
         let Some((file, vectors)) = self.vector_file().zip(vectors) else { return Ok(&[]) };
-        ensure!(
-            file.layer.is_none() || vectors.site().is_some(),
-            "`from` chooses a layer of a saved direction, and this file is one vector"
-        );
-        vectors.for_site(file.layer.map_or(site, |layer| site.kind().at(layer)), member)
+        vectors.for_site(site, member, file.layer)
     }
 
     fn vector_file(&self) -> Option<&VectorFile> {
@@ -202,6 +184,11 @@ impl Instruction {
                 (0, "part")
             }
         };
+        // A vector for the heads' results is as wide as the stream, and goes to each head.
+        if kind == SiteKind::AttnResult && self.file().is_some() && !parts.has_members() {
+            let heads = parts.members(dims.layers, count, noun)?.into_iter();
+            return Ok(heads.map(|(layer, head)| (kind.at(layer), Some(head))).collect());
+        }
         let parts = parts.parts(dims.layers, count, noun)?;
         Ok(parts.into_iter().map(|(layer, member)| (kind.at(layer), member)).collect())
     }

@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::super::Direction;
-use crate::{Error, Model, Result, Site, files, limits, text::read_vector};
+use crate::{
+    Activations, Dims, Error, Model, Result, Site, SiteKind, error::ensure, files, limits,
+    text::read_vectors,
+};
 
-/// What a file offers to steer with: a saved [`Direction`], which has a vector for each layer, or
-/// one plain vector as [`read_vector`] takes it.
+/// What a file offers to steer with: a saved [`Direction`], or as [`read_vectors`] takes them, one
+/// plain vector or one for each layer.
 ///
 /// ```
 /// use residuum::{SiteKind, analysis::changes::Vectors};
@@ -17,63 +20,119 @@ use crate::{Error, Model, Result, Site, files, limits, text::read_vector};
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let path = folder.path().join("vector.json");
 /// std::fs::write(&path, "[0.5]").unwrap();
-/// assert_eq!(Vectors::read(&path, &model)?.for_site(SiteKind::MlpPost.at(1), Some(7))?, [0.5]);
+/// let vectors = Vectors::read(&path, &model)?;
+/// assert_eq!(vectors.for_site(SiteKind::MlpPost.at(1), Some(7), None)?, [0.5]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Vectors {
     path: PathBuf,
+    dims: Dims,
+    /// Whether a head's result is added to the stream as it is, with no norm between.
+    heads_write_directly: bool,
     contents: Contents,
 }
 
 #[derive(Clone, Debug)]
 enum Contents {
-    Plain(Vec<f32>),
-    /// With the number of heads or neurons that each of its vectors is made of.
-    Direction(Direction, usize),
+    Plain(Activations),
+    Direction(Direction),
 }
 
 impl Vectors {
     /// Reads the file once.
     ///
     /// # Errors
-    /// If it holds neither, or a direction that was found in another model.
+    /// If it holds none of those, or a direction that was found in another model.
     pub fn read(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
         let path = path.as_ref();
-        // A pipe can be read only once, so it is taken for a plain vector.
+        let dims = *model.dims();
+        // A pipe can be read only once, so it is taken for plain vectors.
         let json = path.is_file().then(|| files::read_json::<Value>(path, limits::TASK_BYTES).ok());
         let contents = match json.flatten().filter(|json| json.get("format").is_some()) {
-            Some(json) => {
-                let direction = Direction::from_json(model, path, json)?;
-                let kind = direction.site();
-                let members = kind.heads(model.dims()).unwrap_or(kind.width(model.dims(), 0));
-                Contents::Direction(direction, members)
-            }
-            None => Contents::Plain(read_vector(path)?),
+            Some(json) => Contents::Direction(Direction::from_json(model, path, json)?),
+            None => Contents::Plain(read_vectors(path)?),
         };
-        Ok(Self { path: path.into(), contents })
+        // transformers' hidden states have one more, for the stream after the last layer.
+        if let Contents::Plain(rows) = &contents
+            && ![1, dims.layers, dims.layers + 1].contains(&rows.positions())
+        {
+            let (count, layers) = (rows.positions(), dims.layers);
+            let problem =
+                format!("holds {count} vectors; expected one, or one for each of {layers} layers");
+            return Err(Error::file(path, problem));
+        }
+        let heads_write_directly = !model.has_site(SiteKind::AttnRaw.at(0));
+        Ok(Self { path: path.into(), dims, heads_write_directly, contents })
     }
 
-    /// The kind of site that the file is for, if it says.
-    pub fn site(&self) -> Option<crate::SiteKind> {
+    /// The kind of site that the file is for: a direction's own, or the stream if the vectors are as
+    /// wide as that.
+    pub fn site(&self) -> Option<SiteKind> {
         match &self.contents {
-            Contents::Plain(_) => None,
-            Contents::Direction(direction, _) => Some(direction.site()),
+            Contents::Plain(rows) => {
+                (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre)
+            }
+            Contents::Direction(direction) => Some(direction.site()),
         }
     }
 
-    /// The vector for a site, or for one head or neuron of it.
+    /// The vector for a site, or for one head or neuron of it. It is that of the site's own layer,
+    /// unless `from` names another.
     ///
     /// # Errors
-    /// If the file is a direction that was found at another kind of site, or lacks that part.
-    pub fn for_site(&self, site: Site, member: Option<usize>) -> Result<&[f32]> {
-        let (direction, members) = match &self.contents {
-            Contents::Plain(vector) => return Ok(vector),
-            Contents::Direction(direction, members) => (direction, *members),
+    /// If the file lacks that layer or part, or is a direction that was found at a site of another space.
+    pub fn for_site(
+        &self,
+        site: Site,
+        member: Option<usize>,
+        from: Option<usize>,
+    ) -> Result<&[f32]> {
+        self.find(site, member, from).map_err(|error| Error::file(&self.path, error))
+    }
+
+    fn find(&self, site: Site, member: Option<usize>, from: Option<usize>) -> Result<&[f32]> {
+        let kind = site.kind();
+        let at_the_end = if kind == SiteKind::Final { self.dims.layers } else { 0 };
+        let layer = from.or(site.layer());
+        let vector = match &self.contents {
+            Contents::Plain(rows) if rows.positions() == 1 => {
+                ensure!(
+                    from.is_none(),
+                    "`from` chooses a layer's vector, and this file has only one"
+                );
+                return Ok(rows.as_slice());
+            }
+            Contents::Plain(rows) => {
+                let layer = layer.unwrap_or(at_the_end.min(rows.positions() - 1));
+                rows.get(layer).ok_or_else(|| Error::Input(format!("has no layer {layer}")))?
+            }
+            Contents::Direction(direction) => {
+                let writes =
+                    kind == SiteKind::AttnResult && member.is_some() && self.heads_write_directly;
+                let is_stream = direction.site().is_of_stream() && (kind.is_of_stream() || writes);
+                let kind = if is_stream { direction.site() } else { kind };
+                direction.at(layer.map_or(site, |layer| kind.at(layer)))?
+            }
         };
-        let vector = direction.at(site).map_err(|error| Error::file(&self.path, error))?;
-        let Some(member) = member else { return Ok(vector) };
-        let part = vector.chunks(vector.len() / members).nth(member);
-        part.ok_or_else(|| Error::file(&self.path, format!("{site} has no part {member}")))
+        let width = kind.width(&self.dims, 0);
+        let Some(member) = member.filter(|_| vector.len() == width) else { return Ok(vector) };
+        let part = vector.chunks(width / kind.heads(&self.dims).unwrap_or(width)).nth(member);
+        part.ok_or_else(|| Error::Input(format!("{site} has no part {member}")))
+    }
+
+    /// Refuses the vectors of some parts if all are zero, since their figure would pass for "no
+    /// effect". A direction is zero in layer 0 if all its prompts end in one token, as a chat's do.
+    ///
+    /// # Errors
+    /// If they are, or as for [`for_site`](Self::for_site).
+    pub fn check_length(&self, parts: &[(Site, Option<usize>)], from: Option<usize>) -> Result<()> {
+        for &(site, member) in parts {
+            if self.for_site(site, member, from)?.iter().any(|&x| x != 0.0) {
+                return Ok(());
+            }
+        }
+        let problem = "the vector has a length of 0 there, so it would change nothing";
+        Err(Error::file(&self.path, problem))
     }
 }

@@ -55,7 +55,7 @@ pub enum Method {
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// # let tokenizer = residuum::text::Tokenizer::load(&residuum::Repo::open("tests/fixtures/tokenizer")?)?;
 /// let settings = Editing::new(&model, Method::Memit).layers(vec![0]).steps(10);
-/// settings.check(&model, &tokenizer, &[Fact::new("{} went to", "Mary", "John", None)?])?;
+/// settings.check(&model, &tokenizer, &[Fact::new("When {} went to", "Mary", "John", None)?])?;
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -105,12 +105,15 @@ impl Editing {
     /// it before [`Editor::new`], whose statistics can take minutes.
     ///
     /// # Errors
-    /// If a setting is out of range, there are no facts or too many, or a prompt with its target
-    /// does not fit the model.
+    /// If a setting is out of range, there are no facts or too many, a prompt with its target
+    /// does not fit the model, or a subject is just the first token.
     pub fn check(&self, model: &Model, tokenizer: &Tokenizer, facts: &[Fact]) -> Result<()> {
         self.check_settings(model)?;
         self.check_facts(model, facts)?;
-        facts.iter().try_for_each(|fact| scores::check_fit(model, tokenizer, fact, self.bos))?;
+        for fact in facts {
+            scores::check_fit(model, tokenizer, fact, self.bos)?;
+            prompts::check_subject(tokenizer, fact, self.bos)?;
+        }
         self.check_memory(model, facts.len())
     }
 
@@ -304,13 +307,13 @@ fn at_subjects(
     // For each run, its request and its share of that request's mean.
     let mut owners = Vec::new();
     for (index, request) in requests.iter().enumerate() {
-        for prompt in request.keyed() {
+        for prompt in &request.prompts {
             let subject = prompt.subject..prompt.subject + 1;
             let run = Run::new(&prompt.tokens)
                 .read_at(SiteKind::MlpPost.at(layer), subject.clone())
                 .read_at(site, subject);
             runs.push(run.logits(Logits::None));
-            owners.push((index, 1.0 / request.keyed().count() as f32));
+            owners.push((index, 1.0 / request.prompts.len() as f32));
         }
     }
     model.run_each(runs, |run, output| {

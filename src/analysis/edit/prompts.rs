@@ -3,6 +3,7 @@
 use super::Editing;
 use crate::{
     Error, Model, Result, Sampling,
+    error::ensure,
     text::{Fact, Tokenizer},
 };
 
@@ -25,12 +26,18 @@ pub(super) struct Request {
     pub target: Vec<u32>,
 }
 
-impl Request {
-    /// The prompts that keys and values are found on. A text's first position has activations of its
-    /// own, many times larger, which would drown the subject's.
-    pub fn keyed(&self) -> impl Iterator<Item = &Prompt> {
-        self.prompts.iter().filter(|prompt| prompt.subject > 0)
-    }
+/// A text's first position has activations of its own, many times larger than any other's. No key
+/// that is found elsewhere matches them, so an edit of a subject that ends there cannot take.
+pub(super) fn check_subject(tokenizer: &Tokenizer, fact: &Fact, bos: bool) -> Result<()> {
+    let bytes = fact.before.len()..fact.before.len() + fact.subject.len();
+    ensure!(
+        tokenizer.encode_spans(&fact.prompt(), bos, [bytes])?.1[0].end > 1,
+        "the subject {:?} is just its prompt's first token, whose activations are unlike any \
+         other's, so the edit could not take; put a word before it, or give `--bos` now and \
+         whenever the edited model runs",
+        fact.subject
+    );
+    Ok(())
 }
 
 pub(super) fn requests(
@@ -39,6 +46,7 @@ pub(super) fn requests(
     facts: &[Fact],
     settings: &Editing,
 ) -> Result<Vec<Request>> {
+    facts.iter().try_for_each(|fact| check_subject(tokenizer, fact, settings.bos))?;
     let mut prefixes = vec![String::new()];
     for (seed, opening) in (settings.seed..=u64::MAX).chain(0..).zip(OPENINGS) {
         let tokens = tokenizer.encode(opening, settings.bos)?;

@@ -144,8 +144,8 @@ fn traced_terms(model: &Model, requests: &[Request], site: Site) -> Result<Vec<(
     let mut terms = Vec::new();
     let mut sequences = Vec::new();
     for (fact, request) in requests.iter().enumerate() {
-        let weight = -1.0 / request.keyed().count() as f32;
-        let targets = request.keyed().map(|prompt| (prompt, Metric::LogProb, weight));
+        let weight = -1.0 / request.prompts.len() as f32;
+        let targets = request.prompts.iter().map(|prompt| (prompt, Metric::LogProb, weight));
         for (prompt, metric, weight) in targets.chain([(&request.essence, Metric::Kl, ESSENCE)]) {
             let example = Example::new(&prompt.tokens[..]).answer(&request.target[..]);
             let scorer = metric.scorers(model, &example)?.swap_remove(0);

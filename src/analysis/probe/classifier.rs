@@ -198,7 +198,12 @@ impl Probe {
                 self.labels().collect::<Vec<_>>()
             ))
         };
-        let chosen = self.classes.iter().find(|class| class.label == label).ok_or_else(unknown)?;
+        let mut spellings = crate::text::Spellings::default();
+        let wanted = spellings.first(label).to_owned();
+        // A probe of the first release may have two spellings of a label as classes of their own.
+        let exact = self.classes.iter().find(|class| class.label == label);
+        let alike = || self.classes.iter().find(|class| spellings.first(&class.label) == wanted);
+        let chosen = exact.or_else(alike).ok_or_else(unknown)?;
         let mut direction = chosen.weights.clone();
         let kernels = Kernels::default();
         for class in &self.classes {

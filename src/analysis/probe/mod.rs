@@ -16,7 +16,7 @@ use crate::{
     limits,
     macros::builder_methods,
     random::Random,
-    text::{Labelled, Tokenizer},
+    text::{Labelled, Spellings, Tokenizer},
 };
 
 /// How [`train`] trains.
@@ -97,9 +97,20 @@ impl Probes {
 
 /// The labels of a test that training lacks, sorted. No probe can get them right.
 pub fn unseen_labels<'a>(training: &'a [Labelled], test: &'a [Labelled]) -> Vec<&'a str> {
-    let known: BTreeSet<_> = labels_of(training).collect();
-    let tested: BTreeSet<_> = labels_of(test).collect();
-    tested.difference(&known).copied().collect()
+    let mut spellings = Spellings::default();
+    let known: BTreeSet<String> =
+        labels_of(training).map(|label| spellings.first(label).into()).collect();
+    let unseen = labels_of(test).filter(|label| !known.contains(spellings.first(label)));
+    Vec::from_iter(unseen.collect::<BTreeSet<_>>())
+}
+
+/// The same sentences, with each label spelled as it was the first time.
+fn respelled(sentences: &[Labelled], spellings: &mut Spellings) -> Vec<Labelled> {
+    let mut sentences = sentences.to_vec();
+    for (_, label) in sentences.iter_mut().flat_map(|sentence| &mut sentence.spans) {
+        *label = spellings.first(label).into();
+    }
+    sentences
 }
 
 /// The label of every span, in order.
@@ -111,6 +122,7 @@ fn labels_of(sentences: &[Labelled]) -> impl Iterator<Item = &str> {
 const ACTIVATION_BYTES: usize = 3 << 29;
 
 /// Trains a classifier on the stream at each depth, where each span is read at its last token.
+/// The [`Spellings`] of a label are one class.
 ///
 /// # Errors
 /// If there are fewer than two labels or no test, a sentence does not fit the model, or a limit is passed.
@@ -121,13 +133,15 @@ pub fn train(
     settings: &Probing,
     progress: Progress,
 ) -> Result<Probes> {
+    let mut spellings = Spellings::default();
+    let [training, test] = &[training, test].map(|sentences| respelled(sentences, &mut spellings));
     let labels: Vec<&str> = labels_of(training).collect();
     let names: Vec<String> =
         labels.iter().collect::<BTreeSet<_>>().into_iter().map(|&name| name.into()).collect();
     let width = model.dims().d_model;
     ensure!(
         names.len() > 1,
-        "a probe needs at least two different labels to train on, not {names:?}"
+        "a probe needs at least two different labels to train on, not {names:?}; capitals do not count"
     );
     ensure!(settings.penalty > 0.0 && settings.penalty.is_finite(), "the penalty must be above 0");
     limits::check("the number of steps", settings.steps, limits::STEPS)?;

@@ -6,7 +6,7 @@
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Arithmetic, Error, Example, Experiment, Grid, Result, Target};
+use crate::{Arithmetic, Error, Example, Experiment, Grid, Metric, Result, Source, Target};
 
 /// Hashes everything that a sweep's figures depend on. The version of the `arithmetic` is the seed,
 /// and a seed of 0 gives the unseeded hash that the first release stored.
@@ -34,6 +34,15 @@ pub(super) fn hash(experiment: &Experiment, grid: &Grid, arithmetic: u64) -> Res
     let source = experiment.chosen_source();
     let per_prompt = experiment.is_per_prompt();
     hasher.update(format!("{model} {source:?} {metric:?} {per_prompt}").as_bytes());
+    // The first release took one mean over all positions, and counted a chat template's losses.
+    if source == Source::Mean {
+        hasher.update(b" apart from the first position");
+    }
+    for Example { template, .. } in experiment.task() {
+        if matches!(metric, Metric::Loss(_)) && !template.is_empty() {
+            hasher.update(format!(" without {template:?}").as_bytes());
+        }
+    }
     if experiment.is_fast() || experiment.model().arithmetic() != Arithmetic::F32 {
         hasher.update(
             format!(" fast {} {}", experiment.is_fast(), experiment.model().arithmetic())

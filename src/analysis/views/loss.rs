@@ -24,9 +24,11 @@ impl TokenLosses {
             "this is not the task that was measured"
         );
         let by_token = |figures: Figures, example: &Example, losses: &[f64]| {
-            (figures.axis("position", 1..example.clean.len()))
-                .label("token", texts_of(tokenizer, &example.clean[1..]))?
-                .value("loss", losses.iter().copied())
+            let own = || (1..example.clean.len()).filter(|&position| example.is_own(position));
+            let tokens: Vec<u32> = own().map(|position| example.clean[position]).collect();
+            (figures.axis("position", own()))
+                .label("token", texts_of(tokenizer, &tokens))?
+                .value("loss", own().map(|position| losses[position - 1]))
         };
         let mut view = View::default();
         let mean = with_error(&self.mean);
@@ -47,7 +49,7 @@ impl TokenLosses {
             view.table(
                 "",
                 ["position", "loss", "probability", "token"],
-                (1..).zip(losses).map(row),
+                (1..).zip(losses).filter(|&(position, _)| example.is_own(position)).map(row),
             );
             view.add_figures(figures);
             return Ok(view);

@@ -33,6 +33,9 @@ const FIGURE_BYTES: usize = 16;
 const PAGE_FIGURE_BYTES: usize = 16;
 const CSV_ROW_BYTES: usize = 96;
 
+/// The memory of a listed token, as JSON, as a row of a table and as figures.
+const ENTRY_BYTES: usize = 1536;
+
 pub struct Context {
     pub global: Global,
     pub repo: Repo,
@@ -104,6 +107,16 @@ impl Context {
         let in_page = self.global.html.as_ref().map_or(0, |_| PAGE_FIGURE_BYTES);
         let in_csv = self.global.csv.as_ref().map_or(0, |_| CSV_ROW_BYTES);
         Ok(self.unchanged_model()?.count_memory(figures * (FIGURE_BYTES + in_page + in_csv)))
+    }
+
+    /// Likewise for a list of tokens, each with its text.
+    pub fn count_list(&self, entries: usize) -> Result<Reservation> {
+        Ok(self.unchanged_model()?.count_memory(entries.saturating_mul(ENTRY_BYTES).min(1 << 50)))
+    }
+
+    /// [`count_list`](Self::count_list), for some lists of the `top` tokens of the vocabulary.
+    pub fn count_top(&self, lists: usize, top: usize) -> Result<Reservation> {
+        self.count_list(lists.saturating_mul(top.min(self.unchanged_model()?.dims().vocab)))
     }
 
     /// What a command that honours `--fast` runs under, if that was given.

@@ -25,7 +25,7 @@ use std::{
 
 use self::{
     pickle::{Object, Pickle},
-    state_dict::{Storage, is_known},
+    state_dict::{Storage, Tensor, is_known},
 };
 use super::{
     mapped::{CopyBudget, Stored, cut_off},
@@ -36,14 +36,35 @@ use crate::{Error, Result, model::Bytes};
 /// The number that opens the older format, as its pickle holds it.
 const MAGIC_NUMBER: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
 
-/// Lists the tensors of a file. Those that are contiguous and not compressed stay in `file`.
+/// Finds a pickle's tensors, and names them.
+type Listing = for<'a> fn(&Path, &Pickle<'a>) -> Result<Vec<(String, Tensor<'a>)>>;
+
+/// Whether some bytes begin as a file from `torch.save` does.
+pub(crate) fn is_saved(bytes: &[u8]) -> bool {
+    let start = &bytes[..bytes.len().min(32)];
+    start.starts_with(zip::MAGIC)
+        || start.windows(MAGIC_NUMBER.len()).any(|any| any == MAGIC_NUMBER)
+}
+
+/// Lists the tensors of a state dict. Those that are contiguous and not compressed stay in `file`.
 pub(super) fn open(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>> {
+    open_with(path, file, |path, pickle| {
+        let tensors = state_dict::tensors(path, pickle)?;
+        Ok(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
+    })
+}
+
+/// Lists a lone tensor, or those of a list or a dict, each under its index or key.
+pub(crate) fn open_plain(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>> {
+    open_with(path, file, state_dict::plain_tensors)
+}
+
+fn open_with(path: &Path, file: &Bytes, list: Listing) -> Result<BTreeMap<String, Stored>> {
     let budget = &mut CopyBudget::for_file(file);
-    let start = &file.get()[..file.range.len().min(32)];
-    if start.starts_with(zip::MAGIC) {
-        open_archive(path, file, budget)
-    } else if start.windows(MAGIC_NUMBER.len()).any(|window| window == MAGIC_NUMBER) {
-        open_sequence(path, file, budget)
+    if file.get().starts_with(zip::MAGIC) {
+        open_archive(path, file, list, budget)
+    } else if is_saved(file.get()) {
+        open_sequence(path, file, list, budget)
     } else {
         Err(cut_off(path, "it does not begin as a file from `torch.save` does"))
     }
@@ -52,6 +73,7 @@ pub(super) fn open(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>
 fn open_archive(
     path: &Path,
     file: &Bytes,
+    list: Listing,
     budget: &mut CopyBudget,
 ) -> Result<BTreeMap<String, Stored>> {
     let archive = Archive::open(path, file)?;
@@ -73,7 +95,7 @@ fn open_archive(
     }
     let pickled = archive.read(&format!("{folder}/data.pkl"), budget)?;
     let pickle = Pickle::read(path, &mut pickled.get(), is_known)?;
-    resolve(path, &pickle, budget, |key, budget| {
+    resolve(path, list(path, &pickle)?, budget, |key, budget| {
         archive.read(&format!("{folder}/data/{key}"), budget)
     })
 }
@@ -81,6 +103,7 @@ fn open_archive(
 fn open_sequence(
     path: &Path,
     file: &Bytes,
+    list: Listing,
     budget: &mut CopyBudget,
 ) -> Result<BTreeMap<String, Stored>> {
     let mut input = file.get();
@@ -95,7 +118,9 @@ fn open_sequence(
     let data_start = file.range.len() - input.len();
     let missing = || cut_off(path, "it does not hold the data of all its tensors");
     let storages = storages_in_sequence(&pickle, &keys, file, data_start).ok_or_else(missing)?;
-    resolve(path, &pickle, budget, |key, _| storages.get(key).cloned().ok_or_else(missing))
+    resolve(path, list(path, &pickle)?, budget, |key, _| {
+        storages.get(key).cloned().ok_or_else(missing)
+    })
 }
 
 /// The storages that follow the pickles, from byte `position` of the file.
@@ -130,7 +155,7 @@ fn storages_in_sequence<'a>(
 /// the same view of the same storage, as tied embeddings are, share their bytes.
 fn resolve(
     path: &Path,
-    pickle: &Pickle,
+    listed: Vec<(String, Tensor)>,
     budget: &mut CopyBudget,
     read_storage: impl Fn(&str, &mut CopyBudget) -> Result<Bytes>,
 ) -> Result<BTreeMap<String, Stored>> {
@@ -138,23 +163,23 @@ fn resolve(
     let mut storages = BTreeMap::new();
     let mut views: BTreeMap<_, Bytes> = BTreeMap::new();
     let mut tensors = BTreeMap::new();
-    for (name, (key, view)) in state_dict::tensors(path, pickle)? {
+    for (name, (key, view)) in listed {
         let storage = match storages.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(read_storage(key, budget)?),
         };
         let bytes = match views.entry((key, view.clone())) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(view.contiguous(path, name, storage, budget)?),
+            Entry::Vacant(entry) => entry.insert(view.contiguous(path, &name, storage, budget)?),
         };
         let tensor = Stored {
             path: shared_path.clone(),
-            name: name.into(),
+            name: name.as_str().into(),
             shape: view.shape,
             dtype: view.dtype,
             bytes: bytes.clone(),
         };
-        tensors.insert(name.into(), tensor);
+        tensors.insert(name, tensor);
     }
     Ok(tensors)
 }

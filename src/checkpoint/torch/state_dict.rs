@@ -136,6 +136,25 @@ pub fn tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<BTreeMap<&'a str,
     Ok(tensors)
 }
 
+/// A lone tensor, or those of a list or a dict, as people save steering vectors.
+pub fn plain_tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<Vec<(String, Tensor<'a>)>> {
+    let name = |key| {
+        let text = pickle.text(key).filter(|name| name.len() <= NAME_BYTES).map(String::from);
+        text.or_else(|| Some(pickle.count(key)?.to_string()))
+    };
+    let named: Vec<(Option<String>, Id)> = match pickle.get(pickle.root) {
+        Object::Sequence(items) => {
+            (0..).map(|index: usize| Some(index.to_string())).zip(items.iter().copied()).collect()
+        }
+        Object::Dict(entries) => entries.iter().map(|&[key, value]| (name(key), value)).collect(),
+        _ => vec![(Some(String::new()), pickle.root)],
+    };
+    let tensors = named.into_iter().filter(|&(_, value)| !is_scalar(pickle.get(value)));
+    let tensors = tensors.map(|(name, value)| name.zip(tensor(pickle, value)));
+    let expected = "expected a tensor, or a list or a dict of tensors";
+    tensors.collect::<Option<_>>().ok_or_else(|| Error::file(path, expected))
+}
+
 fn is_scalar(object: &Object) -> bool {
     matches!(object, Object::None | Object::Integer(_) | Object::Text(_) | Object::OtherScalar)
 }

@@ -9,14 +9,15 @@ use crate::{
 };
 
 impl Intervention<'_> {
-    /// Sets the values to their mean over every token of some prompts, which are run to find it.
+    /// Sets the values to their mean over the tokens of some prompts, which are run to find it. The
+    /// first position has a mean of its own, as under [`Source::Mean`](crate::Source::Mean).
     ///
     /// # Errors
     /// If there are no prompts, one does not fit the model, or the site is a pattern.
     pub fn mean<P: AsRef<[u32]>>(site: Site, model: &Model, prompts: &[P]) -> Result<Self> {
         let runs: Vec<_> = prompts.iter().map(|prompt| Run::new(prompt.as_ref())).collect();
         let mean = over_tokens(model, &[site], &runs)?.swap_remove(0);
-        Ok(Self::replace(site, mean.into_vec()))
+        Ok(Self::averaged(site, mean))
     }
 }
 
@@ -36,8 +37,8 @@ impl Model {
         }))
     }
 
-    /// Some targets, in which each [mean](Target::mean) has become a vector: the mean over every
-    /// token of a task's clean prompts. Without any, nothing is run.
+    /// Some targets, in which each [mean](Target::mean) has been taken over a task's clean
+    /// prompts. Without any, nothing is run.
     ///
     /// # Errors
     /// If a mean is wanted and there are no prompts, one does not fit the model, or its site is a pattern.
@@ -54,10 +55,10 @@ impl Model {
         }
         let runs: Vec<_> = task.iter().map(Run::of).collect();
         for (site, mean) in sites.iter().zip(over_tokens(self, &sites, &runs)?) {
-            let replace = Verb::Replace(mean.into_vec().into());
+            let averaged = Verb::Averaged(mean.rows().map(Vec::from).collect());
             for target in &mut targets {
                 if target.verb == Verb::Mean && target.site == *site {
-                    target.verb = replace.clone();
+                    target.verb = averaged.clone();
                 }
             }
         }
@@ -65,7 +66,7 @@ impl Model {
     }
 }
 
-/// For each site, one row: the mean over every token of every prompt.
+/// For each site, the mean over the prompts' first tokens, and then that over any others.
 pub(super) fn over_tokens(
     model: &Model,
     sites: &[Site],
@@ -75,7 +76,8 @@ pub(super) fn over_tokens(
         sites.iter().all(|site| !site.kind.has_keys()),
         "a pattern has no mean over tokens, since each query sees a different number of keys"
     );
-    mean(model, sites, prompts, 1, |_| 0)
+    let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
+    mean(model, sites, prompts, longest.min(2), |position| position.min(1))
 }
 
 /// For each site, a row for each position: the mean over the prompts that are long enough.

@@ -32,7 +32,8 @@ pub enum Metric {
     /// KL(clean ‖ changed) of the last token's prediction, in nats.
     Kl,
     /// The mean loss of predicting the next token, in nats, from each of these positions.
-    /// [`At::All`] leaves out the last, which has no next token.
+    /// [`At::All`] and ranges leave out the last, which has no next token, and those whose next
+    /// token is a chat [template](Example::template)'s.
     Loss(At),
     /// The probability that the prompt goes on with the whole of any answer.
     Prob,
@@ -100,6 +101,13 @@ impl Metric {
     /// Whether an example may need more than one sequence.
     pub(super) fn follows_answers(&self) -> bool {
         matches!(self, Self::LogProb | Self::Prob | Self::ProbDiff | Self::Accuracy)
+    }
+
+    /// How many tokens are run after an example's prompt, for this metric to score.
+    pub fn tokens_after(&self, example: &Example) -> usize {
+        let foils = example.foils.iter().filter(|_| *self == Self::ProbDiff);
+        let scored = example.answers.iter().filter(|_| self.follows_answers()).chain(foils);
+        scored.map(Vec::len).max().unwrap_or(0).saturating_sub(1)
     }
 
     /// Joins the figures of two of one example's [`scorers`](Self::scorers).
@@ -211,13 +219,13 @@ impl Metric {
     }
 }
 
-/// The last token predicts nothing in the prompt, so it is left out unless it is named by itself.
+/// A position that predicts none of the prompt's own tokens is left out, unless it is named by itself.
 fn loss_positions(at: &At, example: &Example) -> Result<Vec<usize>> {
     let len = example.clean.len();
     let is_single = |place: &Place| !matches!(place, Place::Range(..));
     let is_listed = matches!(at, At::Places(places) if places.iter().all(is_single));
     let mut positions = at.positions(example, len)?;
-    positions.retain(|&position| is_listed || position + 1 < len);
+    positions.retain(|&position| is_listed || example.is_own(position + 1));
     Ok(positions)
 }
 

@@ -106,7 +106,10 @@ fn outputs(model: &Model, kernels: &Kernels, mut batch: Vec<Finished<()>>) -> Ve
     });
     drop(places);
     let output = |(Finished { run, tables, work, .. }, logits)| {
-        let sites = run.reads[..tables.len()].iter().map(|read| read.site).collect();
+        let sites = run.reads[..tables.len()]
+            .iter()
+            .map(|read| (read.site, read.positions.start))
+            .collect();
         Output { dims, sites, tables, logits, work, memory: None }
     };
     batch.into_iter().zip(logits).map(output).collect()

@@ -36,6 +36,8 @@ enum Action<'a> {
     Zero,
     Replace(Cow<'a, [f32]>),
     Patch(Activations),
+    /// A row for the first position, and one for all the others if any prompt had them.
+    Mean(Activations),
     Add(Cow<'a, [f32]>),
     AddEach(Activations),
     Scale(f32),
@@ -68,6 +70,11 @@ impl<'a> Intervention<'a> {
     /// site of another prompt's [`Trace`](crate::Trace).
     pub fn patch(site: Site, source: &'a Activations) -> Self {
         Self::new(site, Action::Patch(source.clone()))
+    }
+
+    /// Sets the values to the rows of [`Verb::Averaged`](crate::Verb::Averaged).
+    pub(in crate::engine) fn averaged(site: Site, rows: Activations) -> Self {
+        Self::new(site, Action::Mean(rows))
     }
 
     /// Adds a vector at each position: steering.
@@ -205,6 +212,10 @@ impl<'a> Intervention<'a> {
                     "the patch for {site} has {positions} positions, and the run has {len}"
                 );
             }
+            Action::Mean(rows) => ensure!(
+                rows.positions() > 1 || self.positions.iter(prompt_len, len).all(|at| at == 0),
+                "{site} has no mean after the first position, since its prompts are one token each"
+            ),
             Action::PastClosure => ensure!(
                 false,
                 "the trace was recorded under a closure at {site}, which it could not keep, \
@@ -221,6 +232,7 @@ impl<'a> Intervention<'a> {
             Action::Zero => Action::Zero,
             Action::Replace(vector) => Action::Replace(vector.to_vec().into()),
             Action::Patch(source) => Action::Patch(source.clone()),
+            Action::Mean(rows) => Action::Mean(rows.clone()),
             Action::Add(vector) => Action::Add(vector.to_vec().into()),
             Action::AddEach(rows) => Action::AddEach(rows.clone()),
             Action::Scale(factor) => Action::Scale(*factor),
@@ -242,7 +254,10 @@ impl<'a> Intervention<'a> {
         // The attention kernel computes a pattern before it lets anything change it.
         self.part == Part::Whole
             && !self.site.kind.has_keys()
-            && matches!(self.action, Action::Zero | Action::Replace(_) | Action::Patch(_))
+            && matches!(
+                self.action,
+                Action::Zero | Action::Replace(_) | Action::Patch(_) | Action::Mean(_)
+            )
     }
 
     pub(in crate::engine) fn is_closure(&self) -> bool {
@@ -268,7 +283,9 @@ impl<'a> Intervention<'a> {
             Action::Custom(_) | Action::PastClosure => {}
             // Each of these is its own transpose.
             Action::Scale(_) | Action::ProjectOut(_) => self.act(0, gradient, |_| 0, |_| 0),
-            Action::Zero | Action::Replace(_) | Action::Patch(_) => gradient.fill(0.0),
+            Action::Zero | Action::Replace(_) | Action::Patch(_) | Action::Mean(_) => {
+                gradient.fill(0.0)
+            }
             Action::Knockout(keys) => fill_keys(gradient, keys, 0.0),
         }
     }
@@ -315,6 +332,10 @@ impl<'a> Intervention<'a> {
             Action::Patch(table) => {
                 values.copy_from_slice(&table[position][start_in_table(table.width())..][..len]);
             }
+            Action::Mean(rows) => {
+                values
+                    .copy_from_slice(&rows[position.min(1)][start_in_table(rows.width())..][..len]);
+            }
             Action::Add(vector) => add(values, &vector[start_in_vector(vector.len())..]),
             Action::AddEach(table) => {
                 add(values, &table[position][start_in_table(table.width())..])
@@ -359,6 +380,7 @@ impl fmt::Debug for Action<'_> {
             Self::Zero => "Zero",
             Self::Replace(_) => "Replace",
             Self::Patch(_) => "Patch",
+            Self::Mean(_) => "Mean",
             Self::Add(_) => "Add",
             Self::AddEach(_) => "AddEach",
             Self::Scale(_) => "Scale",

@@ -3,7 +3,7 @@
 use std::{ops::AddAssign, sync::Arc};
 
 use super::activations::Activations;
-use crate::{Dims, Reservation, Site};
+use crate::{Dims, Error, Reservation, Result, Site};
 
 /// How much a result took to compute.
 ///
@@ -41,13 +41,15 @@ impl AddAssign for Work {
 /// let neurons = SiteKind::MlpPost.at(0);
 /// let output = model.run(Run::new(&[5, 17, 42]).read_at(neurons, 1..3))?;
 /// assert_eq!(output.activations(neurons).map(|table| table.positions()), Some(2));
+/// assert!(output.row(neurons, 2).is_ok() && output.row(neurons, 0).is_err());
 /// assert_eq!(output.logits().width(), model.dims().vocab);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Output {
     pub(in crate::engine) dims: Dims,
-    pub(in crate::engine) sites: Vec<Site>,
+    /// Each site that was read, with the first position that was.
+    pub(in crate::engine) sites: Vec<(Site, usize)>,
     /// One for each of the sites.
     pub(in crate::engine) tables: Vec<Activations>,
     pub(in crate::engine) logits: Activations,
@@ -65,8 +67,26 @@ impl Output {
 
     /// The values of a site, if the run read it. The rows are those of the first read of it.
     pub fn activations(&self, site: Site) -> Option<&Activations> {
-        let index = self.sites.iter().position(|read| read.is_same_as(site, &self.dims))?;
+        let index = self.sites.iter().position(|(read, _)| read.is_same_as(site, &self.dims))?;
         Some(&self.tables[index])
+    }
+
+    /// A site's values at a position of the prompt. The rows of a table count from the first
+    /// position that was read, and this counts from the prompt's.
+    ///
+    /// # Errors
+    /// If the run did not read that site there.
+    pub fn row(&self, site: Site, position: usize) -> Result<&[f32]> {
+        let reads = self
+            .sites
+            .iter()
+            .zip(&self.tables)
+            .filter(|((read, _), _)| read.is_same_as(site, &self.dims));
+        let mut rows =
+            reads.filter_map(|(&(_, first), table)| table.get(position.checked_sub(first)?));
+        rows.next().ok_or_else(|| {
+            Error::Input(format!("the run did not read {site} at position {position}"))
+        })
     }
 
     /// A table for each read, in the order in which they were asked for.

@@ -156,6 +156,7 @@ impl<'a> Run<'a> {
     }
 
     /// Reports a site's values at some positions only, which may spare computing the others.
+    /// [`Output::row`](crate::Output::row) finds one by its position.
     pub fn read_at(mut self, site: Site, positions: Range<usize>) -> Self {
         self.reads.push(Read { site, positions });
         self
@@ -228,7 +229,10 @@ impl<'a> Run<'a> {
             self.check_changes(model)?;
             for Read { site, positions } in &self.reads {
                 model.check_site(*site)?;
-                ensure!(positions.end <= len, "positions {positions:?} are not among {len} tokens");
+                ensure!(
+                    positions.start <= positions.end && positions.end <= len,
+                    "positions {positions:?} are not among {len} tokens"
+                );
             }
         }
         let what = "the size in bytes of one prompt's activations and logits";

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{intervention::Intervention, positions::Positions};
+use super::{activations::Activations, intervention::Intervention, positions::Positions};
 use crate::{At, Error, Example, Result, Target, Verb};
 
 impl Target {
@@ -35,6 +35,10 @@ impl Target {
             Verb::Zero => Intervention::zero(site),
             Verb::Scale(factor) => Intervention::scale(site, *factor),
             Verb::Replace(vector) => Intervention::replace(site, &vector[..]),
+            Verb::Averaged(rows) => {
+                let width = rows.first().map_or(0, |row| row.len());
+                Intervention::averaged(site, Activations::new(rows.concat(), width)?)
+            }
             Verb::Add(vector) => Intervention::add(site, &vector[..]),
             Verb::ProjectOut(direction) => Intervention::project_out(site, &direction[..]),
             Verb::Knockout(keys) => {

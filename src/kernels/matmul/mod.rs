@@ -49,6 +49,7 @@ impl Kernels {
     /// If `input` is not a whole number of rows, or the result is too large for any memory.
     pub fn matmul(&self, input: &[f32], weights: Weights, out: &mut Matrix) -> Result<()> {
         let width = weights.shape().inputs;
+        ensure!(width > 0, "the weights have no inputs, so the number of rows cannot be told");
         ensure!(
             input.len().is_multiple_of(width),
             "{} values are not rows of {width}",

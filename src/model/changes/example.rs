@@ -25,6 +25,8 @@ pub struct Example {
     pub marks: BTreeMap<String, isize>,
     /// Named runs of tokens, such as a subject's. They serve wherever a mark does.
     pub spans: BTreeMap<String, Range<usize>>,
+    /// The positions of the clean prompt's tokens that a chat template wrote, rising. No loss counts them.
+    pub template: Vec<usize>,
     /// The template that the pair was made from.
     pub group: Option<String>,
     /// Where the example came from, such as `ioi.jsonl, line 3`. Errors quote it.
@@ -70,10 +72,33 @@ impl Example {
         self
     }
 
+    /// Whether the clean prompt has a token at this position, which no chat template wrote.
+    pub fn is_own(&self, position: usize) -> bool {
+        position < self.clean.len() && self.template.binary_search(&position).is_err()
+    }
+
     /// The tokens that follow the prompt when its longest answer or foil is scored.
     pub fn longest_continuation(&self) -> usize {
         let lengths = self.answers.iter().chain(&self.foils).map(Vec::len);
         lengths.max().unwrap_or(0).saturating_sub(1)
+    }
+
+    /// Refuses a task in which only some examples have answers, or foils. A figure that makes use of
+    /// whichever an example has would then be the mean of two different ones.
+    ///
+    /// # Errors
+    /// At the first example that lacks what another has.
+    pub fn check_alike(task: &[Self]) -> Result<()> {
+        for (index, key) in ["answer", "foil"].into_iter().enumerate() {
+            let lacks = |example: &Self| [&example.answers, &example.foils][index].is_empty();
+            if let Some(first) = task.iter().position(lacks).filter(|_| !task.iter().all(lacks)) {
+                let name = task[first].name(first);
+                return Err(Error::Input(format!(
+                    "{name}: there is no `{key}`, though other rows have one"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The corrupt prompt, if there is one that values can be taken from.

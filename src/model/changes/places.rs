@@ -95,6 +95,15 @@ impl At {
         Ok(positions)
     }
 
+    /// Whether it takes in the tokens after the prompt by their name, `generated`.
+    pub fn names_generated(&self) -> bool {
+        let is_named = |place: &Place| match place {
+            Place::Range(start, _) => start.as_deref() == Some(&Place::Generated),
+            place => *place == Place::Generated,
+        };
+        matches!(self, Self::Places(places) if places.iter().any(is_named))
+    }
+
     /// Refuses places that hold no position in any example, as a range past every prompt's end
     /// does. `tokens_after` says how many tokens follow an example's prompt.
     ///
@@ -105,16 +114,17 @@ impl At {
         task: &[Example],
         tokens_after: impl Fn(&Example) -> usize,
     ) -> Result<()> {
-        let Self::Places(places) = self else { return Ok(()) };
+        let (Self::Places(places) | Self::Except(places)) = self else { return Ok(()) };
         for example in task {
             let len = example.clean.len() + tokens_after(example);
             if places.is_empty() || !self.positions(example, len)?.is_empty() {
                 return Ok(());
             }
         }
-        let hint = match places.contains(&Place::Generated) {
-            true => "nothing is generated here",
-            false => "a range leaves out its end",
+        let hint = match self {
+            Self::Except(_) => "it leaves out every one",
+            _ if places.contains(&Place::Generated) => "nothing is generated here",
+            _ => "a range leaves out its end",
         };
         ensure!(task.is_empty(), "{self} holds no position of any prompt; {hint}");
         Ok(())

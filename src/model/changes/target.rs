@@ -55,6 +55,9 @@ pub enum Verb {
     Replace(Arc<[f32]>),
     /// It is set to its mean over some prompts that are still to be given.
     Mean,
+    /// It is set to a mean that has been taken: a row of the whole site for the first position, and
+    /// one for all the others.
+    Averaged(Arc<[Vec<f32>]>),
     /// Its queries cannot attend to these keys.
     Knockout(At),
 }
@@ -102,7 +105,7 @@ impl Target {
         Self { verb: Verb::Replace(vector.into()), ..self }
     }
 
-    /// Sets the values to their mean over every token of a task's clean prompts.
+    /// Sets the values to their mean over a task's clean prompts, as [`Source::Mean`](crate::Source::Mean) does.
     /// [`Model::on_task`](crate::Model::on_task) or [`Model::take_means`](crate::Model::take_means)
     /// has to find that before the target is used.
     pub fn mean(self) -> Self {

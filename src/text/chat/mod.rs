@@ -11,6 +11,9 @@ use minijinja::{Environment, ErrorKind, Template, Value, value::Serde};
 use super::{find_once, printable, printable::excerpt};
 use crate::{Error, Repo, Result, error::ensure, limits};
 
+/// Unicode sets this code point aside for a program's own use, so no message holds it.
+const FENCE: char = '\u{fdd0}';
+
 /// One turn of a conversation.
 ///
 /// ```
@@ -159,6 +162,21 @@ impl<'a> Conversation<'a> {
         Err(Error::Input(format!("{part:?} does not lie within one message")))
     }
 
+    /// For each message, the bytes of the rendered text that it wrote, as against the template. A
+    /// template may trim or rewrite a message, so these are the bytes that change with its content.
+    pub fn turns(&self) -> Result<Vec<Range<usize>>> {
+        let turn = |message: usize| {
+            let mut others = self.messages.clone();
+            others[message].content = FENCE.into();
+            let other = self.template.render(&others, self.variables)?;
+            let same = |(ours, theirs): &(u8, u8)| ours == theirs;
+            let start = self.text.bytes().zip(other.bytes()).take_while(same).count();
+            let [ours, theirs] = [&self.text, &other].map(|text| text.bytes().skip(start).rev());
+            Ok(start..self.text.len() - ours.zip(theirs).take_while(same).count())
+        };
+        (0..self.messages.len()).map(turn).collect()
+    }
+
     /// Where some bytes of the last message lie in the rendered text.
     pub fn follow_last(&self, span: Range<usize>) -> Result<Range<usize>> {
         self.follow(self.messages.len() - 1, span)
@@ -167,8 +185,6 @@ impl<'a> Conversation<'a> {
     /// Where some bytes of a message lie in the rendered text. A template may trim, move or drop a
     /// message, so the conversation is rendered again with a fence at each end of those bytes.
     fn follow(&self, message: usize, span: Range<usize>) -> Result<Range<usize>> {
-        // Unicode sets this code point aside for a program's own use.
-        const FENCE: char = '\u{fdd0}';
         let mut fenced = self.messages.clone();
         fenced[message].content.insert(span.end, FENCE);
         fenced[message].content.insert(span.start, FENCE);

@@ -44,7 +44,7 @@ impl<'a> TextCorpus<'a> {
     /// beginning-of-text token that the tokenizer puts before a prompt.
     ///
     /// # Errors
-    /// If there is no such regular file, or `len` is below 2.
+    /// If there is no such regular file, its name says that it holds records, or `len` is below 2.
     pub fn open(
         path: impl AsRef<Path>,
         tokenizer: &'a Tokenizer,
@@ -57,6 +57,15 @@ impl<'a> TextCorpus<'a> {
                 path,
                 "a corpus is read several times, so it must be a regular file",
             ));
+        }
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if matches!(
+            extension.to_str(),
+            Some("json" | "jsonl" | "ndjson" | "csv" | "tsv" | "conllu")
+        ) {
+            let problem = "a corpus is plain text, and this file's keys and punctuation would be read \
+                   with the rest; save its text alone, or name it `.txt` if they are meant";
+            return Err(Error::file(path, problem));
         }
         ensure!(len > 1, "a corpus's sequences need at least 2 tokens");
         Ok(Self {
@@ -91,18 +100,13 @@ impl<'a> TextCorpus<'a> {
 
     /// A warning if the file looks like records, whose keys and punctuation would be read as text.
     pub fn warning(&self) -> Option<String> {
-        let extension = self.path.extension().unwrap_or_default().to_ascii_lowercase();
-        let format = match extension.to_str() {
-            Some("json" | "jsonl" | "ndjson") => "JSON",
-            Some("csv" | "tsv" | "conllu") => "a table",
-            _ if opens_with_json_key(&self.path) => "JSON",
-            _ => return None,
-        };
-        Some(format!(
-            "{} looks like {format}, but a corpus is plain text: its keys and punctuation are \
-             tokenized with the rest",
-            self.path.display()
-        ))
+        opens_with_json_key(&self.path).then(|| {
+            format!(
+                "{} looks like JSON, but a corpus is plain text: its keys and punctuation are \
+     tokenized with the rest",
+                self.path.display()
+            )
+        })
     }
 
     /// Reads the text's passages in an order that the seed chooses, so that its first

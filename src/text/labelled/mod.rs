@@ -3,16 +3,11 @@
 mod conllu;
 mod table;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    ops::Range,
-    path::Path,
-};
-
-use unicode_normalization::UnicodeNormalization;
+use std::{collections::HashMap, ops::Range, path::Path};
 
 use super::{
-    records::{self, Keys, without_zero_fraction},
+    Spellings,
+    records::{self, Keys},
     slips,
 };
 use crate::{Error, Result, error::ensure};
@@ -101,38 +96,21 @@ impl Labelled {
         Ok(sentences)
     }
 
-    /// What looks like a slip in some sentences, but runs as typed: one message for each kind. Give
-    /// the training and test sentences together, so that their labels are compared.
+    /// What looks like a slip in some sentences, but runs as typed: one message for each kind.
     pub fn warnings<'a>(sentences: impl IntoIterator<Item = &'a Self>) -> Vec<String> {
         let sentences: Vec<&Self> = sentences.into_iter().collect();
         let texts = sentences.iter().map(|sentence| (&*sentence.origin, &*sentence.text));
-        let mut warnings = slips::of_characters(texts);
-
-        let labels =
-            sentences.iter().flat_map(|sentence| &sentence.spans).map(|(_, label)| &**label);
-        let mut spellings = BTreeMap::<String, Vec<&str>>::new();
-        for label in labels.collect::<BTreeSet<_>>() {
-            let bare = without_zero_fraction(label).trim_end_matches('.');
-            // A full stop alone is a label of its own in many treebanks.
-            let folded = if bare.is_empty() { label } else { bare };
-            let folded = folded.nfkc().flat_map(char::to_lowercase).collect();
-            spellings.entry(folded).or_default().push(label);
-        }
-        let alike = spellings.values().filter(|labels| labels.len() > 1).map(|labels| {
-            let message = "these differ only in case, in Unicode form or by a final `.` or `.0`, and \
-                           count as different classes";
-            (format!("the labels {labels:?}"), message.to_owned())
-        });
-        warnings.extend(slips::summarize(alike));
-        warnings
+        slips::of_characters(texts)
     }
 
     fn check_one_label_to_a_span(&self) -> Result<()> {
         let mut labels = HashMap::new();
+        let mut spellings = Spellings::default();
         for (span, label) in &self.spans {
-            let earlier = *labels.entry(span).or_insert(label);
+            let label = spellings.first(label).to_owned();
+            let earlier = labels.entry(span).or_insert(label.clone());
             ensure!(
-                earlier == label,
+                *earlier == label,
                 "{}: {:?} has two labels, {earlier:?} and {label:?}; a span is `start` and `end`, \
                  or `span`",
                 self.origin,

@@ -97,15 +97,17 @@ pub(super) fn read(
 }
 
 /// Whether the text has a header that is not just a line of prose with one of our keys in it, as
-/// "Keep it tidy, clean, and dry" is, or the word "clean" far down a list of words.
+/// "Keep it tidy, clean, and dry" is, or the word "clean" in a list of words.
 pub(super) fn has_plain_header(text: &str, schema: &Schema, keys: &Keys) -> bool {
     let (delimiters, text) = delimiters(text);
     let Some(header) = find_header(text, &delimiters, schema, keys) else { return false };
     let known = known_names(schema, keys);
     let known_count = header.cells.iter().filter(|cell| known.contains(&fold(cell))).count();
     let is_prose = header.cells.iter().any(|cell| cell.starts_with(' '));
-    let is_first_row = header.source.len() >= text.trim_start().len();
-    known_count > 1 || !is_prose && (is_first_row || header.cells.len() > 1)
+    let width = header.cells.len();
+    let next_row = rows(header.source, header.delimiter).nth(1);
+    let is_table = width > 1 && next_row.is_some_and(|row| row.cells.len() == width);
+    is_table && !is_prose || known_count > 1 && (is_table || !is_prose)
 }
 
 /// The delimiters to try, and the text after any line such as `sep=;`, by which Excel is told one.

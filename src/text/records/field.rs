@@ -23,11 +23,17 @@ pub struct Field<'a> {
     pub name: Cow<'a, str>,
     source: Cow<'a, str>,
     syntax: Syntax,
+    is_in_table: bool,
 }
 
 impl<'a> Field<'a> {
     pub(super) fn new(name: &'a str, source: &'a str, syntax: Syntax) -> Self {
-        Self { name: name.into(), source: source.into(), syntax }
+        Self {
+            name: name.into(),
+            source: source.into(),
+            syntax,
+            is_in_table: syntax != Syntax::Json,
+        }
     }
 
     /// The error for a value that is not `expected`.
@@ -60,6 +66,11 @@ impl<'a> Field<'a> {
             excerpt(&self.name)
         );
         Ok(Some(&self.source))
+    }
+
+    /// Whether it is a cell of a table, or lies in one.
+    pub fn is_in_table(&self) -> bool {
+        self.is_in_table
     }
 
     fn is_padded(&self) -> bool {
@@ -104,6 +115,7 @@ impl<'a> Field<'a> {
             name: format!("{}.{step}", self.name.trim()).into(),
             source: source.to_string().into(),
             syntax: Syntax::Json,
+            is_in_table: self.is_in_table,
         })
     }
 }

@@ -5,7 +5,9 @@
 
 use serde_json::{Deserializer, value::RawValue};
 
-use super::{Keys, Lines, Record, Schema, entries::entries, field::Syntax, name::Name};
+use super::{
+    Keys, Lines, Record, Schema, entries::entries, field::Syntax, name::Name, record::quoted,
+};
 use crate::{Error, Result, error::ensure, limits, text::printable::excerpt};
 
 pub(super) fn read(
@@ -25,10 +27,11 @@ pub(super) fn read(
             read_list(lines, json, schema, keys, None, each)?;
             continue;
         }
-        let object = Object::parse(json)?;
+        let object = Object::of_item(json, schema, keys)?;
         let record = object.record(line, keys, None);
-        let list_key = schema.list_key.filter(|_| !schema.is_met(keys, |name| record.has(name)));
-        match list_key.map(|key| object.value_of(key)).transpose()?.flatten() {
+        let is_record = schema.is_met(keys, |name| record.has(name));
+        let is_whole_file = json.len() == lines.text.trim().len();
+        match if is_record { None } else { object.list(schema, keys, is_whole_file)? } {
             Some(list) => read_list(lines, list, schema, keys, Some(&record), each)?,
             None => each(&record)?,
         }
@@ -47,7 +50,7 @@ fn read_list(
     ensure!(list.starts_with('['), "expected a list of objects, found {}", excerpt(list));
     for (_, item) in entries(list, "the number of records", schema.most_records)? {
         let line = lines.seek_to(item);
-        each(&Object::parse(item)?.record(line, keys, parent))?;
+        each(&Object::of_item(item, schema, keys)?.record(line, keys, parent))?;
     }
     Ok(())
 }
@@ -87,6 +90,48 @@ impl<'a> Object<'a> {
         let members = entries(json, "the number of keys", limits::EXAMPLE_ENTRIES)?;
         let (names, values) = members.iter().map(|(key, value)| (Name::new(key), *value)).unzip();
         Ok(Self { names, values })
+    }
+
+    /// An object, or a bare text or list, where this kind of file needs only one key.
+    fn of_item(json: &'a str, schema: &Schema, keys: &Keys) -> Result<Self> {
+        match schema.headers[0] {
+            [only] if json.starts_with(['"', '[']) => {
+                Ok(Self { names: vec![Name::new(keys.name_of(only))], values: vec![json] })
+            }
+            _ => Self::parse(json),
+        }
+    }
+
+    /// The list of records that this object holds: under the usual key, or, if the object is the whole
+    /// file, under any one. Texts count as records only under its only key, since beside others
+    /// they may as well be one record's choices.
+    fn list(&self, schema: &Schema, keys: &Keys, is_whole_file: bool) -> Result<Option<&'a str>> {
+        let usual = schema.list_key.map(|key| self.value_of(key)).transpose()?.flatten();
+        if usual.is_some() || !is_whole_file {
+            return Ok(usual);
+        }
+        let holds_records = |list: &str| {
+            let mut items =
+                Deserializer::from_str(list.strip_prefix('[')?).into_iter::<&RawValue>();
+            let first = items.next()?.ok()?.get();
+            let item = Object::of_item(first, schema, keys).ok()?;
+            let record = item.record(0, keys, None);
+            Some(
+                (first.starts_with('{') || self.values.len() == 1)
+                    && schema.is_met(keys, |name| record.has(name)),
+            )
+        };
+        let entries = self.names.iter().zip(self.values.iter().copied());
+        let (names, lists): (Vec<_>, Vec<_>) = entries
+            .filter(|(_, value)| holds_records(value) == Some(true))
+            .map(|(name, list)| (&name.spelled, list))
+            .unzip();
+        ensure!(
+            lists.len() < 2,
+            "each of {} lists records; save the one that is meant alone",
+            quoted(&names)
+        );
+        Ok(lists.first().copied())
     }
 
     fn record(&'a self, line: usize, keys: &'a Keys, parent: Option<&'a Record>) -> Record<'a> {

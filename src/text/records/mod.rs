@@ -19,7 +19,8 @@ pub use self::keys::Keys;
 pub(super) use self::{
     entries::entries as json_entries,
     field::{Field, scalar, whole_number, without_zero_fraction},
-    record::{Record, key_hint},
+    name::fold,
+    record::{Record, key_hint, quoted},
 };
 use super::printable::excerpt;
 use crate::{Error, Result, error::ensure, limits};

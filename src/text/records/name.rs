@@ -18,7 +18,7 @@ impl Name {
 }
 
 /// Names match whatever their case, their Unicode form and the spaces around them.
-pub(super) fn fold(name: &str) -> String {
+pub fn fold(name: &str) -> String {
     let name = name.trim().to_lowercase();
     if name.is_ascii() { name } else { name.nfkc().collect() }
 }

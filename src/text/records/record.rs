@@ -19,7 +19,7 @@ pub struct Record<'a> {
     /// The object whose list holds this record, if the file is one object.
     pub parent: Option<&'a Record<'a>>,
     pub(super) names: &'a [Name],
-    /// The text of each name's value. An empty cell or a `null` counts as absent.
+    /// The text of each name's value. A blank cell or a `null` counts as absent.
     pub(super) values: &'a [&'a str],
     pub(super) syntax: Syntax,
 }
@@ -40,10 +40,13 @@ impl<'a> Record<'a> {
 
     fn top_level_field(&self, name: &str) -> Result<Option<Field<'a>>> {
         let folded = fold(name);
-        let absent = if self.syntax == Syntax::Json { "null" } else { "" };
+        let is_absent = |value: &str| match self.syntax {
+            Syntax::Json => value == "null",
+            Syntax::Cells { .. } => value.trim_matches(' ').is_empty(),
+        };
         let entries = self.names.iter().zip(self.values);
         let mut matches =
-            entries.filter(|(name, value)| name.folded == folded && **value != absent);
+            entries.filter(|(name, value)| name.folded == folded && !is_absent(value));
         match (matches.next(), matches.next()) {
             (Some((first, _)), Some((second, _))) => Err(both(&first.spelled, &second.spelled)),
             (only, _) => {
@@ -112,7 +115,7 @@ pub fn key_hint(names: &[String], our_key: &str) -> String {
 }
 
 /// Names as a message lists them.
-pub(super) fn quoted(names: &[impl AsRef<str>]) -> String {
+pub fn quoted(names: &[impl AsRef<str>]) -> String {
     let shown = names.iter().take(NAMES_SHOWN).map(|name| format!("`{}`", excerpt(name.as_ref())));
     let more = if names.len() > NAMES_SHOWN { ", …" } else { "" };
     shown.collect::<Vec<_>>().join(", ") + more

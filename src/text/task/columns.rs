@@ -3,7 +3,7 @@
 use super::row::Role;
 use crate::{
     Result, limits,
-    text::records::{Field, Record, Schema},
+    text::records::{Field, Record, Schema, fold},
 };
 
 pub const SCHEMA: Schema = Schema {
@@ -162,6 +162,22 @@ const PUBLISHED: [Layout; 6] = [
         is_fact: true,
     },
 ];
+
+/// The keys of a record that mean nothing to a task. A published format has none, since all of its
+/// keys are known not to be answers or foils.
+pub fn unread(record: &Record) -> Vec<String> {
+    if Layout::of(record).header != OUR_LAYOUT.header {
+        return Vec::new();
+    }
+    let roles = [CORRUPT, ANSWERS, FOILS];
+    let columns = roles.iter().flat_map(|role| role.exclusive.iter().chain(role.fallbacks));
+    let ours = columns.map(|&(name, _)| name).chain(SCHEMA.keys.iter().copied());
+    let read: Vec<String> = ours.map(|key| fold(record.keys.renamed(key).unwrap_or(key))).collect();
+    let is_read = |name: &String| {
+        read.iter().any(|own| own.split('.').next() == Some(&fold(name)) || *own == fold(name))
+    };
+    record.names().into_iter().filter(|name| !is_read(name)).collect()
+}
 
 impl Layout {
     pub fn of(record: &Record) -> &'static Self {

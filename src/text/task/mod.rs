@@ -1,6 +1,7 @@
 //! Task files: read into rows of text or ids, then tokenized into examples.
 
 mod columns;
+mod doubts;
 mod generate;
 mod messages;
 mod options;
@@ -24,7 +25,7 @@ use self::{
     tokenize::{Encoded, Encoder},
 };
 use super::{
-    Keys, Tokenizer,
+    Keys, Spellings, Tokenizer,
     records::{self, locate, origin},
     slips,
 };
@@ -53,6 +54,8 @@ pub struct TaskFile {
     rows: Vec<Row>,
     /// The keys of the first record, for messages.
     names: Vec<String>,
+    /// The keys that nothing reads, and that hold in every record what could be an answer.
+    unread: Vec<String>,
 }
 
 /// The examples of a task file.
@@ -143,7 +146,8 @@ impl TaskFile {
     pub fn parse_with(text: &str, name: &Path, keys: &Keys) -> Result<Self> {
         let what = format!("the size of {} in bytes", name.display());
         limits::check(what, text.len(), limits::TASK_BYTES)?;
-        let mut file = Self { path: name.into(), rows: Vec::new(), names: Vec::new() };
+        let mut file =
+            Self { path: name.into(), rows: Vec::new(), names: Vec::new(), unread: Vec::new() };
         let text = records::normalize(text);
         if records::is_plain_text(name, &text, &columns::SCHEMA, keys) {
             return file.with_lines(&text);
@@ -157,10 +161,21 @@ impl TaskFile {
             limits::check("the number of prompts so far", file.rows.len() + 1, limits::PROMPTS)?;
             if file.rows.is_empty() {
                 file.names = record.names();
+                file.unread = columns::unread(record);
             }
+            file.unread.retain(|name| parse::could_be_answer(record, name, &row));
             file.rows.push(row);
             Ok(())
         })?;
+        if let Some(problem) = doubts::of_answers(&file.rows, &file.names, keys) {
+            file.rows
+                .iter_mut()
+                .for_each(|row| row.roles[Role::Answer as usize] = Err(problem.clone()));
+        }
+        let mut groups = Spellings::default();
+        for group in file.rows.iter_mut().filter_map(|row| row.group.as_mut()) {
+            *group = groups.first(group).into();
+        }
         file.unless_empty()
     }
 
@@ -189,13 +204,14 @@ impl TaskFile {
         Self::parse_with(&values.iter().map(line).collect::<String>(), name, keys)
     }
 
-    /// Takes each line that is not blank as a prompt, exactly as it is typed.
+    /// Takes each line that is not blank as a prompt. Nobody sees the spaces at a line's end, so
+    /// they are left out.
     fn with_lines(mut self, text: &str) -> Result<Self> {
         for (line, prompt) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
             limits::check("the number of prompts so far", self.rows.len() + 1, limits::PROMPTS)
                 .and(limits::check("a prompt's size in bytes", prompt.len(), limits::PROMPT_BYTES))
                 .map_err(|error| locate(error, &self.path, line))?;
-            self.rows.push(Row::new(line, Part::Text(prompt.into())));
+            self.rows.push(Row::new(line, Part::Text(prompt.trim_end().into())));
         }
         self.unless_empty()
     }
@@ -262,8 +278,8 @@ impl TaskFile {
             }
         }
         warnings.extend(slips::summarize(spaced_replies.into_iter()));
-        for role in Role::ALL.into_iter().filter(|&role| options.need(role) == Need::Required) {
-            self.require(role)?;
+        for role in Role::ALL {
+            warnings.extend(self.check_presence(role, options)?);
         }
         // A figure over only the rows that happened to be readable would pass for the whole task's.
         for role in dropped_roles {
@@ -276,6 +292,31 @@ impl TaskFile {
         Ok(Task { examples, warnings })
     }
 
+    /// Refuses a role's absence where that would change a figure unnoticed, or else may warn of it.
+    fn check_presence(&self, role: Role, options: &TaskOptions) -> Result<Option<String>> {
+        let has = |role| self.rows.iter().any(|row| !row.parts(role).is_empty());
+        let need = options.need(role);
+        if need == Need::Required {
+            return self.require(role).map(|()| None);
+        }
+        let is_next =
+            !has(role) && (role == Role::Answer || role == Role::Foil && has(Role::Answer));
+        if need == Need::Unused || !is_next || self.unread.is_empty() {
+            return Ok(None);
+        }
+        let key = role.key();
+        let problem = format!(
+            "there is no `{key}`, and {} is not read. If it holds the {key}s, say so with `--key {key}={}`",
+            records::quoted(&self.unread),
+            if let [only] = &self.unread[..] { only } else { "THEIRS" },
+        );
+        if need == Need::Optional {
+            return Ok(Some(format!("{}: {problem}", self.path.display())));
+        }
+        let metric = if role == Role::Foil { "logprob" } else { "loss" };
+        Err(Error::file(&self.path, format!("{problem}; if not, give `--metric {metric}`")))
+    }
+
     /// Refuses the first row that has nothing in a role.
     fn require(&self, role: Role) -> Result<()> {
         let lacks_role = |row: &Row| row.parts(role).is_empty();
@@ -285,12 +326,12 @@ impl TaskFile {
         if self.rows.iter().all(lacks_role) {
             problem += &format!("; {}", self.key_hint(key));
             if role != Role::Corrupt && row.ends_in_digit() {
-                problem += &format!(". {}", warnings::YEAR_HINT);
+                problem += &format!(". {}", doubts::YEAR_HINT);
             }
         } else {
             problem += ", though other rows have one";
         }
-        if role == Role::Foil {
+        if role == Role::Foil && self.rows.iter().all(lacks_role) {
             problem += ". The metric logit-diff needs a foil, and `--metric logprob` does not";
         }
         Err(locate(Error::Input(problem), &self.path, row.line))

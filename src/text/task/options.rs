@@ -21,6 +21,9 @@ use crate::{Metric, Source, macros::builder_methods};
 pub enum Need {
     /// A row without them is refused, with the keys that the file has.
     Required,
+    /// They may be absent, and then another metric is chosen. So a file without them is refused if
+    /// it has a column that is not read and could hold them.
+    Deciding,
     /// They may be absent, and are refused if they are malformed.
     #[default]
     Optional,
@@ -106,6 +109,19 @@ impl TaskOptions {
             single_token_answers: matches!(metric, Metric::LogitDiff | Metric::Rank),
             ..self
         }
+    }
+
+    /// Requires what an evaluation reads, for a metric or for the one that
+    /// the task will choose. The accuracy beside it reads any answers and foils.
+    #[must_use]
+    pub fn for_evaluation(self, metric: Option<&Metric>) -> Self {
+        let options = self.corrupt(Need::Unused);
+        let Some(metric) = metric else {
+            return options.answers(Need::Deciding).foils(Need::Deciding);
+        };
+        let options = options.for_metric(metric);
+        let read = |need| if need == Need::Unused { Need::Optional } else { need };
+        Self { answers: read(options.answers), foils: read(options.foils), ..options }
     }
 
     /// Marks the corrupt prompts as unused if a patch's values come from elsewhere.

@@ -14,7 +14,7 @@ use crate::{
     text::{
         facts, find_once,
         printable::excerpt,
-        records::{Field, Record, json_entries, whole_number, without_zero_fraction},
+        records::{Field, Record, json_entries, whole_number},
     },
 };
 
@@ -34,6 +34,14 @@ pub fn row(record: &Record) -> Result<Row> {
     }
     let parts_of = |role: Role| {
         let parts = layout.find(record, role).and_then(|column| match column {
+            Some((field, form))
+                if field.is_in_table() && role != Role::Corrupt && form != Form::Year =>
+            {
+                Ok(parts(&field, form, role)?
+                    .into_iter()
+                    .map(|part| as_word(&clean, part))
+                    .collect())
+            }
             Some((field, form)) => parts(&field, form, role),
             None => Ok(Vec::new()),
         });
@@ -75,7 +83,16 @@ fn parts(field: &Field, form: Form, role: Role) -> Result<Vec<Part>> {
         Form::One if role == Role::Corrupt => Ok(vec![prompt(field)?]),
         Form::One => {
             let expected = format!("{ONE_PART} (several go under `answers` or `foils`)");
-            Ok(vec![one_part(field, &expected)?])
+            let part = one_part(field, &expected)?;
+            let cell = field.exact_cell()?.unwrap_or_default().trim();
+            ensure!(
+                !(cell.ends_with(']') && (cell.starts_with("['") || cell.starts_with("[\""))),
+                "`{}` is {}, which could be a list or one text; a list goes under `answers` or `foils`, \
+     as with `--key answers=THEIRS`",
+                excerpt(&field.name),
+                excerpt(cell)
+            );
+            Ok(vec![part])
         }
         Form::Several => {
             let expected =
@@ -92,6 +109,41 @@ fn parts(field: &Field, form: Form, role: Role) -> Result<Vec<Part>> {
         Form::Id => Ok(vec![id(&field.json()).ok_or_else(|| field.mismatch("a token id"))?]),
         Form::Ids => ids(field),
         Form::Year => years(field, role),
+    }
+}
+
+/// Nobody types a space at the start of a table's cell, and nobody sees one at its end. So an answer
+/// that starts with a letter starts a new word, wherever writing would have a space there.
+fn as_word(prompt: &Part, answer: Part) -> Part {
+    let Part::Text(text) = &answer else { return answer };
+    let Some(text) = Some(text.trim_end_matches(' ')).filter(|text| !text.is_empty()) else {
+        return answer;
+    };
+    let last = prompt.text().and_then(|prompt| prompt.chars().next_back());
+    let starts_word = text.starts_with(|first: char| first.is_alphabetic() && has_spaces(first))
+        && last.is_none_or(|last| !last.is_whitespace() && has_spaces(last));
+    if starts_word { Part::Word(format!(" {text}")) } else { Part::Text(text.into()) }
+}
+
+/// False for the letters and punctuation of Thai, Lao, Tibetan, Burmese, Khmer, Chinese and Japanese.
+fn has_spaces(character: char) -> bool {
+    !matches!(
+        u32::from(character),
+        0x0E00..=0x109F | 0x1780..=0x17FF | 0x2E80..=0x312F | 0x3190..=0x9FFF | 0xF900..=0xFAFF | 0xFF00..=0xFF9F | 0x20000..=0x3FFFF
+    )
+}
+
+/// Whether a record's value could be an answer or a foil, as a row's number or a note could not.
+pub fn could_be_answer(record: &Record, name: &str, row: &Row) -> bool {
+    const MOST_WORDS: usize = 4;
+    let Ok(Some(field)) = record.field(name) else { return false };
+    let Ok(text) = field.text() else { return field.list().is_some() };
+    let is_number = |text: &str| text.trim().parse::<f64>().is_ok();
+    let answer = row.parts(Role::Answer).first();
+    let words = answer.and_then(Part::text).map_or(0, |text| text.split_whitespace().count());
+    match is_number(&text) {
+        true => answer.is_some_and(|answer| answer.text().is_none_or(is_number)),
+        false => text.split_whitespace().count() <= MOST_WORDS.max(2 * words),
     }
 }
 
@@ -214,7 +266,5 @@ fn word_marks(record: &Record) -> Option<BTreeMap<String, isize>> {
 }
 
 fn group(field: &Field) -> Result<String> {
-    let text = field.text().map_err(|_| field.mismatch("text or a number"))?;
-    let is_json_number = matches!(field.exact_cell(), Ok(None)) && !field.json().starts_with('"');
-    Ok(if is_json_number { without_zero_fraction(&text).into() } else { text })
+    field.text().map_err(|_| field.mismatch("text or a number"))
 }

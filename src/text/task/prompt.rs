@@ -63,6 +63,17 @@ impl<'a> Encoder<'a> {
             example.marks.remove(&name);
             example.spans.insert(name, first..last + 1);
         }
+        if let Some(conversation) = &conversation {
+            let offsets = self.tokenizer_for(key)?.offsets(&conversation.text, false)?;
+            let turns = conversation.turns()?.into_iter().filter(|bytes| !bytes.is_empty());
+            let own: Vec<_> = turns.filter_map(|bytes| overlapping(&offsets, &bytes)).collect();
+            let is_own = |position: usize| {
+                position
+                    .checked_add_signed(-shift)
+                    .is_some_and(|typed| own.iter().any(|turn| turn.contains(&typed)))
+            };
+            example.template = (0..length).filter(|&position| !is_own(position)).collect();
+        }
         Ok(example)
     }
 

@@ -2,12 +2,8 @@
 
 use std::path::Path;
 
-use super::row::{Part, Role, Row};
+use super::row::{Part, Row};
 use crate::text::{Tokenizer, printable, printable::excerpt, records::origin, slips};
-
-/// How to say that a column holds the years of the greater-than task.
-pub const YEAR_HINT: &str = "If a column holds the start year's last two digits, as in the \
-                             greater-than task, say so with `--key year=THEIRS`";
 
 /// One message for each kind of slip: its first row, and how many more have it.
 pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) -> Vec<String> {
@@ -15,13 +11,7 @@ pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) 
         let slip = |row: &Row| check(row).map(|message| (origin(path, row.line), message));
         slips::summarize(rows.iter().filter_map(slip))
     };
-    let strange_ids = |tokenizer| {
-        if rows.iter().all(|row| possible_year(row).is_some()) {
-            summarize(&|row| year_read_as_id(row, tokenizer))
-        } else {
-            summarize(&|row| id_of_another_vocabulary(row, tokenizer))
-        }
-    };
+    let strange_ids = |tokenizer| summarize(&|row| id_of_another_vocabulary(row, tokenizer));
     let trailing_space =
         |row: &Row| row.prompts().filter_map(Part::text).find_map(slips::trailing_space);
     // Under a chat template an answer does not follow the prompt's last word.
@@ -33,7 +23,6 @@ pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) 
         summarize(&|row| {
             Some(format!("there is no mark `subject`, as {}", row.lost_subject.as_ref()?))
         }),
-        summarize(&list_read_as_text),
         summarize(&|row| row.prompts().filter_map(Part::text).find_map(slips::unfilled_template)),
         summarize(&|row| row.texts().find_map(slips::hidden_character)),
         summarize(&|row| row.texts().find_map(slips::separate_accents)),
@@ -62,40 +51,6 @@ fn unusual_role(row: &Row) -> Option<String> {
 fn missing_space(row: &Row) -> Option<String> {
     let prompt = row.clean.text()?;
     row.continuations().filter_map(Part::text).find_map(|text| slips::missing_space(prompt, text))
-}
-
-/// The answer, if it is an id below 100 after a prompt that stops inside a number. EAP-IG's files
-/// of the greater-than task keep a year under `correct_idx`, where its other files keep an id.
-fn possible_year(row: &Row) -> Option<u32> {
-    let [Part::Ids(ids)] = row.parts(Role::Answer) else { return None };
-    let [id] = ids[..] else { return None };
-    (id < 100 && row.ends_in_digit()).then_some(id)
-}
-
-fn year_read_as_id(row: &Row, tokenizer: &Tokenizer) -> Option<String> {
-    let id = possible_year(row)?;
-    let token = printable(&tokenizer.token(id));
-    // Digits have low ids in many vocabularies, and are a fair answer to such a prompt, unless the
-    // id also ends a year in it.
-    let numbers = row.clean.text()?.split(|c: char| !c.is_ascii_digit());
-    let ends_a_year =
-        numbers.filter(|number| number.len() == 4).any(|year| year[2..].parse() == Ok(id));
-    (ends_a_year || !token.starts_with(|c: char| c.is_ascii_digit())).then(|| {
-        format!("the answer {id} is read as a token id, which is \"{token}\". {YEAR_HINT}")
-    })
-}
-
-fn list_read_as_text(row: &Row) -> Option<String> {
-    let is_list = |text: &&str| {
-        let text = text.trim();
-        text.ends_with(']') && (text.starts_with("['") || text.starts_with("[\""))
-    };
-    let list = row.continuations().filter_map(Part::text).find(is_list)?;
-    Some(format!(
-        "{} is read as one text, brackets and all; a list goes under `answers` or `foils`, as with \
-         `--key answers=THEIRS`",
-        excerpt(list)
-    ))
 }
 
 /// Ids that were made with another tokenizer decode to arbitrary pieces, many of them word endings.

@@ -13,7 +13,6 @@ use residuum::{
 };
 
 use super::members;
-use crate::output;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("vector").args(["add", "probe"]).conflicts_with("with")))]
@@ -27,13 +26,13 @@ pub struct Changes {
     /// MLP neurons to change, each as layer.neuron
     #[arg(long, value_name = "3.120", value_parser = members)]
     neurons: Vec<Selection>,
-    /// Which site of those heads and layers: head, q, k, v, pattern, attn, mlp, resid or a hook's name [default: head]
+    /// Which site of those heads and layers: head, q, k, v, pattern, attn, mlp, resid or a hook's name [default: that of --add's vector, or head]
     #[arg(long)]
     site: Option<SiteName>,
     /// The positions: all, last, or a list of positions, ranges and marks; negative ones count from the end
     #[arg(long, value_name = "POSITIONS", default_value = "all", allow_hyphen_values = true)]
     at: At,
-    /// Steer: add this vector, a JSON list of numbers or what `direction` wrote, in place of replacing the values
+    /// Steer: add this vector, a plain array or what `direction` wrote, in place of replacing the values
     #[arg(long, value_name = "FILE")]
     add: Option<PathBuf>,
     /// Steer along a saved probe's direction for --label, at the probe's own site
@@ -119,26 +118,18 @@ impl Changes {
             "--site goes with --heads or --layers"
         );
         let vectors = self.add.as_ref().map(|path| Vectors::read(path, model)).transpose()?;
-        let site_of_file = vectors.as_ref().and_then(Vectors::site).map(SiteName::from);
-        let site = self.site.or(site_of_file);
-
+        // Heads are no part of the stream, so a plain vector of its width stays with them.
+        let site_of_file = vectors.as_ref().and_then(Vectors::site);
+        let site_of_file =
+            site_of_file.filter(|kind| self.heads.is_empty() || !kind.is_of_stream());
+        let places =
+            self.places(model, self.site.or(site_of_file.map(SiteName::from)).unwrap_or_default())?;
+        vectors.iter().try_for_each(|vectors| vectors.check_length(&places, None))?;
         let part = |(site, member)| {
-            let vector = vectors.as_ref().map(|vectors| vectors.for_site(site, member));
+            let vector = vectors.as_ref().map(|vectors| vectors.for_site(site, member, None));
             Ok(Part { site, member, vector: vector.transpose()?.map(<[f32]>::to_vec) })
         };
-        let parts = self.places(model, site.unwrap_or_default())?.into_iter().map(part);
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        // In most models the heads' z, side by side, is as wide as the stream, so nothing else
-        // would show that a stream's vector has gone to the wrong site.
-        let width = parts.first().and_then(|part| part.vector.as_ref()).map(Vec::len);
-        if width == Some(model.dims().d_model) && self.uses_site() && site.is_none() {
-            output::notice(
-                "warning",
-                "no --site is given, so this vector goes to the heads' z. If it is a direction in \
-                 the residual stream, give --layers with --site resid; --site head silences this",
-            );
-        }
-        Ok(parts)
+        places.into_iter().map(part).collect()
     }
 
     fn places(&self, model: &Model, site: SiteName) -> Result<Vec<(Site, Option<usize>)>> {

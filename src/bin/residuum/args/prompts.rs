@@ -81,7 +81,13 @@ impl Tokenizing {
         self.chat || self.system.is_some() || !self.chat_option.is_empty() || !self.mark.is_empty()
     }
 
-    pub fn apply_to(&self, mut options: TaskOptions) -> TaskOptions {
+    pub fn apply_to(&self, mut options: TaskOptions) -> anyhow::Result<TaskOptions> {
+        for (flag, pairs) in [("mark", &self.mark), ("chat-option", &self.chat_option)] {
+            for (index, (name, _)) in pairs.iter().enumerate() {
+                let is_repeat = pairs[..index].iter().any(|(earlier, _)| earlier == name);
+                anyhow::ensure!(!is_repeat, "--{flag} names `{name}` twice; keep one");
+            }
+        }
         options.chat = self.chat;
         options.system = self.system.clone();
         options.marks.extend(self.mark.iter().cloned());
@@ -92,7 +98,7 @@ impl Tokenizing {
             let value = serde_json::from_str(json).unwrap_or_else(|_| text.as_str().into());
             options.template_variables.insert(name.clone(), value);
         }
-        options
+        Ok(options)
     }
 }
 

@@ -64,7 +64,7 @@ impl MetricName {
 pub enum With {
     /// Zeros
     Zero,
-    /// The mean over every token of every clean prompt
+    /// The mean over the clean prompts' tokens; the first position has its own
     Mean,
     /// The corrupt prompt's values
     #[default]

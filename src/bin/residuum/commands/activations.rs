@@ -10,8 +10,8 @@ use residuum::{
 use serde_json::json;
 
 use crate::{
-    args::{ANY_PROMPTS, Cutting, Prompts, counted},
-    context::Context,
+    args::{ANY_PROMPTS, Answers, Cutting, Prompts, counted},
+    context::{Context, only_prompts},
     output,
 };
 
@@ -49,7 +49,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
             let corpus = args.cutting.open(context, path, &progress)?;
             save_activations(context.model()?, &corpus, &sites, &args.out)?
         } else {
-            let task = context.prompts(&args.prompts)?;
+            let task =
+                context.answered_prompts(&args.prompts, &Answers::default(), only_prompts())?;
             save_prompt_activations(
                 context.model()?,
                 &task,

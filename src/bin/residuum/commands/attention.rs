@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::ranked;
 use crate::{
-    args::{Prompts, counted, dotted},
-    context::Context,
+    args::{Answers, Prompts, counted, dotted},
+    context::{Context, only_prompts},
     output,
 };
 
@@ -34,10 +34,11 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let task = context.prompts(&args.prompts)?;
     if let Some(to) = &args.to {
+        let task = context.answered_prompts(&args.prompts, &Answers::default(), only_prompts())?;
         return between(context, &task, &args.from, to);
     }
+    let task = context.prompts(&args.prompts)?;
     ensure!(
         task.len() == 1,
         "patterns are of one prompt; to average over a task, give --to, such as --from last --to IO"

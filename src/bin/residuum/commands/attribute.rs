@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use residuum::{
-    Example, Indices, Selection,
+    Indices, Selection,
     analysis::{Attribution, Detail, attribute},
 };
 use serde_json::{Value, json};
@@ -30,18 +30,8 @@ pub struct Args {
     top: usize,
 }
 
-pub fn warn_of_missing_foils(task: &[Example]) {
-    if task.iter().any(|example| example.foils.is_empty()) {
-        output::notice(
-            "warning",
-            "without a foil, a part includes what it adds to every logit alike, which changes no prediction",
-        );
-    }
-}
-
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let task = context.answered_prompts(&args.prompts, &args.answers, answer_logits())?;
-    warn_of_missing_foils(&task);
     let model = context.model()?;
     let dims = model.dims();
     let heads =
@@ -49,6 +39,12 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let layers = Indices::from_iter(args.neurons.clone()).among(dims.layers, "layer")?;
     let sources = heads.into_iter().map(|(layer, head)| Detail::Sources(layer, head));
     let details: Vec<_> = sources.chain(layers.into_iter().map(Detail::Neurons)).collect();
+    let longest = task.iter().map(|example| example.clean.len()).max().unwrap_or(0);
+    let parts = details
+        .iter()
+        .map(|detail| if matches!(detail, Detail::Neurons(_)) { dims.d_mlp } else { longest });
+    // Every part is a few figures, and only the `top` are listed with their text.
+    let _parts = context.count_list(parts.map(|parts| parts / 6 + args.top.min(parts)).sum())?;
     let found = attribute(model, &task, &details)?;
 
     output::report(context, json(&found, &details, task.len()), |view| {

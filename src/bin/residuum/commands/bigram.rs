@@ -94,6 +94,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let Some(token) = context.one_token(&args.token)? else {
         return strongest(context, path, args.top);
     };
+    let _top = context.count_top(1, args.top)?;
     let top = top_tokens(&bigram::row(context.model()?, token, path)?, args.top)?;
     let json =
         json!({"id": token, "token": context.token(token), "top": ranked::json(context, &top)});
@@ -112,6 +113,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
 }
 
 fn strongest(context: &Context, path: bigram::Path, count: usize) -> Result<()> {
+    let _pairs = context.count_list(count.min(context.model()?.dims().vocab.pow(2)))?;
     let found = bigram::strongest(context.model()?, path, count, &output::progress("scanning"))?;
     let pairs = found.iter().map(|&(first, next, logit)| {
         json!({"ids": [first, next], "tokens": [context.token(first), context.token(next)], "logit": logit})

@@ -234,10 +234,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         output::notice("warning", "a fact without an old target is edited, but not scored");
     }
     if after.scores.is_some_and(|scores| scores.efficacy < 1.0) {
-        output::notice(
-            "warning",
-            "not every fact took. Try a larger --reach, or --bos if a subject is its prompt's first token",
-        );
+        output::notice("warning", "not every fact took; try a larger --reach");
     }
     if after.is_less_fluent_than(&before) {
         let advice = if facts.is_empty() { "" } else { "; try a smaller --reach" };

@@ -6,7 +6,7 @@ use anyhow::Result;
 use residuum::{
     At,
     analysis::{Performance, default_metric, evaluate},
-    text::{Need, TaskOptions},
+    text::TaskOptions,
 };
 use serde_json::{Map, Value, json};
 
@@ -38,19 +38,11 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let metric = args.metric.map(|name| name.metric(args.loss_at.as_ref())).transpose()?;
-    let mut options = TaskOptions::default().corrupt(Need::Unused);
-    if let Some(metric) = &metric {
-        options = options.for_metric(metric);
-    }
+    let options = TaskOptions::default().for_evaluation(metric.as_ref());
     let task = context.answered_prompts(&args.prompts, &args.answers, options)?;
     let metric = metric.unwrap_or_else(|| default_metric(&task));
-    if matches!(args.metric, Some(MetricName::Kl)) && context.global.changes.is_empty() {
-        output::notice(
-            "warning",
-            "kl compares the model under --do with itself without, so here it is 0",
-        );
-    }
     context.global.settings.resolve("metric", metric.to_string());
+    let _listed = context.count_list(if args.per_prompt { task.len() } else { task.len() / 4 })?;
     let start = Instant::now();
     let found = evaluate(context.model()?, &task, &metric, &output::progress("running"))?;
 

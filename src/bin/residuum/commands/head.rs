@@ -56,6 +56,7 @@ pub fn qk(context: &Context, Qk { own, token, offset }: &Qk) -> Result<()> {
     let token = context
         .one_token(token)?
         .ok_or_else(|| anyhow!("give the query's token, with --token or --id"))?;
+    let _top = context.count_top(2, own.top)?;
     let found =
         heads::looks_for(context.model()?, own.head, token, *offset, own.embedding(), own.top)?;
     let mut json = ranked::extremes_json(context, &found);
@@ -84,6 +85,7 @@ pub struct Ov {
 pub fn ov(context: &Context, Ov { own, token, directions }: &Ov) -> Result<()> {
     let (model, head) = (context.model()?, dotted(own.head));
     if let Some(token) = context.one_token(token)? {
+        let _top = context.count_top(2, own.top)?;
         let found = heads::writes(model, own.head, token, own.embedding(), own.top)?;
         return output::report(context, ranked::extremes_json(context, &found), |view| {
             let title = format!("What head {head} writes on attending to {}", context.label(token));
@@ -94,6 +96,7 @@ pub fn ov(context: &Context, Ov { own, token, directions }: &Ov) -> Result<()> {
         !own.bare,
         "--bare goes with a token; directions are read in the bare embeddings anyway"
     );
+    let _top = context.count_top(4 * model.dims().d_head.min(*directions), own.top)?;
     let found = heads::ov_directions(model, own.head, *directions, own.top)?;
     let json = found.iter().map(|own| {
         let [reads, writes] =
@@ -135,6 +138,7 @@ pub fn trigrams(
 ) -> Result<()> {
     cutting.need(corpus.as_ref())?;
     let model = context.model()?;
+    let _top = context.count_top(2, own.top)?;
     let strongest = |among: Option<&[u32]>| {
         heads::trigrams(model, own.head, among, *offset, own.embedding(), own.top)
     };

@@ -104,7 +104,6 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         Map::new("copying", "Copying", &heads::copying(model)?),
     ];
     if let Some(task) = task {
-        super::attribute::warn_of_missing_foils(&task);
         maps.extend(answer_maps(model, &task)?);
     }
     maps.extend(lookup_scores.iter().flat_map(|scores| lookup_maps(&scores.concat())));

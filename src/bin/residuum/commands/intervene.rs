@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use residuum::{
-    Example, Figure, Measurements, Source, Verb,
+    Figure, Measurements, Source, Verb,
     analysis::{
         changes::{Dose, Instruction},
         circuit::Circuit,
@@ -41,7 +41,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         factors.extend(doses.iter().filter_map(|dose| dose.factor));
         context.experiment(&args.task, source, |experiment, task| {
             for target in &doses[0].targets {
-                target.check_reaches(task, Example::longest_continuation)?;
+                target.check_reaches(task, |example| experiment.tokens_after(example))?;
             }
             let cells = doses.iter().map(|dose| experiment.model().take_means(&dose.targets, task));
             experiment.measure(&cells.collect::<Result<Vec<_>, _>>()?)

@@ -15,9 +15,6 @@ use crate::{
     output,
 };
 
-/// The memory of the prediction at one layer and position, as JSON and as figures.
-const PREDICTION_BYTES: usize = 2 << 10;
-
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -57,7 +54,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
 
     let tokens = &task[0].clean;
     let shown = if is_task { 0 } else { model.dims().layers * tokens.len() };
-    let _predictions = model.count_memory(shown * PREDICTION_BYTES);
+    let _predictions = context.count_list(shown + shown / 3)?;
+    let _top = context.count_top(if is_task { 0 } else { model.dims().layers }, args.top.into())?;
     let predictions = (!is_task).then(|| lens(model, tokens, args.top.into())).transpose()?;
     let mut json = match &predictions {
         Some(predictions) => predictions_json(context, tokens, predictions),

@@ -13,9 +13,7 @@ use serde_json::Value;
 use super::ranked;
 use crate::{args::Prompts, context::Context, output};
 
-/// The memory of a listed token, as JSON, as a row of a table and as figures.
-const LISTED_BYTES: usize = 1536;
-/// Likewise for a token of a prompt.
+/// The memory of a prompt's token in the result.
 const PROMPT_TOKEN_BYTES: usize = 128;
 
 #[derive(clap::Args)]
@@ -58,10 +56,10 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let task = context.prompts(&args.prompts)?;
     let model = context.model()?;
     let wanted = if args.all { Logits::All } else { Logits::Last };
-    let listed = task.len() * args.top.min(model.dims().vocab);
+    let _top = context.count_top(task.len(), args.top)?;
     let tokens: usize = task.iter().map(|example| example.clean.len()).sum();
     // The first pass is refused if it does not fit beside the listing.
-    let _listing = model.count_memory(listed * LISTED_BYTES + tokens * PROMPT_TOKEN_BYTES);
+    let _listing = model.count_memory(tokens * PROMPT_TOKEN_BYTES);
     let mut found = Vec::new();
     model.run_each(
         task.iter().map(|example| Run::of(example).logits(wanted)),

@@ -15,6 +15,9 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let task = context.prompts(&args.prompts)?;
+    // A token's loss takes about a third of what a listed token does.
+    let _losses =
+        context.count_list(task.iter().map(|example| example.clean.len()).sum::<usize>() / 3)?;
     let found = token_losses(context.model()?, &task, &output::progress("running"))?;
     let of_prompt = |index: usize| {
         json!({

@@ -54,6 +54,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let dims = model.dims();
     let chosen =
         Selection::from_iter(args.neurons.clone()).members(dims.layers, dims.d_mlp, "neuron")?;
+    // Each context is some tokens long.
+    let lists = if args.corpus.is_some() { 6 } else { 2 };
+    let _top = context.count_top(lists * chosen.len(), args.top)?;
     let values = chosen.iter().map(|&neuron| neurons::promotes(model, neuron, args.top));
     let values = values.collect::<Result<Vec<_>, _>>()?;
     let keys = match &args.corpus {
@@ -85,6 +88,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
 }
 
 fn promoting(context: &Context, token: u32, count: usize) -> Result<()> {
+    let dims = context.model()?.dims();
+    let _top = context.count_list(count.min(dims.layers * dims.d_mlp))?;
     let found = neurons::promoting(context.model()?, token, count)?;
     let json =
         found.iter().map(|&(neuron, logit)| json!({"neuron": dotted(neuron), "logit": logit}));

@@ -63,8 +63,11 @@ impl Context {
             self.put_changes_on(example);
         }
         let model = self.model()?;
+        // A method that runs less of the answers makes the check again.
+        let longest_answer =
+            |example: &Example| example.answers.iter().chain(&example.foils).map(Vec::len).max();
         for target in model.changes() {
-            target.check_reaches(task, Example::longest_continuation)?;
+            target.check_reaches(task, |example| longest_answer(example).unwrap_or(0))?;
         }
         let model = model.on_task(task)?;
         if self.global.html.is_some() {

@@ -53,7 +53,11 @@ impl Context {
 
     /// The one prompt or the task, for a command that reads no answers.
     pub fn prompts(&self, prompts: &Prompts) -> Result<Vec<Example>> {
-        self.answered_prompts(prompts, &Answers::default(), only_prompts())
+        let task = self.answered_prompts(prompts, &Answers::default(), only_prompts())?;
+        for target in self.model()?.changes() {
+            target.check_reaches(&task, |_| 0)?;
+        }
+        Ok(task)
     }
 
     /// The one prompt or the task, with what `options` ask for beside each prompt.
@@ -216,7 +220,7 @@ impl Context {
 
     fn with_flags(&self, mut options: TaskOptions) -> Result<TaskOptions> {
         options.bos = self.bos()?;
-        Ok(self.global.tokenizing.apply_to(options))
+        self.global.tokenizing.apply_to(options)
     }
 }
 

@@ -123,10 +123,18 @@ impl Experiment<'_> {
             let name_example = |error| Error::Input(format!("{}: {error}", example.name(index)));
             self.check_example(example, needs).map_err(name_example)?;
         }
+        if self.chosen_metric() == Some(&Metric::Accuracy) {
+            Example::check_alike(self.task)?;
+        }
         // A range may be empty in some prompts, but one that is empty in all is a slip.
         let of_model = self.model.changes().iter().flat_map(Target::places);
         let mut places = needs.places.iter().chain(of_model);
-        places.try_for_each(|at| at.check_reaches(self.task, Example::longest_continuation))
+        places.try_for_each(|at| at.check_reaches(self.task, |example| self.tokens_after(example)))
+    }
+
+    /// How many tokens are run after an example's prompt, for the metric to score.
+    pub fn tokens_after(&self, example: &Example) -> usize {
+        self.chosen_metric().map_or(0, |metric| metric.tokens_after(example))
     }
 
     fn check_example(&self, example: &Example, needs: &Needs) -> Result<()> {

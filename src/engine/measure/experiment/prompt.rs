@@ -122,7 +122,7 @@ impl<'a> TracedPrompt<'a> {
         Ok(match (&self.donor, self.source) {
             _ if target.is_frozen() => Intervention::patch(site, self.trace.activations(site)?),
             (Some(donor), _) => Intervention::patch(site, donor.activations(site)?),
-            (None, Source::Mean) => Intervention::replace(site, self.mean(site)?.as_slice()),
+            (None, Source::Mean) => Intervention::averaged(site, self.mean(site)?.clone()),
             (None, Source::CorruptMean) => Intervention::patch(site, self.mean(site)?),
             (None, Source::Zero | Source::Corrupt | Source::Clean) => Intervention::zero(site),
         })

@@ -15,7 +15,8 @@ use crate::{Error, Result};
 pub enum Source {
     /// Zeros, on the clean prompt.
     Zero,
-    /// The mean over every token of every clean prompt, on the clean prompt.
+    /// The mean over the tokens of every clean prompt, on the clean prompt. The first position is
+    /// an attention sink, whose huge activations would swamp the rest, so it has a mean of its own.
     Mean,
     /// The corrupt prompt's values, on the clean prompt.
     #[default]

@@ -81,6 +81,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         return stream(context, args, &model.on_example(&task[0]), &task[0].clean);
     }
 
+    // A token of a reply takes about an eighth of what a listed one does.
+    let tokens: usize = task.iter().map(|example| example.clean.len() + args.max_tokens + 16).sum();
+    let _replies = context.count_list(tokens * models.len() / 8)?;
     let mut found = Vec::new();
     let progress = output::progress("generating");
     for example in &task {
