@@ -46,9 +46,9 @@ class Graph(Result):
         self._handle = handle
         self._held = held
 
-    def save(self, path: Path) -> None:
-        """Write the JSON that circuit-tracer's viewer opens."""
-        self._held.save(self._handle, to_write(path))
+    def save(self, path: Path, *, scan: str | None = None) -> None:
+        """Write the JSON that circuit-tracer's viewer opens. For Neuronpedia, `scan` must be one of its model ids."""
+        self._held.save(self._handle, to_write(path), scan)
 
 
 class Graphs(Tokens):
@@ -73,8 +73,8 @@ class Graphs(Tokens):
         """Explain one prediction as a graph of features: those of some transcoders, or else the model's neurons.
 
         It explains `token`, or the likeliest tokens until they hold a `probability`. The thresholds are the shares of
-        the influence that pruning keeps. With a `corpus`, the page shows each feature's top contexts. The prompt
-        always gets a beginning-of-text token, and the defaults are those of the command `graph`.
+        the influence that pruning keeps. With a `corpus`, the page shows each feature's top contexts. A prompt
+        that starts with no special token gets a beginning-of-text token. The defaults are those of the command `graph`.
         """
         options = self._options(
             settings,

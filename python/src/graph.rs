@@ -46,12 +46,18 @@ impl HeldGraph {
         )
     }
 
-    fn save(&self, py: Python<'_>, handle: &Handle, path: PathBuf) -> PyResult<()> {
+    fn save(
+        &self,
+        py: Python<'_>,
+        handle: &Handle,
+        path: PathBuf,
+        scan: Option<String>,
+    ) -> PyResult<()> {
         let graph = self.0.clone();
         handle.work(py, move |job| {
             // The viewer lists graphs by this name.
             let slug = path.file_stem().unwrap_or_default().to_string_lossy();
-            graph.file(&slug, job.any_tokenizer()).save(&path)
+            graph.file(&slug, job.any_tokenizer()).scan(scan.as_deref()).save(&path)
         })
     }
 }
@@ -64,8 +70,8 @@ fn settings(options: &Options) -> PyResult<Settings> {
         .logits(options.get::<Option<u32>>("token")?.into_iter().collect())
         .node_threshold(options.or("node_threshold", usual.node_threshold)?)
         .link_threshold(options.or("link_threshold", usual.link_threshold)?)
-        .ablations(options.or("ablations", usual.ablations)?)
-        .first_position(options.or("first_position", usual.first_position)?);
+        .ablations(options.or("ablations", usual.ablations)?);
+    settings.first_position = options.get("first_position")?;
     settings.max_features = options.get("max_features")?;
     Ok(settings)
 }
@@ -83,8 +89,7 @@ pub fn attribution_graph(
     let text = options.get::<Option<Options>>("contexts")?.as_ref().map(Text::of).transpose()?;
     handle.work(py, move |job| {
         let tokenizer = job.any_tokenizer();
-        let mut reading = prompting.options(job)?;
-        reading.bos = graph::with_first_token(&job.model, tokenizer, &[]).first().copied();
+        let reading = graph::prompt_options(&job.model, tokenizer, prompting.options(job)?);
         let task = task::tokenize(job, &prompting.file(job, &prompt)?, &reading)?;
         let model = job.ready_for(&task)?;
         let tokens = &task[0].clean;
@@ -92,15 +97,11 @@ pub fn attribution_graph(
         let load =
             |name| Transcoders::load_reporting(name, &job.model.unchanged(), job.link.downloads());
         let transcoders = transcoders.map(load).transpose()?;
-        let layers = model.dims().layers;
-        let lacking = transcoders.as_ref().map_or(0, |set| layers - set.iter().count());
-        job.link.warn((lacking > 0).then(|| {
-            format!(
-                "{lacking} of {layers} layers have no transcoder, so their MLPs are error nodes"
-            )
-        }))?;
+        let settings = settings.with_room_for(corpus.as_deref())?;
         let progress = job.link.progress("attributing");
         let graph = graph::attribute(&model, tokens, transcoders.as_ref(), &settings, &progress)?;
+        let warnings = graph.warnings();
+        job.link.warn(warnings.clone())?;
 
         let kept = || graph.nodes().iter().filter(|node| node.is_kept);
         let mut fields = json!(graph.scores());
@@ -110,6 +111,7 @@ pub fn attribution_graph(
         fields["activation"] = kept().map(|node| node.activation).collect();
         fields["influence"] = kept().map(|node| node.influence).collect();
         let page = graph.page(&job.origin.name, tokenizer, corpus.as_deref())?;
+        let page = page.warnings(&warnings).to_string();
         let report = Report::new(job, "graph", fields, graph.summary(LISTED, tokenizer)?);
         Ok((report.with_page(page), HeldGraph(Arc::new(graph))))
     })

@@ -57,6 +57,7 @@ impl Report {
         mut view: View,
     ) -> Self {
         view.about("task", setup.task.name());
+        view.about_prompts(&outcome.labels);
         outcome.fast.iter().for_each(|fast| view.fast(fast));
         fields["seconds"] = json!(outcome.seconds);
         fields["fast"] = json!(outcome.fast.as_ref().map(FastReport::to_json));

@@ -6,7 +6,7 @@ use residuum::{
     analysis::{
         PathPatching, Receivers, Senders, Top, TopCells, changes::SiteName, estimate, top_cells,
     },
-    report::{PromptLabels, SweepReport, View},
+    report::{SweepReport, View},
 };
 use serde_json::{Value, json};
 
@@ -123,8 +123,7 @@ impl Found {
     fn report(&self, job: &Job, name: &'static str, of: (&Setup, &Outcome)) -> Result<Report> {
         let measured = &self.sweep.measurements;
         report::check_finite(job, &measured.baseline, &measured.cells)?;
-        let labels = PromptLabels::new(&of.1.task, job.any_tokenizer());
-        let report = SweepReport::new(&self.sweep, &self.title).prompts(&labels);
+        let report = SweepReport::new(&self.sweep, &self.title).prompts(&of.1.labels);
         let mut view = View::default();
         view.sweep(&report.top(self.top.as_ref()))?;
         Ok(Report::of_experiment(job, name, of, self.fields(), view))

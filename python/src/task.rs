@@ -9,6 +9,7 @@ use std::{
 use pyo3::prelude::*;
 use residuum::{
     Error, Example, Experiment, Fast, FastReport, Metric, Result, Source,
+    report::PromptLabels,
     text::{Keys, Need, TaskFile, TaskOptions},
 };
 use serde_json::Value;
@@ -113,7 +114,7 @@ pub struct Setup {
 
 /// What is known of an experiment beside its result.
 pub struct Outcome {
-    pub task: Vec<Example>,
+    pub labels: PromptLabels,
     /// From the tokenized task to the result, as the command line counts them.
     pub seconds: f64,
     pub fast: Option<FastReport>,
@@ -203,8 +204,9 @@ impl Setup {
             _ => error,
         })?;
         let seconds = start.elapsed().as_secs_f64();
+        let labels = PromptLabels::of_experiment(&experiment, job.any_tokenizer())?;
         drop(experiment);
         let fast = self.is_fast.then(|| fast.report());
-        Ok((result, Outcome { task: task.clone(), seconds, fast }))
+        Ok((result, Outcome { labels, seconds, fast }))
     }
 }

@@ -160,6 +160,8 @@ def test_graph(model, command, tmp_path, has_transcoders):
     same(graph.weight, [link["weight"] for link in expected["links"]])
     graph.save(tmp_path / "graph.json")
     assert json.loads((tmp_path / "graph.json").read_text()).items() <= expected.items()
+    graph.save(tmp_path / "graph.json", scan="gpt2-small")
+    assert json.loads((tmp_path / "graph.json").read_text())["metadata"]["scan"] == "gpt2-small"
 
 
 def test_probe(model, command, tmp_path):

@@ -2,6 +2,7 @@
 
 use super::{
     Figures, View,
+    layout::Diagram,
     section::{Download, Section},
 };
 use crate::{
@@ -74,15 +75,7 @@ impl<'a> CircuitReport<'a> {
         let names: Vec<_> = names.chain(rejected.map(|effect| effect.name.clone())).collect();
         let rows = || 0..names.len();
 
-        let mut figures = Figures::new().axis("member", rows());
-        figures = match self.circuit.level() {
-            Level::Heads => {
-                let heads = || names.iter().filter_map(|name| parse_head(name));
-                (figures.label("layer", heads().map(|(layer, _)| layer))?)
-                    .label("head", heads().map(|(_, head)| head))?
-            }
-            Level::Edges => figures.label("edge", &names)?,
-        };
+        let mut figures = named(self.circuit.level(), names.iter())?;
         if let Some(discovery) = self.discovery {
             figures = figures.value("kept", rows().map(|row| row < members))?;
             figures = add_effects(figures, discovery.effects.iter().chain(&discovery.rejected))?;
@@ -92,10 +85,6 @@ impl<'a> CircuitReport<'a> {
             figures = add_means(figures, "necessity", necessity)?;
         }
         add_means(figures, "faithfulness", rows().map(|_| Some(self.whole.faithfulness)))
-    }
-
-    fn noun(&self) -> &'static str {
-        if self.circuit.level() == Level::Heads { "head" } else { "edge" }
     }
 
     fn unseen(&self) -> Option<&'a Faithfulness> {
@@ -112,6 +101,22 @@ impl<'a> CircuitReport<'a> {
         let members = self.circuit.members().enumerate();
         members.map(|(index, (name, _))| (name, change(index).unwrap_or(f64::NAN))).collect()
     }
+}
+
+/// A row for each of some heads or edges. A head is a `layer` and a `head`, since a spreadsheet would
+/// read `9.10` as `9.1`.
+fn named<'a>(level: Level, names: impl Iterator<Item = &'a String> + Clone) -> Result<Figures> {
+    let figures = Figures::new().axis("member", 0..names.clone().count());
+    let heads = || names.clone().filter_map(|name| parse_head(name));
+    match level {
+        Level::Heads => (figures.label("layer", heads().map(|(layer, _)| layer))?)
+            .label("head", heads().map(|(_, head)| head)),
+        Level::Edges => figures.label("edge", names),
+    }
+}
+
+fn noun(level: Level) -> &'static str {
+    if level == Level::Heads { "head" } else { "edge" }
 }
 
 fn parse_head(name: &str) -> Option<(usize, usize)> {
@@ -147,29 +152,32 @@ impl View {
         let figures = report.figures()?;
         self.faithfulness(report)?;
 
-        let edges = Figures::new().axis("edge", report.edges.iter().map(|edge| &edge.name));
-        let edges = add_effects(edges, report.edges.iter())?;
-        let mut members = report.changes();
-        members.extend(report.edges.iter().map(|edge| (edge.name.clone(), edge.exact)));
-        let mut drawn = vec![figures.clone()];
-        drawn.extend((!report.edges.is_empty()).then(|| edges.clone()));
-        self.sections.push(Section::Graph { members, csv: Download(drawn) });
+        let level = report.circuit.level();
+        let edges = report.edges.iter().map(|edge| (edge.name.clone(), edge.exact)).collect();
+        let drawn = [(level, report.changes()), (Level::Edges, edges)];
+        let tables = drawn.iter().filter(|(_, parts)| !parts.is_empty()).map(|(level, parts)| {
+            named(*level, parts.iter().map(|(name, _)| name))?
+                .value("change", parts.iter().map(|&(_, change)| change))
+        });
+        let csv = Download(tables.collect::<Result<_>>()?);
+        let diagram = Diagram(drawn.into_iter().flat_map(|(_, parts)| parts).collect());
+        self.sections.push(Section::Graph { diagram, csv });
 
         if let Some(Discovery { effects, rejected, .. }) = report.discovery {
             let title = "Members, and the change in the metric when each alone is patched";
-            self.list_effects(&figures, title, report.noun(), effects);
+            self.list_effects(title, level, effects)?;
             if !rejected.is_empty() {
                 let title = "Chosen by their estimates, and rejected by exact tests";
-                self.list_effects(&figures, title, report.noun(), rejected);
+                self.list_effects(title, level, rejected)?;
             }
         }
         if !report.edges.is_empty() {
             let title =
                 "The strongest edges, and the change in the metric when each alone is patched";
-            self.list_effects(&edges, title, "edge", report.edges);
+            self.list_effects(title, Level::Edges, report.edges)?;
         }
         if let Some(judgement) = report.judgement {
-            self.judgement(report, judgement, &figures)?;
+            self.judgement(report, judgement)?;
         }
         self.add_figures(figures);
         Ok(())
@@ -178,7 +186,7 @@ impl View {
     /// The circuit beside the whole model, on all prompts and on any that were held out.
     fn faithfulness(&mut self, report: &CircuitReport) -> Result<()> {
         let CircuitReport { whole, source, .. } = report;
-        let noun = report.noun();
+        let noun = noun(report.circuit.level());
         let size = report.circuit.members().len();
         let is_recovered = whole.faithfulness.mean.to_bits() == whole.recovered.mean.to_bits();
         self.text(format!(
@@ -207,14 +215,17 @@ impl View {
         Ok(())
     }
 
-    fn list_effects(&mut self, figures: &Figures, title: &str, noun: &str, effects: &[Effect]) {
+    fn list_effects(&mut self, title: &str, level: Level, effects: &[Effect]) -> Result<()> {
+        let figures = named(level, effects.iter().map(|effect| &effect.name))?;
+        let figures = add_effects(figures, effects.iter())?;
         let row = |effect: &Effect| {
             let error = effect.error.map(|error| format!(" ± {error:.4}")).unwrap_or_default();
             let estimate =
                 effect.estimate.map_or("none".into(), |estimate| format!("{estimate:+.4}"));
             [effect.name.clone(), format!("{:+.4}{error}", effect.exact), estimate]
         };
-        self.table_of(figures, title, [noun, "exact", "estimate"], effects.iter().map(row));
+        self.table_of(&figures, title, [noun(level), "exact", "estimate"], effects.iter().map(row));
+        Ok(())
     }
 
     /// The curve, completeness and necessity.
@@ -222,7 +233,6 @@ impl View {
         &mut self,
         report: &CircuitReport,
         Judgement { curve, completeness, necessity, .. }: &Judgement,
-        members: &Figures,
     ) -> Result<()> {
         let prompts = if report.unseen().is_some() { "unseen prompts" } else { "all prompts" };
 
@@ -246,11 +256,23 @@ impl View {
         let columns = ["knocked out of both", "model − circuit"];
         self.table_of(&gaps, format!("Completeness, on {prompts}"), columns, rows);
 
-        let rows = report.circuit.members().enumerate().map(|(index, (name, _))| {
-            [name, necessity.get(index).map_or("not measured".into(), Mean::to_string)]
+        // A necessity is a loss. The table turns it round, so that it has the sign of every other change.
+        let names: Vec<_> = report.circuit.members().map(|(name, _)| name).collect();
+        let change = |index| necessity.get(index).map(|loss: &Mean| (-loss.mean, loss.error));
+        let changes = || (0..names.len()).map(change);
+        let figures = named(report.circuit.level(), names.iter())?
+            .value("change", changes().map(|change| Some(change?.0)))?
+            .value("change_error", changes().map(|change| Some(change?.1)))?;
+        let rows = names.iter().zip(changes()).map(|(name, change)| {
+            let text = match change {
+                Some((change, error)) if error.is_finite() => format!("{change:+.3} ± {error:.3}"),
+                Some((change, _)) => format!("{change:+.3}"),
+                None => "not measured".into(),
+            };
+            [name.clone(), text]
         });
-        let columns = [report.noun(), "circuit − circuit without it"];
-        self.table_of(members, format!("Necessity, on {prompts}"), columns, rows);
+        let columns = [noun(report.circuit.level()), "circuit without it − circuit"];
+        self.table_of(&figures, format!("Necessity, on {prompts}"), columns, rows);
         Ok(())
     }
 }

@@ -27,6 +27,7 @@ mod csv;
 mod drawings;
 mod fast;
 mod figures;
+mod layout;
 mod page;
 mod positions;
 mod probes;
@@ -39,7 +40,7 @@ mod view;
 
 pub use circuit::CircuitReport;
 pub use figures::{Column, Figures};
-pub use page::embed;
+pub use page::{PAGE_SCRIPT, embed};
 pub use positions::PromptLabels;
 pub use sweep::SweepReport;
 pub use values::Values;

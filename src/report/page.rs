@@ -9,11 +9,16 @@ use super::{
 };
 use crate::text::printable;
 
+/// The start of every page's script, for a method that has a page of its own. It makes elements in
+/// which text stays text, lists warnings, and keeps the reader's choices in the address.
+pub const PAGE_SCRIPT: &str = include_str!("page/basics.js");
+
 /// What the page's script is given.
 #[derive(Serialize)]
 struct Data<'a> {
     title: String,
     about: &'a [(String, String)],
+    warnings: &'a [String],
     sections: &'a [Section],
     csv: Option<String>,
     has_figures: bool,
@@ -25,6 +30,7 @@ impl View {
         let data = Data {
             title: printable(title),
             about: &self.about,
+            warnings: &self.warnings,
             sections: &self.sections,
             csv: csv_for_page(self.figures()),
             has_figures: !self.figures().is_empty(),
@@ -41,7 +47,7 @@ impl View {
 <main></main>
 <div id="tip" hidden></div>
 <script id="data" type="application/json">{}</script>
-<script>{}</script>
+<script>{PAGE_SCRIPT}{}</script>
 </html>
 "#,
             include_str!("page/style.css"),

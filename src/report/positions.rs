@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, ops::Range};
 use serde::{Deserialize, Serialize};
 
 use super::{Figures, View, tokens::text_of};
-use crate::{Error, Example, Place, Result, text::Tokenizer};
+use crate::{
+    Error, Example, Experiment, Figure, Place, Result, Source,
+    text::{Need, TaskOptions, Tokenizer, printable},
+};
 
 /// What a report says of a task's prompts. The first prompt's tokens stand for all.
 ///
@@ -28,6 +31,29 @@ pub struct PromptLabels {
     marks: BTreeMap<String, Range<usize>>,
     /// The marks that lie there in every prompt. Only those can label a numbered position.
     fixed_marks: Vec<String>,
+    /// Only labels [of an experiment](Self::of_experiment) have this, and older shares lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    experiment: Option<ExperimentLabels>,
+}
+
+/// The parts of the first example that an experiment reads beside its clean prompt.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+struct ExperimentLabels {
+    corrupt: Option<String>,
+    answers: Vec<String>,
+    foils: Vec<String>,
+    /// The metric on the clean prompts, where the baseline is that on the corrupt ones.
+    clean_figure: Option<String>,
+}
+
+fn decoded(tokenizer: Option<&Tokenizer>, tokens: &[u32]) -> String {
+    let ids = || tokens.iter().map(|&id| text_of(None, id)).collect();
+    tokenizer.map_or_else(ids, |tokenizer| tokenizer.decode(tokens))
+}
+
+/// A mean, with any standard error.
+pub(super) fn with_error(Figure { mean, error, .. }: &Figure) -> String {
+    error.map_or_else(|| format!("{mean:.4}"), |error| format!("{mean:.4} ± {error:.4}"))
 }
 
 impl PromptLabels {
@@ -43,15 +69,53 @@ impl PromptLabels {
         let is_fixed = |name: &&String| {
             task.iter().all(|example| place_in(example, name).as_ref() == marks.get(*name))
         };
-        let tokens: Vec<_> = first.clean.iter().map(|&id| text_of(tokenizer, id)).collect();
         Self {
             prompts: task.len(),
-            text: tokenizer
-                .map_or_else(|| tokens.concat(), |tokenizer| tokenizer.decode(&first.clean)),
-            tokens,
+            text: decoded(tokenizer, &first.clean),
+            tokens: first.clean.iter().map(|&id| text_of(tokenizer, id)).collect(),
             fixed_marks: marks.keys().filter(is_fixed).cloned().collect(),
             marks,
+            experiment: None,
         }
+    }
+
+    /// With the corrupt prompt, the answers and the foils too, as far as the experiment reads them.
+    /// One that patches into the corrupt prompts has their metric as its baseline, so the clean
+    /// prompts are run here for the figure that a patch could restore.
+    ///
+    /// # Errors
+    /// As for [`Experiment::measure`].
+    pub fn of_experiment(experiment: &Experiment, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        let labels = Self::new(experiment.task(), tokenizer);
+        let Some(first) = experiment.task().first() else { return Ok(labels) };
+        let source = experiment.chosen_source();
+        let on_clean = experiment.exactly().source(Source::Zero).on_progress(&|_, _| ());
+        let clean = (source == Source::Clean).then(|| on_clean.measure(&[])).transpose()?;
+
+        let needs = TaskOptions::default().for_source(source);
+        let needs = experiment.chosen_metric().into_iter().fold(needs, TaskOptions::for_metric);
+        // An answer's leading space is lost where it is decoded as the start of a text.
+        let continuation = |tokens: &Vec<u32>| {
+            let whole = decoded(tokenizer, &[&first.clean[..], tokens].concat());
+            whole.strip_prefix(&labels.text).map_or_else(|| decoded(tokenizer, tokens), Into::into)
+        };
+        let texts = |all: &[Vec<u32>], need| {
+            all.iter().filter(|_| need != Need::Unused).map(continuation).collect()
+        };
+        let corrupt = first.corrupt.as_ref().filter(|_| needs.corrupt != Need::Unused);
+        let experiment = Some(ExperimentLabels {
+            corrupt: corrupt.map(|tokens| decoded(tokenizer, tokens)),
+            answers: texts(&first.answers, needs.answers),
+            foils: texts(&first.foils, needs.foils),
+            clean_figure: clean.map(|clean| with_error(&clean.baseline)),
+        });
+        Ok(Self { experiment, ..labels })
+    }
+
+    /// Which prompts an experiment's baseline is of, if that is known and there are two kinds.
+    pub(super) fn kind_of_baseline(&self) -> Option<&'static str> {
+        let experiment = self.experiment.as_ref().filter(|labels| labels.corrupt.is_some())?;
+        Some(if experiment.clean_figure.is_some() { "corrupt" } else { "clean" })
     }
 
     /// The number of prompts.
@@ -98,12 +162,33 @@ impl Figures {
 }
 
 impl View {
-    /// States the `prompt` at the top of the page, or the `first prompt` if there are several.
+    /// States the `prompt` at the top of the page, or the `first prompt` if there are several. For
+    /// an experiment, its corrupt prompt, answers and foils follow.
     pub fn about_prompts(&mut self, labels: &PromptLabels) {
+        /// A task of years or of names may have hundreds of answers.
+        const LISTED: usize = 12;
         match labels.prompts {
             0 => {}
             1 => self.about("prompt", &labels.text),
             _ => self.about("first prompt", &labels.text),
+        }
+        let Some(experiment) = &labels.experiment else { return };
+        let its = if labels.prompts == 1 { "" } else { "its " };
+        if let Some(corrupt) = &experiment.corrupt {
+            self.about(&format!("{its}corrupt prompt"), corrupt);
+        }
+        for (noun, texts) in [("answer", &experiment.answers), ("foil", &experiment.foils)] {
+            let quoted = texts.iter().take(LISTED).map(|text| format!("\"{}\"", printable(text)));
+            let more = (texts.len() > LISTED).then(|| format!("and {} more", texts.len() - LISTED));
+            let list = quoted.chain(more).collect::<Vec<_>>().join(" ");
+            match texts.len() {
+                0 => {}
+                1 => self.about(&format!("{its}{noun}"), list),
+                _ => self.about(&format!("{its}{noun}s"), list),
+            }
+        }
+        if let Some(figure) = &experiment.clean_figure {
+            self.about("clean figure", figure);
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use serde::Serialize;
 
-use super::Figures;
+use super::{Figures, layout::Diagram};
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
@@ -42,9 +42,9 @@ pub(super) enum Section {
         heads: Vec<(usize, usize)>,
         weights: Vec<Vec<Vec<u16>>>,
     },
-    /// For the page only: heads, or edges under their names, each with the change when it is patched.
+    /// For the page only: a circuit.
     Graph {
-        members: Vec<(String, f64)>,
+        diagram: Diagram,
         csv: Download,
     },
 }

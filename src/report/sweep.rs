@@ -3,6 +3,7 @@
 use super::{
     Figures, PromptLabels, View,
     drawings::by_magnitude,
+    positions::with_error,
     section::{Download, Heat, Section},
 };
 use crate::{Axis, Figure, Result, Sweep, analysis::TopCells, error::ensure};
@@ -168,9 +169,8 @@ impl View {
     }
 
     fn baseline(&mut self, report: &SweepReport) {
-        let Figure { mean, error, .. } = report.sweep.measurements.baseline;
-        let mut line = format!("Baseline {mean:.4}");
-        line.extend(error.map(|error| format!(" ± {error:.4}")));
+        let baseline = with_error(&report.sweep.measurements.baseline);
+        let mut line = format!("Baseline {baseline}");
         let Some(labels) = report.prompts else { return self.text(line) };
         let is_one = labels.prompts() == 1;
         line +=
@@ -179,6 +179,9 @@ impl View {
             line += ". The tokens shown are the first prompt's";
         }
         self.about_prompts(labels);
+        if let Some(kind) = labels.kind_of_baseline() {
+            self.about(&format!("{kind} figure"), format!("{baseline}, the baseline"));
+        }
         self.text(line);
     }
 

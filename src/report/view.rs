@@ -24,6 +24,7 @@ use crate::text::printable;
 #[derive(Clone, Debug, Default)]
 pub struct View {
     pub(super) about: Vec<(String, String)>,
+    pub(super) warnings: Vec<String>,
     pub(super) sections: Vec<Section>,
     figures: Vec<Figures>,
 }
@@ -57,6 +58,16 @@ impl View {
         match self.about.iter_mut().find(|(known, _)| *known == name) {
             Some((_, known)) => *known = text,
             None => self.about.push((name, text)),
+        }
+    }
+
+    /// Adds warnings that the page shows at its top, each once. The terminal's form leaves them out,
+    /// since there they belong on standard error.
+    pub fn warnings(&mut self, warnings: &[String]) {
+        for warning in warnings.iter().map(|warning| printable_lines(warning)) {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
         }
     }
 
@@ -100,6 +111,7 @@ impl View {
     /// Adds everything in another view.
     pub fn append(&mut self, other: Self) {
         other.about.iter().for_each(|(name, text)| self.about(name, text));
+        self.warnings(&other.warnings);
         self.sections.extend(other.sections);
         self.figures.extend(other.figures);
     }

@@ -103,10 +103,6 @@ impl Tokenizer {
     /// # Errors
     /// As for `render_chat`.
     pub fn encode_chat(&self, messages: &[Message], options: &TaskOptions) -> Result<Vec<u32>> {
-        let mut ids = self.ids(&self.render_chat(messages, options)?, false)?;
-        if let Some(bos) = options.bos {
-            super::tokenizer::start_with(bos, &mut ids);
-        }
-        Ok(ids)
+        Ok(options.started(self.ids(&self.render_chat(messages, options)?, false)?))
     }
 }

@@ -117,6 +117,12 @@ impl Tokenizer {
         self.bos
     }
 
+    /// The ids of the tokens that stand for no text, such as those that open a chat's turns.
+    pub fn special_tokens(&self) -> impl Iterator<Item = u32> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id)
+    }
+
     /// The beginning-of-text token, if the tokenizer adds it unasked, as Llama's do.
     pub(super) fn added_bos(&self) -> Option<u32> {
         self.added_bos

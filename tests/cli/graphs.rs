@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     Folder,
@@ -76,8 +76,40 @@ fn a_graph_of_neurons_is_printed_saved_and_drawn() {
     assert_eq!(rows, 1 + json["nodes"].as_array().unwrap().len());
     check_scaling(&folder, GRAPH, "");
 
+    assert_eq!(json["metadata"]["scan"], "neurons");
+    assert_eq!(
+        folder.json(&format!("{GRAPH} --scan gpt2-small"))["metadata"]["scan"],
+        "gpt2-small"
+    );
+    assert_mentions(&folder.run(&format!("{GRAPH} --scan gpt2-small"), 2).1, &["--out"]);
     assert_mentions(&folder.run(&format!("{GRAPH} --corpus text.txt"), 2).1, &["--html"]);
     assert_mentions(&folder.run(&format!("{GRAPH} --node-threshold 80"), 2).1, &["from 0 to 1"]);
+}
+
+#[test]
+fn no_token_goes_before_a_special_one_unless_that_is_asked_for() {
+    let folder = Folder::new();
+    folder.write("tokenizer.json", fs::read("tests/fixtures/chat/tokenizer.json").unwrap());
+    let template = "{% for turn in messages %}<|user|>{{ turn.content }}{% endfor %}<|assistant|>";
+    let config = json!({"bos_token": "<|begin|>", "chat_template": template});
+    folder.write("tokenizer_config.json", config.to_string());
+    for (prompt, start) in [
+        ("--chat --prompt Mary", "<|user|>M"),
+        ("--prompt <|user|>Mary", "<|user|>M"),
+        ("--tokens 87,5,6", "<|user|>"),
+        ("--prompt Mary", "<|begin|>M"),
+        ("--prompt <|begin|>Mary", "<|begin|>M"),
+        ("--chat --prompt Mary --bos", "<|begin|><|user|>M"),
+    ] {
+        let graph = folder.json(&format!("graph {prompt} --max-features 20"));
+        let metadata = &graph["metadata"];
+        assert!(metadata["prompt"].as_str().unwrap().starts_with(start), "{prompt}: {metadata}");
+        // A node's name must mean the same position in every command.
+        let scale =
+            format!("scale feature {} by=0", graph["ablations"][0]["node_id"].as_str().unwrap());
+        let scaled = under(&folder, &format!("logits {prompt}"), &scale);
+        assert_eq!(scaled["str_tokens"], metadata["prompt_tokens"], "{prompt}");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod browser;
 mod circuits;
 mod engine;
 mod graphs;
@@ -12,6 +13,7 @@ mod memories;
 mod memory;
 mod methods;
 mod outputs;
+mod pages;
 mod questions;
 mod results;
 mod speed;

@@ -73,14 +73,28 @@ fn a_command_names_the_memory_that_it_needs_and_keeps_to_that_with_the_same_bits
 }
 
 #[test]
-fn a_graph_has_fewer_nodes_under_a_budget_and_keeps_to_it() {
+fn a_graph_is_refused_once_and_has_the_same_figures_under_the_budget_that_it_names() {
     let folder = deep_folder();
-    let line = "graph --tokens 5,6,7,8,9,10 --max-features 6000 --node-threshold 0.3 --ablations 4";
-    let (found, peak) = watched(&folder, &format!("{line} --memory 48M"));
-    let (expected, unbounded) = watched(&folder, line);
-    println!("{peak} MiB of 48, and {unbounded} without a budget");
-    assert!(peak <= 48 && 48 < unbounded);
-    assert!(found["coverage"].as_f64() < expected["coverage"].as_f64());
+    folder.run(
+        "sae train --corpus text.txt --features 64 -k 8 --steps 1 --batch 32 --transcode --out set",
+        0,
+    );
+    let long = format!("--tokens {}", ["5,6,7,8"; 12].join(","));
+    for flags in [
+        "--tokens 5,6,7,8,9,10 --max-features 4000 --node-threshold 0.3",
+        &format!("{long} --max-features 50"),
+        "--tokens 5,6,7,8,9,10 --transcoders set --html page",
+        "--tokens 5,6 --max-features 50 --html page --corpus text.txt",
+    ] {
+        let line = format!("graph {flags} --ablations 4");
+        let needed = least_memory(&folder, &line);
+        let refusal = folder.run(&format!("{line} --memory {}M --threads 2", needed - 1), 2).1;
+        assert!(refusal.contains(&format!("needs {needed} MiB")), "{line}: {refusal}");
+        let (found, peak) = watched(&folder, &format!("{line} --memory {needed}M"));
+        println!("{line}: {peak} MiB of {needed}");
+        assert!(peak <= needed && needed < 4 * peak, "{line}");
+        assert_eq!(found, watched(&folder, &line).0, "{line}");
+    }
 }
 
 #[test]

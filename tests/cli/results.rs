@@ -272,7 +272,7 @@ fn the_edges_between_heads_are_measured_as_if_each_alone_were_patched() {
     let edges = &folder.json(&format!("{judge} --html page"))["strongest_edges"];
     assert_eq!(edges.as_array().unwrap().len(), 4);
     assert_mentions(&folder.run(&format!("{judge} --show-edges 3 --with zero"), 2).1, &["corrupt"]);
-    assert_mentions(&folder.run(&format!("{judge} --html page --with zero"), 0).1, &["left out"]);
+    assert!(!folder.run(&format!("{judge} --html page --with zero"), 0).1.contains("edges"));
 
     let (model, task) = (folder.model(), prompts_of_several_lengths());
     let experiment = Experiment::new(&model, &task);
@@ -312,6 +312,46 @@ fn scores_over_prompts_and_probes_have_standard_errors() {
     let outcomes = (0..3).map(|label| f64::from(label < right)).collect();
     assert!((1..3).contains(&right));
     assert_close(number(&probe["error"][0]), Figure::of(outcomes).error.unwrap());
+}
+
+#[test]
+fn a_page_of_patching_names_both_prompts_and_the_answer_and_gives_the_clean_figure() {
+    let folder = Folder::new();
+    let about = |line: &str| -> BTreeMap<String, String> {
+        folder.run(&format!("{line} --html page"), 0);
+        let page = fs::read_to_string(folder.path("page")).unwrap();
+        let mut data = serde_json::Deserializer::from_str(page.split_once("json\">").unwrap().1)
+            .into_iter::<Value>();
+        let pairs = data.next().unwrap().unwrap()["about"].take();
+        serde_json::from_value::<Vec<_>>(pairs).unwrap().into_iter().collect()
+    };
+    let baseline = |with: &str| {
+        format!(
+            "{:.4}",
+            number(&folder.json(&format!("sweep --task task.jsonl --with {with}"))["baseline"])
+        )
+    };
+    let denoising = "sweep --task task.jsonl --site resid --at each --with clean";
+    folder.run(&format!("{denoising} --shard 0/1 --out share"), 0);
+    for line in [
+        denoising,
+        "merge share",
+        "sweep --task task.jsonl --at each",
+        "paths --task task.jsonl --with clean",
+        "intervene --task task.jsonl --heads 1.1 --with clean",
+        "judge --task task.jsonl --heads 1.1 --with clean",
+    ] {
+        let about = about(line);
+        assert_eq!(about["corrupt prompt"], "When Dan and John went to", "{line}");
+        assert_eq!([&about["answer"], &about["foil"]], ["\" Mary\"", "\" John\""], "{line}");
+        assert!(about["clean figure"].starts_with(&baseline("corrupt")), "{line}");
+    }
+    assert!(about(denoising)["corrupt figure"].starts_with(&baseline("clean")));
+
+    // What an experiment does not read is not named.
+    let unpatched = about("sweep --task task.jsonl --with zero --metric prob");
+    let named = ["corrupt prompt", "answer", "foil"].map(|name| unpatched.contains_key(name));
+    assert_eq!(named, [false, true, false]);
 }
 
 #[test]

@@ -115,12 +115,48 @@ fn under_a_limit_the_most_influential_features_are_nodes_with_their_own_links() 
 }
 
 #[test]
-fn a_budget_lowers_the_number_of_nodes() {
-    let model = Spec { d_mlp: 261, ..Spec::tiny("llama") }.model();
-    let all = graph_of(&model, None, &whole());
-    let some = graph_of(&model.with_memory(8 << 20), None, &whole());
-    assert_eq!(all.active_features(), some.active_features());
-    assert!((300..all.nodes().len() / 2).contains(&some.nodes().len()));
+fn a_budget_is_refused_once_or_changes_nothing() {
+    let tokens: Vec<u32> = (0..24).map(|position| 1 + position % 9).collect();
+    let settings = Settings::default().max_features(900).ablations(2);
+    for family in ["llama", "gpt2", "gemma2"] {
+        let model = Spec { d_mlp: 1500, ..Spec::tiny(family) }.model();
+        let under = |bytes| {
+            graph::attribute(&model.with_memory(bytes), &tokens, None, &settings, &|_, _| ())
+        };
+        let Err(Error::Memory { needed, .. }) = under(1) else {
+            panic!("{family} was not refused")
+        };
+        let needed = needed as usize;
+        assert!(
+            matches!(under(needed - 64), Err(Error::Memory { needed: again, .. }) if again as usize == needed)
+        );
+        let expected = under(usize::MAX).unwrap();
+        for bytes in [needed, needed * 5 / 4, needed * 2] {
+            let graph = under(bytes).unwrap();
+            assert_eq!((graph.nodes(), graph.links()), (expected.nodes(), expected.links()));
+            assert_eq!(graph.ablations(), expected.ablations());
+        }
+    }
+}
+
+#[test]
+fn transcoders_leave_out_the_opening_of_a_chat_with_gemma_3() {
+    let model = Spec { vocab: 2400, ..Spec::tiny("gemma2") }.model();
+    let (_folder, transcoders) = Dictionary::random(&model, HOOKS, false, true).load(&model);
+    let first = |tokens: &[u32], settings: Settings| {
+        let graph =
+            graph::attribute(&model, tokens, Some(&transcoders), &settings, &|_, _| ()).unwrap();
+        graph
+            .nodes()
+            .iter()
+            .filter(|node| matches!(node.kind, Kind::Error(_)))
+            .map(|node| node.position)
+            .min()
+    };
+    let chat = [2, 105, 2364, 107, 9, 8];
+    assert_eq!(first(&chat, whole()), Some(4));
+    assert_eq!(first(&chat, whole().first_position(1)), Some(1));
+    assert_eq!(first(&TOKENS, whole()), Some(1));
 }
 
 #[test]
@@ -302,9 +338,11 @@ fn a_page_keeps_text_as_text_and_has_contexts_only_from_a_corpus() {
     let graph = graph_of(&model(), None, &Settings::default().max_features(20));
     let corpus = vec![TOKENS.to_vec()];
     let page = graph.page("</script><b>", None, Some(&corpus)).unwrap();
+    let page = page.warnings(&["</script><b>".into()]).to_string();
     assert!(!page.contains("<b>") && page.matches("</script>").count() == 2);
     assert!(
-        page.contains("\"peak\":") && !graph.page("", None, None).unwrap().contains("\"peak\":")
+        page.contains("\"peak\":")
+            && !graph.page("", None, None).unwrap().to_string().contains("\"peak\":")
     );
 }
 

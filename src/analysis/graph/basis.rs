@@ -14,11 +14,6 @@ use crate::{
     kernels::Matrix,
 };
 
-/// All neurons are active, so only the most influential can be nodes.
-const USUAL_NEURONS: usize = 1000;
-/// This is enough for every active feature of most prompts.
-const USUAL_FEATURES: usize = 16_384;
-
 #[derive(Clone, Debug)]
 pub(super) struct Basis {
     pub model: Model,
@@ -37,10 +32,6 @@ impl Basis {
         Ok(Self { model: model.clone(), transcoders: transcoders.cloned(), output })
     }
 
-    pub fn usual_limit(&self) -> usize {
-        if self.transcoders.is_some() { USUAL_FEATURES } else { USUAL_NEURONS }
-    }
-
     /// The layers that have an MLP: all of them, or none.
     pub fn layers(&self) -> Range<usize> {
         0..if self.model.has_site(MlpOut.at(0)) { self.model.dims().layers } else { 0 }
@@ -48,6 +39,14 @@ impl Basis {
 
     pub fn transcoder(&self, layer: usize) -> Option<&Transcoder> {
         self.transcoders.as_ref()?.layer(layer)
+    }
+
+    /// The number of a layer's features, active or not.
+    pub fn width(&self, layer: usize) -> usize {
+        match &self.transcoders {
+            Some(_) => self.transcoder(layer).map_or(0, Transcoder::features),
+            None => self.model.dims().d_mlp,
+        }
     }
 
     /// The sites of a layer that its features are read off.

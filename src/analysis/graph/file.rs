@@ -172,6 +172,17 @@ impl Graph {
 }
 
 impl GraphFile<'_> {
+    /// Sets `metadata.scan`, unless given `None`. Neuronpedia needs one of its model ids there, such
+    /// as `gemma-2-2b`. Otherwise it names the transcoders, by which circuit-tracer's viewer finds
+    /// their features' examples.
+    #[must_use]
+    pub fn scan(mut self, scan: Option<&str>) -> Self {
+        if let Some(scan) = scan {
+            self.metadata["scan"] = scan.into();
+        }
+        self
+    }
+
     /// Writes the file atomically.
     ///
     /// # Errors

@@ -3,27 +3,12 @@
 //! Nodes are in the order of their layers, so every link goes from a lower number to a higher one,
 //! and a sum over all paths is one sweep down the numbers.
 
-use super::{Link, Node, Scores, Settings, links::Sources, prompt::Prompt};
+use super::{Link, Node, Scores, Settings, links::Sources};
 use crate::{Error, Result, analysis::Progress};
 
 /// For each node, the weights of the links into it from the nodes of earlier layers.
 #[derive(Debug)]
 pub(super) struct Weights(Vec<Vec<f32>>);
-
-/// The most memory for a graph of so many nodes, of whose pairs up to half have a weight. The nodes
-/// that hold a share of the influence are at most that share of all, and only they keep links.
-pub(super) fn bytes(nodes: usize, settings: &Settings) -> usize {
-    let kept_links = settings.node_threshold.powi(2) * size_of::<Link>() as f64;
-    ((nodes as f64).powi(2) / 2.0 * (size_of::<f32>() as f64 + kept_links)) as usize
-}
-
-/// The most features, up to `wanted`, whose graph takes no more than half of the free memory.
-pub(super) fn features_that_fit(prompt: &Prompt, wanted: usize, settings: &Settings) -> usize {
-    let room = prompt.model.free_memory() / 2;
-    let others = prompt.nodes_besides_features();
-    let fits = |count: &usize| bytes(count + others, settings) <= room;
-    (1..=wanted).rev().find(fits).unwrap_or(wanted.min(1))
-}
 
 /// What the links into a node are divided by to give their shares. It is never zero.
 pub(super) fn absolute_sum(links: &[f32]) -> f64 {

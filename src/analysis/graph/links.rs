@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use super::{Feature, Kind, Node, prompt::Prompt};
 use crate::{
-    BatchGradient, GradientHook, Objective, Result, Rule, Seed,
+    BatchGradient, GradientHook, Model, Objective, Result, Rule, Seed,
     SiteKind::{Embed, Final, Pattern},
     analysis::{sae::Active, tokens},
     kernels::Matrix,
@@ -286,16 +286,20 @@ impl<'a> Sources<'a> {
     }
 }
 
+/// What the hook takes for one target at a position that has so many sources.
+pub(super) fn bytes_per_row(model: &Model, sources: usize, is_any_dense: bool) -> usize {
+    let products = if is_any_dense { 2 * model.dims().d_mlp } else { 0 };
+    (sources + model.dims().d_model + products) * size_of::<f32>()
+}
+
 impl GradientHook for Sources<'_> {
     type State = Blocks;
 
     fn bytes_per_row(&self) -> usize {
         let at = |position: usize| self.features.iter().map(move |rows| rows[position].len() + 1);
         let most = (0..self.prompt.len()).map(|position| at(position).sum()).max();
-        let dims = self.prompt.model.dims();
         let is_any_dense = (0..self.features.len()).any(|layer| self.is_dense(layer));
-        let products = if is_any_dense { 2 * dims.d_mlp } else { 0 };
-        (most.unwrap_or(0) + dims.d_model + products) * size_of::<f32>()
+        bytes_per_row(&self.prompt.model, most.unwrap_or(0), is_any_dense)
     }
 
     fn visit(&self, blocks: &mut Blocks, batch: &mut BatchGradient) -> Result<()> {

@@ -21,6 +21,8 @@
 // The files, in the order of the work:
 //
 //   settings, node  what is asked, and what the graph is made of
+//   start           the special token that a prompt begins with
+//   memory          what all the work will take
 //   basis           what a feature is: a neuron, or a transcoder's
 //   prompt          the run, its active features and its errors
 //   links           the links into some targets, from the engine's backward pass
@@ -35,22 +37,26 @@ mod choose;
 mod file;
 mod influence;
 mod links;
+mod memory;
 mod node;
 mod page;
 mod paths;
 mod prompt;
 mod settings;
+mod start;
 mod view;
 
 pub use ablate::{Ablation, scale};
 pub use file::GraphFile;
 pub use node::{Feature, Kind, Link, Node};
+pub use page::GraphPage;
 pub use paths::Path;
 pub use settings::Settings;
+pub use start::{prompt_options, with_first_token};
 
 use self::{basis::Basis, influence::Weights, links::Sources, prompt::Prompt};
 use super::{Progress, sae::Transcoders};
-use crate::{Model, Reservation, Result, text::Tokenizer};
+use crate::{Model, Reservation, Result, error::ensure};
 
 /// An attribution graph: all of it, what pruning keeps, and how it fared against ablations.
 ///
@@ -101,35 +107,15 @@ pub struct Scores {
     pub coverage: f64,
 }
 
-/// A prompt that begins with a special token. A graph has no features at its first position, which
-/// should therefore say nothing. A model without a beginning-of-text token gets its end-of-text token.
-///
-/// ```
-/// use residuum::analysis::graph::with_first_token;
-///
-/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// let tokens = with_first_token(&model, None, &[5, 17]);
-/// assert_eq!(with_first_token(&model, None, &tokens), tokens);
-/// # Ok::<(), residuum::Error>(())
-/// ```
-pub fn with_first_token(model: &Model, tokenizer: Option<&Tokenizer>, tokens: &[u32]) -> Vec<u32> {
-    let bos = tokenizer.and_then(Tokenizer::bos).or(model.bos_token());
-    let mut special = bos.iter().chain(model.stop_tokens());
-    if special.clone().any(|token| tokens.first() == Some(token)) {
-        return tokens.to_vec();
-    }
-    let first = special.find(|&&token| model.check_ids(&[token]).is_ok());
-    first.into_iter().chain(tokens).copied().collect()
-}
-
 /// Explains the prediction after a prompt, which should come from [`with_first_token`].
 /// Without `transcoders`, the features are the model's neurons.
 ///
-/// If more features are active than [`Settings::max_features`] or the model's
-/// [budget](Model::with_memory) allows, the most influential become nodes.
+/// If more features are active than [`Settings::max_features`], the most influential become nodes.
+/// The model's [budget](Model::with_memory) changes no figure.
 ///
 /// # Errors
-/// If the prompt, the transcoders or a setting does not fit, or an activation is not finite.
+/// If the prompt, the transcoders or a setting does not fit, or an activation is not finite. A budget
+/// that is too small is refused before the work, with one that will do.
 pub fn attribute(
     model: &Model,
     tokens: &[u32],
@@ -139,11 +125,18 @@ pub fn attribute(
 ) -> Result<Graph> {
     settings.check()?;
     let basis = Basis::new(model, transcoders)?;
+    model.check_tokens(tokens)?;
+    let first_position = settings.first_position_in(&basis, tokens);
+    ensure!(
+        first_position < tokens.len(),
+        "a graph has features from position {first_position} on, and the prompt has only {} token(s)",
+        tokens.len()
+    );
+    memory::check(&basis, tokens, settings)?;
     let prompt = Prompt::run(&basis, tokens, settings)?;
     let active_features = prompt.active.iter().flatten().map(Vec::len).sum();
-    let wanted = settings.max_features.unwrap_or(basis.usual_limit()).min(active_features);
-    let count = influence::features_that_fit(&prompt, wanted, settings);
-    let bytes = influence::bytes(count + prompt.nodes_besides_features(), settings);
+    let count = settings.features_among(&basis, active_features);
+    let bytes = memory::of_links(count + prompt.nodes_besides_features(), settings);
     let memory = model.reserve("the graph's links", bytes)?;
 
     let chosen;
@@ -210,6 +203,18 @@ impl Graph {
     /// How many features are active on the prompt, whether or not they became nodes.
     pub fn active_features(&self) -> usize {
         self.active_features
+    }
+
+    /// What a reader of the graph might wrongly assume.
+    pub fn warnings(&self) -> Vec<String> {
+        let layers = self.basis.layers().len();
+        let lacking = self.basis.transcoders.as_ref().map_or(0, |set| layers - set.iter().count());
+        let warning = || {
+            format!(
+                "{lacking} of {layers} layers have no transcoder, so their MLPs are error nodes"
+            )
+        };
+        (lacking > 0).then(warning).into_iter().collect()
     }
 
     /// What ablating each of the most influential features does, most influential first.

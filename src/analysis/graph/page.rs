@@ -1,23 +1,98 @@
 //! A graph as one HTML file. Its data travels as JSON, which the script draws as text nodes and on
 //! a canvas, so that no token can become markup.
 
+use std::{fmt, io::Write, path::Path};
+
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Graph, Kind, Link, Node, file::text_of};
+use super::{Graph, Kind, Node, file::text_of};
 use crate::{
-    Corpus, Result,
+    Corpus, Error, Result,
     analysis::{Extremes, Ranked, Triggers, neurons, tokens},
+    files,
     kernels::Matrix,
+    report::PAGE_SCRIPT,
     text::{Tokenizer, printable},
 };
 
 /// The tokens that are listed for a feature, at each end.
 const TOKENS: usize = 8;
 /// The contexts that are listed for a feature.
-const CONTEXTS: usize = 5;
-/// A link takes some 20 characters, in two strings that may each have grown to twice their length.
-const BYTES_FOR_A_LINK: usize = 80;
+pub(super) const CONTEXTS: usize = 5;
+
+/// A graph's [page](Graph::page). Display it, or [`save`](Self::save) it.
+///
+/// ```
+/// use residuum::analysis::graph::{self, Settings};
+///
+/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
+/// let graph = graph::attribute(&model, &[5, 17, 42], None, &Settings::default(), &|_, _| ())?;
+/// let page = graph.page("tiny", None, None)?.warnings(&graph.warnings());
+/// assert!(page.to_string().starts_with("<!DOCTYPE html>"));
+/// # Ok::<(), residuum::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct GraphPage<'a> {
+    graph: &'a Graph,
+    /// All but the links. There may be millions of those, so they become text only as they are written.
+    data: Value,
+    /// The nodes that pruning keeps, which the page numbers anew.
+    kept: Vec<usize>,
+}
+
+impl GraphPage<'_> {
+    /// Sets the warnings that the page shows at its top.
+    #[must_use]
+    pub fn warnings(mut self, warnings: &[String]) -> Self {
+        self.data["warnings"] = warnings.iter().map(|warning| printable(warning)).collect();
+        self
+    }
+
+    /// Writes the page atomically.
+    ///
+    /// # Errors
+    /// If it cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        files::write_with(path, |out| write!(out, "{self}").map_err(Error::io(path)))
+    }
+}
+
+impl fmt::Display for GraphPage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "{}<style>{}</style>\n<script id=\"data\" type=\"application/json\">[{},[",
+            include_str!("page/page.html"),
+            include_str!("page/style.css"),
+            self.data.to_string().replace('<', "\\u003c"),
+        )?;
+        for (nth, link) in self.graph.links.iter().enumerate() {
+            let [source, target] = [link.source, link.target].map(|node| number(&self.kept, node));
+            write!(
+                f,
+                "{}[{source},{target},{:.3e}]",
+                if nth == 0 { "" } else { "," },
+                link.weight
+            )?;
+        }
+        let script = concat!(
+            include_str!("page/state.js"),
+            include_str!("page/canvas.js"),
+            include_str!("page/details.js"),
+            include_str!("page/find.js"),
+            include_str!("page/pins.js"),
+            include_str!("page/show.js"),
+        );
+        writeln!(f, "]]</script>\n<script>{PAGE_SCRIPT}{script}</script>\n</html>")
+    }
+}
+
+/// A node's place among the kept ones.
+fn number(kept: &[usize], node: usize) -> usize {
+    kept.partition_point(|&other| other < node)
+}
 
 impl Graph {
     /// A self-contained page on which to explore what pruning keeps. `title` heads it, and usually
@@ -30,11 +105,10 @@ impl Graph {
         title: &str,
         tokenizer: Option<&Tokenizer>,
         corpus: Option<&dyn Corpus>,
-    ) -> Result<String> {
+    ) -> Result<GraphPage<'_>> {
         let text = |token: u32| printable(&text_of(tokenizer, token));
         // The page numbers the kept nodes, and the features without their positions.
         let kept: Vec<usize> = (0..self.nodes.len()).filter(|&at| self.nodes[at].is_kept).collect();
-        let number = |node: usize| kept.partition_point(|&other| other < node);
         let features = kept.iter().filter_map(|&node| self.nodes[node].feature());
         let mut features: Vec<_> = features.map(|any| (any.layer, any.index)).collect();
         features.sort_unstable();
@@ -58,14 +132,8 @@ impl Graph {
                 "share": node.running_share, "feature": feature,
             })
         };
-        // As values of JSON, the links would take many times the memory of their text.
-        let _memory = self.basis.model.reserve("the page", self.links.len() * BYTES_FOR_A_LINK)?;
-        let link = |link: &Link| {
-            format!("[{},{},{:.3e}],", number(link.source), number(link.target), link.weight)
-        };
-        let links: String = self.links.iter().map(link).collect();
         let ablations = self.ablations.iter().map(|ablation| {
-            json!({"node": number(ablation.node), "predicted": ablation.predicted, "measured": ablation.measured})
+            json!({"node": number(&kept, ablation.node), "predicted": ablation.predicted, "measured": ablation.measured})
         });
         let data = json!({
             "title": printable(title),
@@ -73,6 +141,8 @@ impl Graph {
             "layers": layers,
             "tokens": self.tokens.iter().map(|&token| text(token)).collect::<Vec<_>>(),
             "threshold": self.node_threshold,
+            "warnings": [],
+            "influence": self.nodes.iter().map(|node| node.influence).sum::<f64>(),
             "scores": self.scores,
             "active": self.active_features,
             "correlation": self.correlation(),
@@ -81,17 +151,7 @@ impl Graph {
             "ablations": ablations.collect::<Vec<_>>(),
             "features": self.describe(&features, corpus, &text)?,
         });
-        Ok(format!(
-            "{}<style>{}</style>\n<script id=\"data\" type=\"application/json\">[{},[{}]]</script>\n<script>{}{}{}{}</script>\n</html>\n",
-            include_str!("page/page.html"),
-            include_str!("page/style.css"),
-            data.to_string().replace('<', "\\u003c"),
-            links.trim_end_matches(','),
-            include_str!("page/state.js"),
-            include_str!("page/canvas.js"),
-            include_str!("page/details.js"),
-            include_str!("page/pins.js"),
-        ))
+        Ok(GraphPage { graph: self, data, kept })
     }
 
     /// For each feature, the tokens that it promotes and suppresses, and any contexts.

@@ -6,10 +6,12 @@ use crate::{
     SiteKind::{Final, MlpIn, Pattern},
     Trace,
     analysis::{sae::Active, tokens},
-    error::ensure,
     kernels::Matrix,
     top_tokens,
 };
+
+/// An active feature's index and value, and about as much again for choosing among them.
+pub(super) const ACTIVE_BYTES: usize = 2 * size_of::<(usize, f32)>();
 
 pub(super) struct Prompt<'a> {
     pub basis: &'a Basis,
@@ -39,20 +41,9 @@ pub(super) struct Logit {
 
 impl<'a> Prompt<'a> {
     pub fn run(basis: &'a Basis, tokens: &[u32], settings: &'a Settings) -> Result<Self> {
-        let first_position = settings.first_position;
-        basis.model.check_tokens(tokens)?;
-        ensure!(
-            first_position < tokens.len(),
-            "a graph has features from position {first_position} on, and the prompt has only {} token(s)",
-            tokens.len()
-        );
+        let first_position = settings.first_position_in(basis, tokens);
         let model = ablate::under_scaled(basis, tokens, &settings.scaled)?;
-        let patterns = (0..model.dims().layers).map(|layer| Pattern.at(layer));
-        let of_features = basis.layers().flat_map(|layer| basis.sites(layer));
-        let of_norms = basis.layers().map(|layer| MlpIn.at(layer));
-        let outputs = basis.layers().map(|layer| basis.output.at(layer));
-        let keep = Keep::for_resuming().and(patterns).and(of_features).and(of_norms).and(outputs);
-        let trace = model.record(Run::new(tokens), &keep)?;
+        let trace = model.record(Run::new(tokens), &keep(basis))?;
 
         let mut active = Vec::new();
         let mut bytes = 0;
@@ -62,9 +53,7 @@ impl<'a> Prompt<'a> {
             if !rows.iter().flatten().all(|(_, value)| value.is_finite()) {
                 return Err(Error::NotFinite("a neuron".into()));
             }
-            // Choosing among them takes about as much again.
-            bytes += 2 * rows.iter().map(|row| size_of_val(&row[..])).sum::<usize>();
-            model.check_memory("the active features", bytes)?;
+            bytes += ACTIVE_BYTES * rows.iter().map(Vec::len).sum::<usize>();
             active.push(rows);
         }
         let errors = errors(basis, &trace, &active)?;
@@ -114,6 +103,15 @@ impl<'a> Prompt<'a> {
         kernels.normalize(self.model.final_norm(), stream, &mut normed)?;
         Ok(kernels.dot(&normed, &logit.direction) + logit.bias)
     }
+}
+
+/// What the prompt's trace keeps.
+pub(super) fn keep(basis: &Basis) -> Keep {
+    let patterns = (0..basis.model.dims().layers).map(|layer| Pattern.at(layer));
+    let of_features = basis.layers().flat_map(|layer| basis.sites(layer));
+    let of_norms = basis.layers().map(|layer| MlpIn.at(layer));
+    let outputs = basis.layers().map(|layer| basis.output.at(layer));
+    Keep::for_resuming().and(patterns).and(of_features).and(of_norms).and(outputs)
 }
 
 /// What the transcoders miss of each MLP's output. In a layer without one, that is all of it.

@@ -1,7 +1,14 @@
 //! What is asked of a graph.
 
-use super::Feature;
-use crate::{Result, error::ensure, limits, macros::builder_methods};
+use super::{Feature, basis::Basis};
+use crate::{Corpus, Result, error::ensure, limits, macros::builder_methods};
+
+/// All neurons are active, so only the most influential can be nodes.
+const USUAL_NEURONS: usize = 1000;
+/// This is enough for every active feature of most prompts.
+const USUAL_FEATURES: usize = 16_384;
+/// `<bos><start_of_turn>user\n` in the vocabulary of Gemma 3.
+const GEMMA_3_OPENING: [u32; 4] = [2, 105, 2364, 107];
 
 /// How a graph is built and pruned. The defaults are circuit-tracer's.
 ///
@@ -29,10 +36,13 @@ pub struct Settings {
     /// How many of the most influential features are ablated in the model.
     pub ablations: usize,
     /// The positions before this one have no features and no errors. A model treats its first token
-    /// unlike any other, and transcoders are not trained there.
-    pub first_position: usize,
+    /// unlike any other, and transcoders are not trained there. So by default it is 1, but 4 for
+    /// transcoders on a chat with Gemma 3, whose first four tokens are always the same.
+    pub first_position: Option<usize>,
     /// Features whose activations are multiplied by a factor, in the model and so in the graph.
     pub scaled: Vec<(Feature, f32)>,
+    /// The longest sequence of the corpus that the page will read.
+    pub(super) corpus_len: Option<usize>,
 }
 
 impl Default for Settings {
@@ -45,8 +55,9 @@ impl Default for Settings {
             node_threshold: 0.8,
             link_threshold: 0.98,
             ablations: 32,
-            first_position: 1,
+            first_position: None,
             scaled: Vec::new(),
+            corpus_len: None,
         }
     }
 }
@@ -63,6 +74,29 @@ impl Settings {
         first_position: usize,
         scaled: Vec<(Feature, f32)>,
     );
+
+    /// Says that the graph's [page](super::Graph::page) will read this corpus, if there is one. A
+    /// budget that is too small for that is then refused before the graph is built.
+    ///
+    /// # Errors
+    /// If the corpus is unreadable.
+    pub fn with_room_for(mut self, corpus: Option<&dyn Corpus>) -> Result<Self> {
+        for sequence in corpus.into_iter().flat_map(Corpus::sequences) {
+            self.corpus_len = self.corpus_len.max(Some(sequence?.len()));
+        }
+        Ok(self)
+    }
+
+    /// How many of so many active features become nodes.
+    pub(super) fn features_among(&self, basis: &Basis, active: usize) -> usize {
+        let usual = if basis.transcoders.is_some() { USUAL_FEATURES } else { USUAL_NEURONS };
+        self.max_features.unwrap_or(usual).min(active)
+    }
+
+    pub(super) fn first_position_in(&self, basis: &Basis, tokens: &[u32]) -> usize {
+        let skips_opening = basis.transcoders.is_some() && tokens.starts_with(&GEMMA_3_OPENING);
+        self.first_position.unwrap_or(if skips_opening { GEMMA_3_OPENING.len() } else { 1 })
+    }
 
     pub(super) fn check(&self) -> Result<()> {
         let shares = [

@@ -38,6 +38,8 @@ pub struct Context {
     pub repo: Repo,
     /// What a page says of the prompts, once they are read.
     pub prompt_labels: OnceCell<PromptLabels>,
+    /// What it says in place of that, once an experiment has run on them.
+    pub experiment_labels: OnceCell<PromptLabels>,
     fast: OnceCell<Arc<Fast>>,
     /// Under any `--edit`, and without `--do`.
     model: OnceCell<Model>,
@@ -69,6 +71,7 @@ impl Context {
             global,
             repo,
             prompt_labels: OnceCell::new(),
+            experiment_labels: OnceCell::new(),
             fast: OnceCell::new(),
             model: OnceCell::new(),
             changed: OnceCell::new(),

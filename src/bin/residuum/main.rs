@@ -44,7 +44,7 @@ impl output::Reporting for Context {
             html: self.global.html.as_deref(),
             csv: self.global.csv.as_deref(),
             settings: &self.global.settings,
-            prompts: self.prompt_labels.get(),
+            prompts: self.experiment_labels.get().or(self.prompt_labels.get()),
         }
     }
 }

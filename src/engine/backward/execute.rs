@@ -114,7 +114,7 @@ impl Model {
 
     /// The least memory in which the backward pass goes over so many tokens, beside the trace and
     /// the gradients that it reports.
-    pub(in crate::engine) fn memory_for_gradients(&self, tokens: usize) -> usize {
+    pub fn memory_for_gradients(&self, tokens: usize) -> usize {
         let layer = Keep::for_gradients().bytes(self, tokens) / self.dims().layers.max(1);
         Footprint::of(self).of_backward(self, tokens, tokens) + layer + self.memory_for_pass(tokens)
     }

@@ -29,8 +29,7 @@ function headGrid(heads, weights, pick) {
     const column = isWhole ? indices.indexOf(head) : index % columns;
     const row = isWhole ? layers.indexOf(layer) : Math.floor(index / columns);
     const box = { x: origin.x + pitch.x * column, y: origin.y + pitch.y * row, width: side, height: side };
-    const frame = svg("rect", { ...box, class: "head", fill: "#fff", "fill-opacity": 0, stroke: RULE, "data-tip": `head ${layer}.${head}` });
-    frame.addEventListener("click", () => pick(index));
+    const frame = svg("rect", { ...box, class: "head", fill: "#fff", "fill-opacity": 0, stroke: RULE, "data-tip": `head ${layer}.${head}`, click: () => pick(index) });
     frames.push(frame);
     return [thumbnail(weights[index], box), frame, isWhole ? [] : label(`${layer}.${head}`, box.x + side / 2, box.y - 9, "middle")];
   });
@@ -64,22 +63,29 @@ function patternCsv(fields, [layer, head], pattern) {
   return `${byteOrderMark}layer,head,query,query_token,key,key_token,attention\n${rows.join("")}`;
 }
 
+// A view may hold the attention of several prompts, and each needs its own name in the address.
+let attentionSections = 0;
+
 function attention({ tokens, csv_tokens: fields, heads, weights }) {
-  const picker = html("select", { "aria-label": "head" }, heads.map((head) => html("option", {}, head.join("."))));
+  const key = attentionSections++ ? `head${attentionSections}` : "head";
+  const names = heads.map((head) => head.join("."));
+  const pick = (index) => choose({ [key]: index ? names[index] : "" });
+  const picker = html("select", { "aria-label": "head", autocomplete: "off", change: () => pick(picker.selectedIndex) },
+    names.map((name) => html("option", {}, name)));
   const panel = html("div", { class: "scroll" });
   const all = headGrid(heads, weights, pick);
-  function pick(picked) {
+  let picked;
+  watchChoices((choices) => {
+    picked = Math.max(0, names.indexOf(choices.get(key)));
     picker.selectedIndex = picked;
     panel.replaceChildren(patternMap(tokens, weights[picked]));
     all.frames.forEach((frame, index) => frame.classList.toggle("picked", index === picked));
-  }
-  picker.addEventListener("change", () => pick(picker.selectedIndex));
-  pick(0);
+  });
 
-  const title = () => `Attention of head ${picker.value}`;
+  const title = () => `Attention of head ${names[picked]}`;
   const buttons = [
     saveButton("svg", title, () => svgFile(panel.firstChild, title())),
-    saveButton("csv", title, () => patternCsv(fields, heads[picker.selectedIndex], weights[picker.selectedIndex])),
+    saveButton("csv", title, () => patternCsv(fields, heads[picked], weights[picked])),
   ];
   return [
     heads.length > 1 ? figure("Attention of each head", all.element, "", "Click a head to see it in full.") : [],

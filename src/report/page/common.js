@@ -1,15 +1,4 @@
-"use strict";
-// What every drawing needs: elements, text, the tooltip and downloads.
-
-// Strings only ever become text nodes and plain attributes, so no token can become markup.
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  for (const child of children.flat(Infinity)) node.append(child);
-  return node;
-}
-const SVG = "http://www.w3.org/2000/svg";
-const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
+// What every drawing needs: text, the tooltip and downloads.
 
 const range = (count) => Array.from({ length: count }, (_, index) => index);
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
@@ -88,7 +77,7 @@ function svgFile(element, title) {
   const height = element.viewBox.baseVal.height + 28 + 2 * margin;
   const file = drawing(width, height,
     svg("title", {}, title),
-    svg("desc", {}, page.about.map((pair) => pair.join(": ")).join("\n")),
+    svg("desc", {}, [...page.about, ...page.warnings.map((text) => ["warning", text])].map((pair) => pair.join(": ")).join("\n")),
     svg("rect", { width: "100%", height: "100%", fill: "#fff" }),
     label(title, margin, margin + 8, "start", { "font-size": 14, "font-weight": "bold" }),
     shifted(margin, margin + 28, [...copy.childNodes]));

@@ -6,7 +6,7 @@ function table({ title, columns, rows, numeric, csv }) {
   const line = (tag, cells) => html("tr", {}, cells.map((cell, column) => html(tag, numeric[column] ? { class: "number" } : {}, cell)));
   const body = html("tbody", {}, rows.map((row) => line("td", row)));
   const element = html("div", { class: "scroll" }, html("table", {}, html("thead", {}, line("th", columns)), body));
-  const button = csv ? saveButton("csv", () => title || page.title, () => csv) : [];
+  const button = csv ? saveButton("csv", () => title || columns.join(" "), () => csv) : [];
   return title ? [heading(title, button), element] : html("div", { class: "untitled" }, element, button);
 }
 
@@ -19,6 +19,7 @@ const drawers = { text, streamed: text, table, heat, contexts, chart, graph, att
 document.title = page.title;
 fill(document.querySelector("main"), {}, [
   html("header", {}, html("h1", {}, page.title), allFigures()),
+  warningList(page.warnings),
   html("dl", {}, page.about.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
   page.sections.map((section) => html("section", { class: `of-${section.kind}` }, drawers[section.kind](section))),
 ]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::row::Role;
-use crate::{Metric, Source, macros::builder_methods};
+use crate::{Metric, Source, macros::builder_methods, text::tokenizer::start_with};
 
 /// What is to be made of a task's corrupt prompts, its answers or its foils.
 ///
@@ -45,6 +45,8 @@ pub struct TaskOptions {
     /// The token that every prompt starts with, exactly once; see
     /// [`Tokenizer::bos`](crate::text::Tokenizer::bos). Marks move with the tokens that they name.
     pub bos: Option<u32>,
+    /// A prompt that starts with one of these tokens gets no `bos` before it.
+    pub in_place_of_bos: Vec<u32>,
     /// Refuses an answer or foil of several tokens, as a logit difference must.
     pub single_token_answers: bool,
     /// Refuses a prompt of more tokens at once, before the rest of the file is tokenized.
@@ -70,6 +72,18 @@ pub struct TaskOptions {
 
 impl TaskOptions {
     builder_methods!(bos: u32, single_token_answers: bool, context: usize, corrupt: Need, answers: Need, foils: Need, chat: bool);
+
+    /// A prompt's tokens, started as [`bos`](#structfield.bos) asks.
+    pub fn started(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if let Some(bos) = self.bos.filter(|_| !self.spares_bos(&ids)) {
+            start_with(bos, &mut ids);
+        }
+        ids
+    }
+
+    pub(super) fn spares_bos(&self, ids: &[u32]) -> bool {
+        ids.first().is_some_and(|&id| Some(id) != self.bos && self.in_place_of_bos.contains(&id))
+    }
 
     /// Sets [`system`](#structfield.system).
     #[must_use]

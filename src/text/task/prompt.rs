@@ -34,14 +34,14 @@ impl<'a> Encoder<'a> {
     /// The tokens of a prompt without marks.
     pub fn prompt(&self, key: &str, part: &Part) -> Result<Vec<u32>> {
         let conversation = self.conversation(key, part)?;
-        Ok(self.with_bos(self.typed_tokens(key, part, conversation.as_ref())?))
+        Ok(self.started(part, self.typed_tokens(key, part, conversation.as_ref())?))
     }
 
     /// An example with only the row's clean prompt and its marks.
     pub fn marked_prompt(&self, key: &str, row: &Row) -> Result<Example> {
         let conversation = self.conversation(key, &row.clean)?;
         let typed = self.typed_tokens(key, &row.clean, conversation.as_ref())?;
-        let mut example = Example::new(self.with_bos(typed.clone()));
+        let mut example = Example::new(self.started(&row.clean, typed.clone()));
         let length = example.clean.len();
 
         let positions = match (&conversation, &row.clean) {
@@ -64,6 +64,16 @@ impl<'a> Encoder<'a> {
             example.spans.insert(name, first..last + 1);
         }
         Ok(example)
+    }
+
+    /// The token that the tokenizer itself puts before plain text gives way just as `bos` does.
+    fn started(&self, part: &Part, mut typed: Vec<u32>) -> Vec<u32> {
+        let is_plain = matches!(part, Part::Text(_)) && !self.options.chat;
+        let added = self.tokenizer.and_then(Tokenizer::added_bos).filter(|_| is_plain);
+        if added.is_some() && typed.get(1..).is_some_and(|own| self.options.spares_bos(own)) {
+            typed.remove(0);
+        }
+        self.options.started(typed)
     }
 
     /// The prompt through the chat template, or `None` if it runs as it is.

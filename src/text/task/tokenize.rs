@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, Example, Result,
     error::ensure,
-    text::{Tokenizer, printable, slips, tokenizer::start_with},
+    text::{Tokenizer, printable, slips},
 };
 
 /// The most tokens of one sequence that a message lists.
@@ -114,13 +114,6 @@ impl<'a> Encoder<'a> {
             "`{key}` has {length} tokens, and the model's context is {context}"
         );
         Ok(ids)
-    }
-
-    pub fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        if let Some(bos) = self.options.bos {
-            start_with(bos, &mut ids);
-        }
-        ids
     }
 
     /// Such as `2 tokens [" Mar", "ia"]`.

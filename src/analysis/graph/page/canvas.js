@@ -29,7 +29,9 @@ function layOut() {
     node.isShown = keepsAll || always || node.share <= state.threshold;
   }
   shown = byInfluence.filter((node) => node.isShown);
-  $("shown").textContent = `${shown.length} nodes, with ${Math.round(100 * state.threshold)}% of the influence`;
+  // This is not the slider's value: tokens and pins always stay, and pruning has dropped loose ends.
+  const share = shown.reduce((sum, node) => sum + node.influence, 0) / (data.influence || 1);
+  $("shown").textContent = `${shown.length} nodes, with ${(100 * share).toFixed(1)}% of the influence`;
 
   const fitting = (window === top ? innerHeight : FRAME_HEIGHT) - $("scroller").offsetTop - (state.groups.length ? 260 : 70);
   size.height = Math.max(fitting, TOP + BOTTOM + 3 * LINE * (data.layers + 1));
@@ -192,22 +194,15 @@ fill($("overlay"), {
     if (node && (event.shiftKey || event.ctrlKey || event.metaKey)) togglePin(node);
     else select(node === state.selected ? null : node);
   },
-}, []);
+});
 
 fill($("pruning"), {
   max: data.threshold,
-  value: data.threshold,
-  input(event) {
-    // The slider's last step may fall short of a threshold that is not a round number.
-    const value = Number(event.target.value);
-    state.threshold = value + 0.004 > data.threshold ? data.threshold : value;
-    layOut();
+  input({ target }) {
+    const value = Number(target.value);
+    preview({ pruning: value < data.threshold - 5e-4 ? value.toFixed(3) : "" });
   },
-}, []);
-
-$("find").addEventListener("input", ({ target }) => {
-  const name = target.value.trim();
-  const node = byId.get(name) ?? byInfluence.find((any) => any.label.trim() === name);
-  if (node && name) select(node);
+  change: () => choose(),
 });
+
 addEventListener("resize", layOut);

@@ -1,5 +1,4 @@
 // The side panel: one node, or with none selected the ablations.
-const LISTED_LINKS = 10;
 
 // A neuron whose activation is negative promotes the tokens that its direction suppresses.
 function tokensOf(node) {
@@ -10,14 +9,14 @@ function tokensOf(node) {
 function nodeRow(node, ...cells) {
   const listeners = { click: () => select(node), mouseenter: () => hover(node), mouseleave: () => hover(null) };
   const [promoted] = tokensOf(node)[0][0] ?? [];
-  const hint = promoted === undefined ? null : html("span", { class: "hint" }, ` ↑${quoted(promoted)}`);
+  const hint = promoted === undefined ? [] : html("span", { class: "hint" }, ` ↑${quoted(promoted)}`);
   return html("tr", { class: "node", ...listeners }, html("td", {}, nameOf(node), hint), cells.map((cell) => html("td", {}, cell)));
 }
 
 function linkTable(title, some, end) {
   if (!some.length) return [];
-  const rows = some.slice(0, LISTED_LINKS).map((link) => nodeRow(link[end], signed(link.weight)));
-  return [html("h3", {}, `${title}, of ${some.length}`), html("table", {}, rows)];
+  const rows = some.map((link) => nodeRow(link[end], signed(link.weight)));
+  return [html("h3", {}, `${title}, strongest first (${some.length})`), html("div", { class: "links", tabindex: 0 }, html("table", {}, rows))];
 }
 
 function tokenList(title, tokens) {
@@ -63,8 +62,8 @@ function aboutNode(node) {
     html("button", { click: () => togglePin(node) }, isPinned(node) ? "Unpin" : "Pin"),
     html("button", { click: () => select(null) }, "Close"),
     ...(node.kind === "feature" ? aboutFeature(node) : []),
-    ...linkTable("Strongest inputs", node.inputs, "source"),
-    ...linkTable("Strongest outputs", node.outputs, "target"),
+    ...linkTable("Inputs", node.inputs, "source"),
+    ...linkTable("Outputs", node.outputs, "target"),
     ...(node.kind === "feature" ? contextList(node) : []),
   ];
 }

@@ -1,19 +1,17 @@
-// Pinned nodes and their groups, as a small graph of their own. The address remembers them.
-const BOX = { width: 150, height: 26, across: 170, up: 58 };
+// Pinned nodes and their groups, as a small graph of their own.
 
 function changePins(groups) {
-  state.groups = groups.filter((group) => group.nodes.length);
-  const saved = state.groups.map((group) => [group.name, ...group.nodes.map((node) => node.id)]);
-  // A frame in a notebook has no address of its own to change.
-  if (window === top) location.replace(`#${encodeURIComponent(JSON.stringify(saved))}`);
-  showPins();
-  select(state.selected);
+  const saved = groups.filter((group) => group.nodes.length).map((group) => [group.name, ...group.nodes.map((node) => node.id)]);
+  choose({ pins: saved.length ? JSON.stringify(saved) : "" });
 }
 
-function savedGroups() {
+// An address that holds nothing but the list is one that an earlier release's page made.
+const pinsIn = (choices) => choices.get("pins") ?? [...choices.keys()].find((key) => key.startsWith("[")) ?? "[]";
+
+// An address may have been mistyped, or be that of another graph.
+function groupsOf(pins) {
   try {
-    const saved = JSON.parse(decodeURIComponent(location.hash.slice(1)));
-    const groups = saved.map(([name, ...ids]) => ({ name: String(name), nodes: ids.flatMap((id) => byId.get(id) ?? []) }));
+    const groups = JSON.parse(pins).map(([name, ...ids]) => ({ name: String(name), nodes: [...new Set(ids)].flatMap((id) => byId.get(id) ?? []) }));
     return groups.filter((group) => group.nodes.length);
   } catch {
     return [];
@@ -34,41 +32,56 @@ function weightBetween(source, target) {
   return into.reduce((sum, link) => sum + (source.nodes.includes(link.source) ? link.weight : 0), 0);
 }
 
+const BOX = { width: 176, height: 24 };
+const STEP = { across: 68, down: 38 };
+const BEND = 14;
+
+// Pins are chosen here, where no layout library runs, and nearly every pair of them has a link. So the
+// boxes stand on a staircase, which needs no search: each has a row and a column to itself. A link
+// leaves its source along the row and turns into its target's column, so it meets no other box, and
+// its weight stands at a corner that no other link has. Links to later boxes go up on the left. Groups
+// can also have links to earlier ones, which go down on the right.
 function drawGroups() {
-  const levelOf = (group) => Math.round(group.nodes.reduce((sum, node) => sum + node.row, 0) / group.nodes.length);
-  const levels = [...new Set(state.groups.map(levelOf))].sort((a, b) => b - a);
-  const places = new Map();
-  levels.forEach((level, down) => {
-    const inRow = state.groups.filter((group) => levelOf(group) === level);
-    inRow.sort((a, b) => a.nodes[0].position - b.nodes[0].position);
-    // Rows are staggered, so that a link which skips a row does not pass behind its boxes.
-    const indent = BOX.width / 2 + 2 + (down % 2) * (BOX.across - 30);
-    inRow.forEach((group, nth) => places.set(group, { x: indent + nth * BOX.across, y: BOX.height / 2 + 2 + down * BOX.up }));
-  });
-  const pairs = state.groups.flatMap((source) => state.groups.map((target) => ({ source, target, weight: weightBetween(source, target) })));
-  const linked = pairs.filter(({ source, target, weight }) => source !== target && weight !== 0);
-  const most = Math.max(...linked.map(({ weight }) => Math.abs(weight)));
-  const edge = ({ source, target, weight }) => {
-    const from = places.get(source), to = places.get(target);
-    return svg("g", {},
-      svg("line", { x1: from.x, y1: from.y, x2: to.x, y2: to.y, stroke: colour(weight), "stroke-width": 0.5 + (4 * Math.abs(weight)) / most, opacity: 0.6 }),
-      svg("text", { x: (from.x + to.x) / 2 + 6, y: (from.y + to.y) / 2 + 4, fill: colour(weight), stroke: "#fff", "stroke-width": 3, "paint-order": "stroke" }, figure(weight)));
+  const levelOf = (group) => group.nodes.reduce((sum, node) => sum + node.row, 0) / group.nodes.length;
+  const groups = state.groups.toSorted((a, b) => levelOf(b) - levelOf(a) || a.nodes[0].position - b.nodes[0].position);
+  const left = (nth) => 1 + nth * STEP.across;
+  const middle = (nth) => 1 + BOX.height / 2 + nth * STEP.down;
+  const pairs = groups.flatMap((source, from) => groups.map((target, to) => ({ from, to, weight: from === to ? 0 : weightBetween(source, target) })));
+  const linked = pairs.filter(({ weight }) => weight !== 0);
+  const most = linked.reduce((most, { weight }) => Math.max(most, Math.abs(weight)), 0);
+
+  const link = ({ from, to, weight }) => {
+    const way = Math.sign(to - from);
+    const start = left(from) + (way > 0 ? BOX.width : 0);
+    const x = left(to) + (way > 0 ? BOX.width - 8 : 8), y = middle(from);
+    const end = middle(to) - (way * BOX.height) / 2;
+    const bend = `Q${x} ${y} ${x} ${y + way * BEND}`;
+    return svg("g", { class: "link", fill: "none" },
+      svg("title", {}, `${groups[from].name} → ${groups[to].name}: ${figure(weight)}`),
+      svg("path", { class: "route", d: `M${start} ${y}H${x - way * BEND}${bend}V${end}`, stroke: "#8c959f" }),
+      svg("path", { d: `M${x} ${end}l-4 ${-7 * way}h8z`, fill: "#8c959f" }),
+      svg("path", { d: `M${x - way * BEND} ${y}${bend}`, stroke: colour(weight), "stroke-width": 1.5 + (4 * Math.abs(weight)) / most }),
+      svg("text", { x: x - way * 9, y: y + way * 13 + 4, "text-anchor": way > 0 ? "end" : "start", fill: colour(weight) }, brief(weight)));
   };
-  const box = (group) => {
-    const { x, y } = places.get(group);
-    const label = group.nodes.length > 1 ? `${group.name} (${group.nodes.length})` : group.name;
+  const box = (group, nth) => {
+    const name = [...group.name], count = group.nodes.length > 1 ? ` (${group.nodes.length})` : "";
+    const label = (name.length > 22 ? `${name.slice(0, 21).join("")}…` : group.name) + count;
     return svg("g", { class: "box", click: () => select(group.nodes[(group.nodes.indexOf(state.selected) + 1) % group.nodes.length]) },
       svg("title", {}, group.nodes.map(nameOf).join("\n")),
-      svg("rect", { x: x - BOX.width / 2, y: y - BOX.height / 2, width: BOX.width, height: BOX.height, rx: 5, fill: "#f3eefc", stroke: "#8250df" }),
-      svg("text", { x, y: y + 4, "text-anchor": "middle" }, label.length > 24 ? `${label.slice(0, 23)}…` : label));
+      svg("rect", { x: left(nth), y: middle(nth) - BOX.height / 2, ...BOX, rx: 5, fill: "#f3eefc", stroke: "#8250df" }),
+      // An inner drawing cuts off a name of very wide letters.
+      svg("svg", { x: left(nth), y: middle(nth) - BOX.height / 2, ...BOX }, svg("text", { x: 8, y: 16 }, label)));
   };
-  const width = Math.max(...[...places.values()].map(({ x }) => x)) + BOX.across;
-  return svg("svg", { width, height: (levels.length - 1) * BOX.up + BOX.height + 4 }, linked.map(edge), state.groups.map(box));
+  const last = groups.length - 1;
+  return svg("svg", { width: left(last) + BOX.width + 2, height: middle(last) + BOX.height }, linked.map(link), groups.map(box));
 }
+
+// A weight in at most seven characters, which fit between two columns.
+const brief = (weight) => (figure(weight).length > 7 ? weight.toExponential(Math.abs(weight) < 1e-9 ? 0 : 1) : figure(weight));
 
 function showPins() {
   if (!state.groups.length) return $("pins").replaceChildren();
-  const ticks = state.groups.map(() => html("input", { type: "checkbox" }));
+  const ticks = state.groups.map(() => html("input", { type: "checkbox", autocomplete: "off" }));
   const ticked = () => state.groups.filter((_, nth) => ticks[nth].checked).flatMap((group) => group.nodes);
   const name = html("input", { placeholder: "Name of a group", "aria-label": "Name of a group" });
   const button = (label, groups) => html("button", { click: () => changePins(groups(ticked())) }, label);
@@ -79,12 +92,8 @@ function showPins() {
       button("Group the ticked", (some) => [...without(some), { name: name.value.trim() || "group", nodes: some }]),
       button("Ungroup", (some) => [...without(some), ...some.map(alone)]),
       button("Unpin", without)),
-    drawGroups(),
+    html("div", { class: "scroll" }, drawGroups()),
+    html("p", { class: "hint" }, "A link leaves the side of its source, and turns at its weight toward its target."),
   );
 }
 
-state.groups = savedGroups();
-showPins();
-select(null);
-// If the graph is too wide to be seen at once, the prediction is what matters most.
-$("scroller").scrollLeft = size.width;

@@ -1,4 +1,3 @@
-"use strict";
 // The graph, what the reader has chosen, and what every part of the page needs.
 const [data, numberedLinks] = JSON.parse(document.getElementById("data").textContent);
 const nodes = data.nodes;
@@ -15,22 +14,11 @@ for (const link of links) {
   link.target.inputs.push(link);
 }
 
-// `groups` has an entry for each box among the pins: its name, and its nodes.
+// But for `hovered`, this follows the address. `groups` has an entry for each box among the pins:
+// its name, and its nodes.
 const state = { threshold: data.threshold, selected: null, hovered: null, groups: [] };
 const isPinned = (node) => state.groups.some((group) => group.nodes.includes(node));
 
-// Strings only ever become text nodes and plain attributes. A function becomes a listener.
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name, value);
-    else element.setAttribute(name, value);
-  }
-  element.append(...children.flat().filter((child) => child !== null));
-  return element;
-}
-const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const $ = (id) => document.getElementById(id);
 
 const figure = (value) => (value === null ? "NaN" : String(Number(value.toPrecision(3))));
@@ -44,12 +32,9 @@ function nameOf(node) {
   return `${node.label} at ${quoted(data.tokens[node.position])}`;
 }
 
-function select(node) {
-  state.selected = node;
-  layOut();
-  showDetails();
-}
+const select = (node) => choose({ node: node?.id ?? "", find: "" });
 
+fill($("warnings"), {}, warningList(data.warnings));
 $("title").textContent = `${data.tokens.join("")} → ${quoted(firstLogit.label)}`;
 $("scores").textContent = [
   data.title,

@@ -89,7 +89,8 @@ impl Effort {
     }
 
     /// The strongest edges of a circuit of heads, if they were asked for or a page will draw them.
-    /// The circuit is worth having without them, so a failure is only a warning.
+    /// The circuit is worth having without them, so the command goes on after a failure. That is an
+    /// error if they were asked for.
     pub fn edges(
         &self,
         context: &Context,
@@ -97,12 +98,19 @@ impl Effort {
         experiment: &Experiment,
     ) -> Vec<Effect> {
         const MOST_DRAWN: usize = 60;
-        let is_drawn = context.global.html.is_some() && circuit.level() == Level::Heads;
+        let is_drawn = context.global.html.is_some()
+            && circuit.level() == Level::Heads
+            && experiment.chosen_source().is_a_prompt();
         let usual = if is_drawn { MOST_DRAWN.min(2 * circuit.members().len()) } else { 0 };
         let steps = Search::new(Level::Edges, Goal::Size(0)).steps;
         let edges = circuit.strongest_edges(experiment, self.show_edges.unwrap_or(usual), steps);
         edges.unwrap_or_else(|error| {
-            output::notice("warning", &format!("the circuit's edges are left out: {error}"));
+            let message = format!("the circuit's edges are left out: {error}");
+            if self.show_edges.is_some() {
+                output::saved::<()>(Err(residuum::Error::Input(message)));
+            } else {
+                output::notice("warning", &message);
+            }
             Vec::new()
         })
     }

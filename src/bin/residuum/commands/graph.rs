@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use residuum::{
     Corpus, SiteKind,
     analysis::{
-        graph::{self, Feature, Graph, GraphFile, Settings},
+        graph::{self, Feature, GraphFile, Settings},
         sae::Transcoders,
     },
     files,
@@ -19,7 +19,7 @@ use serde::Serialize;
 
 use crate::{
     args::{Cutting, Prompt, Token, numbers::at_least},
-    context::{Context, download_progress},
+    context::{Context, download_progress, warn},
     output::{self, Options, Reporting},
 };
 
@@ -34,6 +34,9 @@ pub struct Args {
     /// Write the graph as the JSON that circuit-tracer's viewer opens
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// That JSON's `metadata.scan`, which for Neuronpedia must be one of its model ids [default: the transcoders' name]
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    scan: Option<String>,
     /// The most features that become nodes [default: 1000 neurons, or 16384 of transcoders']
     #[arg(long, value_name = "N", value_parser = at_least(1))]
     max_features: Option<usize>,
@@ -54,9 +57,9 @@ pub struct Args {
     /// How many of the most influential features are ablated in the model
     #[arg(long, value_name = "N", default_value_t = Settings::default().ablations)]
     ablations: usize,
-    /// Earlier positions have no features and no errors
-    #[arg(long, value_name = "N", default_value_t = Settings::default().first_position)]
-    first_position: usize,
+    /// Earlier positions have no features and no errors [default: 1, or 4 for transcoders on a chat with Gemma 3]
+    #[arg(long, value_name = "N")]
+    first_position: Option<usize>,
     /// With --html: a text in which to find each feature's top contexts
     #[arg(long, value_name = "FILE")]
     corpus: Option<PathBuf>,
@@ -99,6 +102,10 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         args.corpus.is_none() || html.is_some(),
         "--corpus adds contexts to the page of --html"
     );
+    ensure!(
+        args.scan.is_none() || args.out.is_some() || context.global.json,
+        "--scan goes into the JSON of --out or --json"
+    );
     let scaled = scaled_features(context, args.transcoders.as_deref())?;
     let tokens = context.with_bos().prompt(&args.prompt)?;
     let model = context.model()?;
@@ -110,6 +117,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let progress = output::progress("reading");
     let corpus = args.corpus.as_ref().map(|path| args.cutting.open(context, path, &progress));
     let corpus = corpus.transpose()?;
+    let corpus = corpus.as_ref().map(|text| text as &dyn Corpus);
     let transcoders = args.transcoders.as_ref().map(|name| open_transcoders(context, name));
     let transcoders = transcoders.transpose()?;
     let mut settings = Settings::default()
@@ -119,8 +127,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         .node_threshold(args.node_threshold)
         .link_threshold(args.link_threshold)
         .ablations(args.ablations)
-        .first_position(args.first_position)
-        .scaled(scaled);
+        .scaled(scaled)
+        .with_room_for(corpus)?;
+    settings.first_position = args.first_position;
     settings.max_features = args.max_features;
 
     let start = Instant::now();
@@ -129,10 +138,12 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         graph::attribute(model, &tokens, transcoders.as_ref(), &settings, &progress)?
     };
     let seconds = start.elapsed().as_secs_f64();
-    mention_gaps(&graph, transcoders.as_ref(), model.dims().layers);
+    let warnings = graph.warnings();
+    warn(&warnings);
 
     let slug = args.out.as_ref().and_then(|path| path.file_stem()).unwrap_or("graph".as_ref());
-    let json = Json { file: graph.file(&slug.to_string_lossy(), tokenizer), seconds };
+    let file = graph.file(&slug.to_string_lossy(), tokenizer).scan(args.scan.as_deref());
+    let json = Json { file, seconds };
     if let Some(path) = &args.out {
         output::saved(files::write_with(path, |out| {
             serde_json::to_writer(out, &json)
@@ -140,10 +151,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         }));
     }
     if let Some(path) = html {
-        let corpus = corpus.as_ref().map(|text| text as &dyn Corpus);
         let title = format!("{} · {}", context.global.settings.line, context.name());
         let page = graph.page(&title, tokenizer, corpus);
-        output::saved(page.and_then(|page| files::write(path, page.as_bytes())));
+        output::saved(page.and_then(|page| page.warnings(&warnings).save(path)));
     }
     output::report(&WithoutPage(context), json, |view| {
         view.append(graph.summary(args.top.into(), tokenizer)?);
@@ -169,24 +179,4 @@ fn scaled_features(context: &Context, transcoders: Option<&Path>) -> Result<Vec<
         scaled.extend(change.features().iter().map(|&feature| (feature, change.factors()[0])));
     }
     Ok(scaled)
-}
-
-/// Says so if the graph of some transcoders holds less than a reader would assume.
-fn mention_gaps(graph: &Graph, transcoders: Option<&Transcoders>, layers: usize) {
-    let Some(transcoders) = transcoders else { return };
-    let lacking = layers - transcoders.iter().count();
-    if lacking > 0 {
-        let note = format!(
-            "{lacking} of {layers} layers have no transcoder, so their MLPs are error nodes"
-        );
-        output::notice("note", &note);
-    }
-    let nodes = graph.nodes().iter().filter(|node| node.feature().is_some()).count();
-    if nodes < graph.active_features() {
-        let note = format!(
-            "{nodes} of {} active features are nodes, as --max-features and --memory allow",
-            graph.active_features()
-        );
-        output::notice("note", &note);
-    }
 }

@@ -1,8 +1,10 @@
 //! A sweep's result, for `sweep`, `paths` and `merge`.
 
+use std::path::Path;
+
 use anyhow::Result;
 use residuum::{
-    Example, Sweep,
+    Example, Experiment, Sweep,
     analysis::TopCells,
     report::{PromptLabels, SweepReport},
 };
@@ -40,9 +42,26 @@ impl About {
             prompts: task.len(),
             estimate: false,
             fast: false,
-            labels: Some(PromptLabels::new(task, context.tokenizer().ok())),
+            labels: Some(
+                context
+                    .experiment_labels
+                    .get()
+                    .cloned()
+                    .unwrap_or_else(|| PromptLabels::new(task, context.tokenizer().ok())),
+            ),
             settings: context.global.settings.to_json(),
         }
+    }
+
+    /// As the note of a share, with all that a page of `merge` says of the experiment.
+    pub fn note(mut self, context: &Context, experiment: &Experiment, share: &Path) -> String {
+        // The labels may take a run, which a share that is done can spare. If that run fails, the
+        // share's own will too, and its refusal is the one that names enough memory.
+        if !share.exists() {
+            let labels = PromptLabels::of_experiment(experiment, context.tokenizer().ok());
+            self.labels = labels.ok().or(self.labels);
+        }
+        json!(self).to_string()
     }
 }
 

@@ -126,8 +126,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         let (computed, _, seconds) =
             context.experiment(&args.task, source, |experiment, task| {
                 args.check_knockout(task)?;
-                let (grid, note) = (experiment.grid_of(&layout)?, json!(about(task)));
-                shards::compute(&experiment, &grid, share, &note.to_string(), path)
+                let grid = experiment.grid_of(&layout)?;
+                let note = about(task).note(context, &experiment, path);
+                shards::compute(&experiment, &grid, share, &note, path)
             })?;
         return output::report(
             context,

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use residuum::{
     Example, Experiment, Source,
     analysis::{changes::Instruction, graph},
+    report::PromptLabels,
     text::{Keys, Need, TaskFile, TaskOptions, Tokenizer, prompt_warnings, read_prompt},
 };
 use serde_json::json;
@@ -14,27 +15,31 @@ use super::{Context, warn};
 use crate::args::{Answers, Prompt, Prompts, TaskArgs};
 
 impl Context {
-    /// For a command whose prompts always begin as under `--bos`, or failing that with the end-of-text token.
+    /// For a command whose prompts begin with a special token, as a graph's do.
     pub fn with_bos(&self) -> &Self {
         self.forces_bos.set(true);
-        self.global.settings.resolve("bos", true);
         self
     }
 
-    /// The token that `--bos` puts first: the tokenizer's, or without one the config's.
+    /// The token that goes first in a sequence of plain text, if one does.
     pub fn bos(&self) -> Result<Option<u32>> {
+        Ok(self.with_start(TaskOptions::default())?.bos)
+    }
+
+    /// Says how prompts start. `--bos` takes the tokenizer's token, or without one the config's.
+    fn with_start(&self, options: TaskOptions) -> Result<TaskOptions> {
         // The position in a node's name counts the token that a graph's prompt begins with.
         let names_nodes = self.global.changes.iter().any(|change| !change.features().is_empty());
         if !self.global.bos && !self.forces_bos.get() && !names_nodes {
-            return Ok(None);
+            return Ok(options);
         }
         let model = self.unchanged_model()?;
         let tokenizer = self.tokenizer().ok();
         if !self.global.bos {
-            return Ok(graph::with_first_token(model, tokenizer, &[]).first().copied());
+            return Ok(graph::prompt_options(model, tokenizer, options));
         }
         let bos = tokenizer.and_then(Tokenizer::bos).or(model.bos_token());
-        bos.map(Some).ok_or_else(|| {
+        bos.map(|bos| options.bos(bos)).ok_or_else(|| {
             anyhow!("--bos was given, but this model names no beginning-of-text token")
         })
     }
@@ -115,7 +120,7 @@ impl Context {
         if let Some(fast) = self.use_fast() {
             experiment = experiment.fast(fast);
         }
-        let result = run(experiment.on_progress(&report), &task).map_err(|error| {
+        let result = run(experiment.clone().on_progress(&report), &task).map_err(|error| {
             // Only the experiment knows whether its changes draw on the corrupt prompts, and only
             // the file knows what else they might be called.
             match (error.to_string().contains("no `corrupt`"), &file) {
@@ -124,7 +129,13 @@ impl Context {
                 (false, _) => error.into(),
             }
         })?;
-        Ok((result, task, start.elapsed().as_secs_f64()))
+        let seconds = start.elapsed().as_secs_f64();
+        if self.global.html.is_some() {
+            let labels = PromptLabels::of_experiment(&experiment, self.tokenizer().ok())?;
+            self.experiment_labels.get_or_init(|| labels);
+        }
+        drop(experiment);
+        Ok((result, task, seconds))
     }
 
     /// The examples, and the task's file unless they are one prompt.
@@ -186,9 +197,8 @@ impl Context {
             !self.global.tokenizing.is_given(),
             "--chat, --system and --mark need a prompt that is text, not --tokens"
         );
-        let (bos, tokens) = (self.bos()?, prompt.tokens.iter().flatten().copied());
-        let tokens = bos.into_iter().chain(tokens.skip_while(|&id| Some(id) == bos));
-        Ok(Example::new(tokens.collect::<Vec<_>>()))
+        let tokens = prompt.tokens.iter().flatten().copied().collect();
+        Ok(Example::new(self.task_options()?.started(tokens)))
     }
 
     /// A corrupt prompt's tokens. The marks are the clean prompt's, so they are not looked for.
@@ -214,9 +224,8 @@ impl Context {
         self.with_flags(TaskOptions::default())
     }
 
-    fn with_flags(&self, mut options: TaskOptions) -> Result<TaskOptions> {
-        options.bos = self.bos()?;
-        Ok(self.global.tokenizing.apply_to(options))
+    fn with_flags(&self, options: TaskOptions) -> Result<TaskOptions> {
+        Ok(self.global.tokenizing.apply_to(self.with_start(options)?))
     }
 }
 
