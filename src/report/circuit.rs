@@ -258,7 +258,7 @@ impl View {
 
         // A necessity is a loss. The table turns it round, so that it has the sign of every other change.
         let names: Vec<_> = report.circuit.members().map(|(name, _)| name).collect();
-        let change = |index| necessity.get(index).map(|loss: &Mean| (-loss.mean, loss.error));
+        let change = |index| necessity.get(index).map(|loss: &Mean| (0.0 - loss.mean, loss.error));
         let changes = || (0..names.len()).map(change);
         let figures = named(report.circuit.level(), names.iter())?
             .value("change", changes().map(|change| Some(change?.0)))?

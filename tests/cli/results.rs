@@ -273,6 +273,8 @@ fn the_edges_between_heads_are_measured_as_if_each_alone_were_patched() {
     assert_eq!(edges.as_array().unwrap().len(), 4);
     assert_mentions(&folder.run(&format!("{judge} --show-edges 3 --with zero"), 2).1, &["corrupt"]);
     assert!(!folder.run(&format!("{judge} --html page --with zero"), 0).1.contains("edges"));
+    let (result, error) = folder.run(&format!("{judge} --show-edges 3 --metric rank"), 2);
+    assert!(result.contains("Necessity") && error.contains("error: the circuit's edges"));
 
     let (model, task) = (folder.model(), prompts_of_several_lengths());
     let experiment = Experiment::new(&model, &task);
