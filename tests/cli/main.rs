@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod browser;
 mod circuits;
 mod defaults;
 mod engine;
@@ -13,6 +14,7 @@ mod memories;
 mod memory;
 mod methods;
 mod outputs;
+mod pages;
 mod questions;
 mod results;
 mod speed;
