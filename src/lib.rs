@@ -38,7 +38,7 @@
 //! | show a result as a page, or as CSV | the module `report` |
 //! | check another implementation | [`mod@reference`] |
 //! | multiply matrices from stored weights | [`kernels`] |
-//! | write a method of your own | `examples/tuned_lens.rs`, [`random`], the modules `tensors` and `files` |
+//! | write a method of your own | `examples/tuned_lens.rs`, [`random`], [`config`], the modules `tensors` and `files` |
 //!
 //! Work runs in the current rayon pool, so `pool.install(|| model.logits(&tokens))` uses yours.
 //! Without default features the crate takes token ids and gives slices; `text` adds the tokenizer
@@ -50,6 +50,7 @@
 #[cfg(feature = "analysis")]
 pub mod analysis;
 mod checkpoint;
+pub mod config;
 mod engine;
 mod error;
 #[cfg(feature = "analysis")]

@@ -42,7 +42,9 @@ impl HeldSae {
                 Some(factor) => Sae::load_scaled(name, factor)?,
                 None => Sae::load(name)?,
             };
-            job.link.warn(sae.warnings())?;
+            if let Some(tokenizer) = job.any_tokenizer() {
+                sae = sae.for_tokenizer(tokenizer);
+            }
             if let Some(centre) = centre {
                 sae = sae.centred(centre);
             }
@@ -69,6 +71,7 @@ impl HeldSae {
         handle.work(py, move |job| {
             let progress = job.link.progress("training");
             let sae = sae::train(&job.model, &*text.open(job)?, site, &settings, None, &progress)?;
+            let sae = sae.trained_on(&job.origin.name);
             Ok(Self(Arc::new(if bos { sae.prepend_bos(true) } else { sae })))
         })
     }

@@ -115,8 +115,8 @@ impl Repo {
     pub(crate) fn of_tokenizer(&self) -> Result<Self> {
         // A config that cannot be read is the model's to report.
         let config = self.find_optional("config.json").ok().flatten();
-        let config = config.and_then(|path| super::config::read_object(&path).ok());
-        let name = config.as_ref().and_then(|config| config.get("tokenizer_name")?.as_str());
+        let config = config.and_then(|path| crate::config::Config::read(path).ok());
+        let name = config.as_ref().and_then(|config| config.value("tokenizer_name").as_str());
         let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(self.clone()) };
         for own in ["tokenizer.json", "vocab.json"] {
             if self.find_optional(own)?.is_some() {

@@ -23,7 +23,7 @@ struct Spelling {
 const NEOX: Spelling = Spelling { theta: "rotary_emb_base", share: "rotary_pct" };
 const USUAL: Spelling = Spelling { theta: "rope_theta", share: "partial_rotary_factor" };
 
-const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
+const COMMON_KEYS: &str = "rope_type type rope_theta partial_rotary_factor";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// What a family has unless its config says otherwise.
@@ -74,10 +74,7 @@ pub(super) fn read(config: &Config, dims: &mut Dims, defaults: Defaults) -> Resu
 
     for (name, used) in [(foreign.theta, theta), (foreign.share, share), (share_name, share)] {
         if config.get(&[name])?.is_some_and(|(_, stated)| stated.as_f64() != Some(used)) {
-            log::warn!(
-                "{}: `{name}` is ignored, as transformers ignores it for {family}; {used} is used",
-                config.path.display()
-            );
+            config.overrule(name, &format!("for {family}; {used} is used"))?;
         }
     }
     let plain = Rope::plain(theta, rotated);
@@ -106,10 +103,7 @@ fn settings_object(config: &Config) -> Result<&'static str> {
         return filled("rope_parameters").map(|_| "rope_parameters");
     };
     if filled("rope_parameters")?.is_some_and(|parameters| parameters != scaling) {
-        log::warn!(
-            "{}: `rope_parameters` is ignored, as transformers ignores it beside `rope_scaling`",
-            config.path.display()
-        );
+        config.overrule("rope_parameters", "beside `rope_scaling`")?;
     }
     Ok("rope_scaling")
 }
@@ -126,17 +120,20 @@ enum Type {
 
 impl Type {
     /// The keys that this type has, beside [`COMMON_KEYS`].
-    #[rustfmt::skip]
-    fn keys(self) -> &'static [&'static str] {
+    fn keys(self) -> &'static str {
         match self {
-            Self::Default => &[],
-            Self::Linear | Self::Dynamic => &["factor"],
-            Self::Llama3 => &["factor", ORIGINAL_CONTEXT, "low_freq_factor", "high_freq_factor"],
-            Self::Yarn => &[
-                "factor", ORIGINAL_CONTEXT, "attention_factor", "beta_fast", "beta_slow",
-                "mscale", "mscale_all_dim", "truncate", "finetuned",
-            ],
-            Self::LongRope => &["factor", ORIGINAL_CONTEXT, "attention_factor", "short_factor", "long_factor"],
+            Self::Default => "",
+            Self::Linear | Self::Dynamic => "factor",
+            Self::Llama3 => {
+                "factor original_max_position_embeddings low_freq_factor high_freq_factor"
+            }
+            Self::Yarn => {
+                "factor original_max_position_embeddings attention_factor beta_fast beta_slow \
+                 mscale mscale_all_dim truncate finetuned"
+            }
+            Self::LongRope => {
+                "factor original_max_position_embeddings attention_factor short_factor long_factor"
+            }
         }
     }
 }
@@ -186,15 +183,10 @@ impl Settings<'_> {
                 return Err(config.unsupported(name, other, supported));
             }
         };
-        for (key, value) in
-            config.values.get(self.object).and_then(Value::as_object).into_iter().flatten()
-        {
-            let is_known = COMMON_KEYS.contains(&&**key) || rope_type.keys().contains(&&**key);
-            if !is_known && !value.is_null() {
-                let problem = "this rotary type has no such setting";
-                return Err(config.unsupported(&self.name(key), value.clone(), problem));
-            }
-        }
+        let object = config.inner(self.object)?;
+        object.ignore(COMMON_KEYS);
+        object.ignore(rope_type.keys());
+        object.finish("this rotary type has no such setting")?;
         Ok(rope_type)
     }
 

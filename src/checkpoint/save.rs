@@ -9,11 +9,14 @@ use std::{
 use safetensors::tensor::TensorView;
 use serde_json::Value;
 
-use super::{Repo, config::read_object, mapped, tensors::weight_files};
+use super::{
+    Repo, mapped,
+    weight_files::{NAMED_FILE, weight_files},
+};
 use crate::{Error, Model, Result, error::ensure, files};
 
 /// The files beside the weights that are carried over from another checkpoint.
-const COMPANIONS: [&str; 8] = [
+const COMPANIONS: [&str; 9] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -21,24 +24,27 @@ const COMPANIONS: [&str; 8] = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
 ];
 
-/// The companion files that `source` has. Each is optional, so one that cannot be fetched is no
-/// reason to lose the weights.
-fn companions(source: &Repo) -> Vec<(&'static str, PathBuf)> {
+/// The companion files that `source` has.
+fn companions(source: &Repo) -> Result<Vec<(&'static str, PathBuf)>> {
     let mut files = Vec::new();
     for name in COMPANIONS {
+        let is_spare = matches!(name, "vocab.json" | "merges.txt")
+            && files.iter().any(|(name, _)| *name == "tokenizer.json");
         match source.find_optional(name) {
             Ok(path) => files.extend(path.map(|path| (name, path))),
-            Err(error) => log::warn!("the checkpoint is saved without {name}: {error}"),
+            Err(_) if is_spare => {}
+            Err(error) => return Err(error),
         }
     }
     if !files.iter().any(|(name, _)| matches!(*name, "tokenizer.json" | "vocab.json")) {
         let source = source.location().display();
         log::warn!("no tokenizer.json of {source} is at hand, so the checkpoint has none");
     }
-    files
+    Ok(files)
 }
 
 /// Writes a new folder, with the tokenizer of `source` if there is one.
@@ -51,7 +57,8 @@ pub(crate) fn save(
     // Otherwise transformers would round what was computed here to the source's type.
     config["dtype"] = "float32".into();
     config["torch_dtype"] = "float32".into();
-    let companions = source.map(companions).unwrap_or_default();
+    config.as_object_mut().map(|config| config.remove(NAMED_FILE));
+    let companions = source.map(companions).transpose()?.unwrap_or_default();
     files::write_folder(folder, |folder| {
         for (name, path) in &companions {
             files::write(&folder.join(name), &std::fs::read(path).map_err(Error::io(path))?)?;
@@ -93,9 +100,9 @@ impl Model {
 
 /// Writes a copy of a checkpoint in which some tensors hold other `f32` bytes.
 fn save_changed(folder: &Path, source: &Repo, changed: &BTreeMap<&str, Cow<[u8]>>) -> Result<()> {
-    let config = read_object(&super::config_path(source)?)?;
+    let config = super::read_config(source)?;
     let mut stored = Vec::new();
-    for file in weight_files(source)?.1 {
+    for file in weight_files(&config, source)?.1 {
         stored.extend(mapped::open(&file)?.into_values());
     }
     let mut tensors = Vec::new();
@@ -110,7 +117,7 @@ fn save_changed(folder: &Path, source: &Repo, changed: &BTreeMap<&str, Cow<[u8]>
     }
     // Wide types first, so that every tensor is aligned.
     tensors.sort_by_key(|(_, view)| std::cmp::Reverse(view.dtype().bitsize()));
-    save(folder, config.into(), Some(source), |path| {
+    save(folder, config.values.into(), Some(source), |path| {
         files::write_tensors(path, tensors, ("format", "pt"))
     })
 }

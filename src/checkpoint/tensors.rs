@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-pub(super) use super::weight_files::weight_files;
 use super::{
     Repo,
+    config::Config,
     mapped::{self, Stored},
+    weight_files::{NAMED_FILE, weight_files},
 };
 use crate::{
     Dims, Error, Result,
@@ -31,9 +32,12 @@ fn without_wrappers(mut name: &str) -> &str {
 }
 
 impl Tensors {
-    /// `prefix` is what the family puts before a name when the model is saved with its head.
-    pub fn open(repo: &Repo, prefix: &'static str) -> Result<Self> {
-        let (listing, files) = weight_files(repo)?;
+    /// `prefix` is what the family puts before a name when the model is saved with its head. The
+    /// family must have read all that it wants of `config`, so that a refusal costs no download.
+    pub fn open(config: &Config, repo: &Repo, prefix: &'static str) -> Result<Self> {
+        config.value(NAMED_FILE);
+        config.finish_model()?;
+        let (listing, files) = weight_files(config, repo)?;
         let mut left = BTreeMap::new();
         for file in files {
             for (name, tensor) in mapped::open(&file)? {
@@ -198,10 +202,9 @@ impl Tensors {
             ".sin_cached",
         ];
         let cut = |name: &str| {
-            name.split('.')
-                .nth(1)
-                .and_then(|n| n.parse::<usize>().ok())
-                .is_some_and(|n| n >= layers)
+            let mut parts = name.split('.');
+            matches!(parts.next(), Some("h" | "layers" | "blocks"))
+                && parts.next().and_then(|n| n.parse::<usize>().ok()).is_some_and(|n| n >= layers)
         };
         match self
             .left

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Repo, config::read_object};
+use super::{Repo, config::Config};
 use crate::{Error, Result, limits};
 
 /// The names that weights and their indexes have, from the most preferred. The last is that of
@@ -18,13 +18,22 @@ pub(super) const USUAL_NAMES: [&str; 5] = [
     "model_final.pth",
 ];
 
+/// The key of a config that names the file of weights, or their index, in place of those.
+pub(super) const NAMED_FILE: &str = "transformers_weights";
+
 /// The file or index that lists the tensors, and the files that hold them. No other file of weights
 /// is downloaded.
-pub(super) fn weight_files(repo: &Repo) -> Result<(PathBuf, Vec<PathBuf>)> {
-    let listing = match repo.find(&USUAL_NAMES)? {
-        Some((_, path)) => path,
-        None => only_pth_file(repo)?,
-    };
+pub(super) fn weight_files(config: &Config, repo: &Repo) -> Result<(PathBuf, Vec<PathBuf>)> {
+    let named = config.text_if_any(&[NAMED_FILE])?;
+    let listing =
+        match (repo.find(named.as_ref().map_or(&USUAL_NAMES, std::slice::from_ref))?, named) {
+            (Some((_, path)), _) => path,
+            (None, Some(name)) => {
+                return Err(config
+                    .invalid(format!("`{NAMED_FILE}` is {name:?}, and there is no such file")));
+            }
+            (None, None) => only_pth_file(repo)?,
+        };
     let is_index = listing.extension().is_some_and(|extension| extension == "json");
     let files = if is_index { shards(repo, &listing)? } else { vec![listing.clone()] };
     Ok((listing, files))
@@ -32,8 +41,8 @@ pub(super) fn weight_files(repo: &Repo) -> Result<(PathBuf, Vec<PathBuf>)> {
 
 /// The files that an index names, fetched if need be.
 fn shards(repo: &Repo, index: &Path) -> Result<Vec<PathBuf>> {
-    let object = read_object(index)?;
-    let map = object.get("weight_map").and_then(|map| map.as_object());
+    let object = Config::read(index)?;
+    let map = object.value("weight_map").as_object();
     let names: BTreeSet<&str> =
         map.and_then(|map| map.values().map(|file| file.as_str()).collect()).ok_or_else(|| {
             Error::file(index, "expected a `weight_map` from tensor names to file names")

@@ -14,7 +14,6 @@ mod slips;
 mod span;
 mod task;
 mod tokenizer;
-mod tokenizer_config;
 mod vector;
 
 pub use chat::Message;

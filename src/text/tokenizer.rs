@@ -1,5 +1,8 @@
 //! Text to token ids and back.
 
+mod build;
+mod class;
+mod settings;
 mod vocab_and_merges;
 
 use std::{
@@ -11,27 +14,12 @@ use std::{
     sync::OnceLock,
 };
 
-use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
-    models::bpe::BPE,
-};
-
-use self::vocab_and_merges::VocabAndMerges;
-use super::{chat::ChatTemplate, piece, tokenizer_config::TokenizerConfig};
+use super::{chat::ChatTemplate, piece};
 use crate::{Error, Repo, Result, limits, read};
 
-/// Reading this skips the library's detour through a JSON tree to find the kind of model.
-type BpeTokenizer = TokenizerImpl<
-    BPE,
-    NormalizerWrapper,
-    PreTokenizerWrapper,
-    PostProcessorWrapper,
-    DecoderWrapper,
->;
-
-/// A model's `tokenizer.json`, or else its `vocab.json` and `merges.txt`, with the added tokens and
-/// `add_prefix_space` of its `tokenizer_config.json`. It never truncates or pads, whatever those
-/// files say.
+/// A model's `tokenizer.json`, or else its `vocab.json` and `merges.txt`, under the class and the
+/// settings of its `tokenizer_config.json`, as in transformers 5. It never truncates or pads,
+/// whatever those files say.
 ///
 /// ```
 /// use residuum::{Repo, text::Tokenizer};
@@ -64,42 +52,23 @@ impl Tokenizer {
     /// Loads the repository's tokenizer.
     ///
     /// # Errors
-    /// If its files are absent, malformed or cannot be downloaded.
+    /// If its files are absent, malformed or cannot be downloaded, or have a setting that may
+    /// change the ids and is not implemented.
     pub fn load(repo: &Repo) -> Result<Self> {
         let repo = &repo.of_tokenizer()?;
         let path = main_file(repo)?;
-        let vocab_and_merges =
-            path.ends_with("vocab.json").then(|| VocabAndMerges::open(repo)).transpose()?;
-        let json = match &vocab_and_merges {
-            Some(files) => files.tokenizer_json(repo, &path)?,
-            None => read_text(&path)?,
-        };
-        let config = TokenizerConfig::load(repo);
-        let inner = guarded(|| {
-            let mut inner: tokenizers::Tokenizer = match serde_json::from_str::<BpeTokenizer>(&json)
-            {
-                Ok(bpe) => bpe.into(),
-                Err(_) => json.parse()?,
-            };
-            inner.with_padding(None).with_truncation(None)?;
-            config.apply(&mut inner)?;
-            if let Some(files) = &vocab_and_merges {
-                files.add_special_tokens(&mut inner)?;
-            }
-            Ok(inner)
-        })
-        .map_err(|error| Error::file(&path, format!("not a valid tokenizer: {error}")))?;
-
+        let (inner, settings) = build::build(repo, &path)?;
+        let special_tokens = settings.named_tokens();
         let added_bos = added_bos(&inner);
-        let named_bos = vocab_and_merges.and_then(|files| files.id(&inner, "bos_token"));
+        let named_bos = special_tokens.get("bos_token").and_then(|text| inner.token_to_id(text));
         let mut tokenizer = Self {
-            bos: added_bos.or(named_bos).or_else(|| config.bos(&inner)),
+            bos: added_bos.or(named_bos).or_else(|| settings.bos_of_model()),
             added_bos,
             byte_level: inner.get_decoder().is_some_and(piece::is_byte_level),
             prepends_space: false,
             chat: AssertUnwindSafe(LazyTemplate {
                 repo: repo.clone(),
-                special_tokens: config.named_tokens(),
+                special_tokens,
                 template: OnceLock::new(),
             }),
             inner,
@@ -115,6 +84,11 @@ impl Tokenizer {
     /// its `bos_token`. Only if it has neither is it `bos_token_id` of `config.json`.
     pub fn bos(&self) -> Option<u32> {
         self.bos
+    }
+
+    /// The special token that has a name such as `eos_token` or `pad_token`, if there is one.
+    pub fn special_token(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(self.chat.special_tokens.get(name)?)
     }
 
     /// The beginning-of-text token, if the tokenizer adds it unasked, as Llama's do.

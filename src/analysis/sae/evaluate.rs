@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Coder, Sae};
+use super::{Coder, Sae, coverage::Coverage};
 use crate::{
     Activations, Corpus, Error, Intervention, Keep, Logits, Model, Result, Run, Site, SiteKind,
     analysis::{linalg, loss, moments::Moments},
@@ -31,7 +31,8 @@ pub struct Quality {
     pub loss_recovered: f64,
 }
 
-/// The result of [`Sae::evaluate`]. Each sequence's first position is neither counted nor replaced.
+/// The result of [`Sae::evaluate`]. Each sequence's first position is neither counted nor replaced,
+/// nor is any that the config says was left out of training.
 ///
 /// ```
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
@@ -76,10 +77,16 @@ impl Pca {
         Moments::bytes(width) + SQUARES * width * width * size_of::<f64>()
     }
 
-    fn fit(model: &Model, corpus: &dyn Corpus, site: Site, count: usize) -> Result<Self> {
+    fn fit(
+        model: &Model,
+        corpus: &dyn Corpus,
+        site: Site,
+        coverage: &Coverage,
+        count: usize,
+    ) -> Result<Self> {
         let mut moments = Moments::new(model.kernels(), site.kind().width(model.dims(), 0))?;
-        model.collect(corpus, &[site], |_, tables| {
-            tables[0].rows().skip(1).try_for_each(|row| moments.add(row))
+        model.collect(corpus, &[site], |tokens, tables| {
+            coverage.counted(tokens)?.into_iter().try_for_each(|at| moments.add(&tables[0][at]))
         })?;
         let mean = moments.mean();
         let mut covariance = moments.into_second_moment()?;
@@ -114,17 +121,18 @@ impl Usage {
         let mut positions = 0;
         let mut sums = vec![0.0; coder.sae.width()];
         let mut squares = 0.0;
-        model.collect(corpus, &[site], |_, tables| {
-            for &(feature, _) in coder.encode(&tables[0])?[1..].iter().flatten() {
-                uses[feature] += 1;
-            }
-            for row in tables[0].rows().skip(1) {
+        model.collect(corpus, &[site], |tokens, tables| {
+            let features = coder.encode(&tables[0])?;
+            for position in coder.sae.origin.coverage.counted(tokens)? {
+                features[position].iter().for_each(|&(feature, _)| uses[feature] += 1);
+                let row = &tables[0][position];
                 sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
                 squares += f64::from(model.kernels().dot(row, row));
                 positions += 1;
             }
             Ok(())
         })?;
+        ensure!(positions > 1, "{TOO_FEW_COVERED}");
         let of_mean = sums.iter().map(|sum| sum * sum).sum::<f64>() / positions as f64;
         Ok(Self { positions, uses, total_variance: squares - of_mean })
     }
@@ -136,6 +144,8 @@ struct Cost {
     loss: f64,
     squared_error: f64,
 }
+
+pub(super) const TOO_FEW_COVERED: &str = "the corpus needs at least two positions that `exclude_special_tokens` and `seqpos_slice` leave";
 
 /// The length of a corpus's longest sequence.
 pub(super) fn longest(corpus: &dyn Corpus) -> Result<usize> {
@@ -172,15 +182,18 @@ impl Sae {
         model.check_memory(what, tables + streams + model.memory_for_pass(len))?;
         let _tables = model.reserve(what, tables)?;
         let Usage { positions, uses, total_variance } = Usage::count(model, corpus, site, coder)?;
+        let coverage = &self.origin.coverage;
         let l0 = uses.iter().sum::<u64>() as f64 / positions as f64;
-        let pca =
-            training.map(|corpus| Pca::fit(model, corpus, site, l0.ceil() as usize)).transpose()?;
+        let pca = training
+            .map(|corpus| Pca::fit(model, corpus, site, coverage, l0.ceil() as usize))
+            .transpose()?;
 
         // These are for the site's own values, zeros, the autoencoder and the components.
         let mut costs = [Cost::default(); 4];
         let mut predictions = 0;
         for tokens in corpus.sequences() {
             let tokens = tokens?;
+            let counted = coverage.counted(&tokens)?;
             let trace = model.trace(&tokens)?;
             let clean = trace.activations(site)?;
             let zeros = Activations::new(vec![0.0; clean.as_slice().len()], clean.width())?;
@@ -188,13 +201,14 @@ impl Sae {
             let mut versions = vec![clean.clone(), zeros, rebuilt];
             versions.extend(pca.as_ref().map(|pca| pca.reconstruct(model, clean)).transpose()?);
             let runs = versions.iter().map(|rows| {
-                let patch = Intervention::patch(site, rows).at(1..tokens.len().cast_signed());
+                let patch =
+                    Intervention::patch(site, rows).at(counted.iter().map(|at| at.cast_signed()));
                 Run::resume(&trace).with(patch).read(SiteKind::Final.at(0)).logits(Logits::None)
             });
             let outputs = model.run_all(runs)?;
             for ((cost, version), output) in costs.iter_mut().zip(&versions).zip(outputs) {
                 cost.loss += loss::summed(model, &tokens, &output.reads()[0], 1)?;
-                let pairs = version.as_slice().iter().zip(clean.as_slice()).skip(clean.width());
+                let pairs = counted.iter().flat_map(|&at| version[at].iter().zip(&clean[at]));
                 cost.squared_error += pairs.map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>();
             }
             predictions += tokens.len().saturating_sub(2);

@@ -1,24 +1,19 @@
-//! The files of SAELens, of sparsify and of Gemma Scope.
+//! An autoencoder's weights, as SAELens, sparsify and Gemma Scope store them.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::Path};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
-    Gate, Normalization, Origin, Sae,
-    config::{Config, module_site},
-    gemma_scope::{GemmaScope, stored_name},
+    Gate, Normalization, Sae,
+    formats::{Activation, Description, Library, Role},
     location::Location,
 };
 use crate::{
-    Error, Result,
+    Error, Result, SiteKind,
     error::ensure,
     files,
     kernels::{Kernels, Matrix},
-    limits,
     tensors::{TensorFile, TensorWriter},
 };
 
@@ -29,12 +24,13 @@ struct Tensors {
 }
 
 impl Tensors {
-    fn new(file: TensorFile) -> Self {
-        Self { file, taken: BTreeSet::new() }
+    fn open(path: &Path) -> Result<Self> {
+        let is_npz = path.extension().is_some_and(|extension| extension == "npz");
+        let file = if is_npz { TensorFile::open_npz(path) } else { TensorFile::open(path) }?;
+        Ok(Self { file, taken: BTreeSet::new() })
     }
 
     fn take(&mut self, name: &'static str, shape: &[usize]) -> Result<Vec<f32>> {
-        let name = stored_name(&self.file, name);
         if let Some(stored) = self.file.shape(name).filter(|&stored| stored != shape) {
             let problem = format!(
                 "tensor `{name}` has shape {stored:?}, but the autoencoder's sizes call for {shape:?}"
@@ -75,7 +71,7 @@ impl Sae {
     /// `config.json`, the names of the folders around it give its site.
     ///
     /// # Errors
-    /// If a file is missing or damaged. Any other kind, setting or tensor is refused by name.
+    /// If a file is missing or damaged. Any other kind, key or tensor is refused by name.
     pub fn load(folder_or_id: impl AsRef<Path>) -> Result<Self> {
         Self::read(folder_or_id.as_ref(), None)
     }
@@ -93,90 +89,79 @@ impl Sae {
 
     fn read(given: &Path, factor: Option<f32>) -> Result<Self> {
         let location = Location::open(given)?;
-        let (which, path) = location.find(&["cfg.json", "params.npz", "params.safetensors"])?;
-        if which == 0 {
-            let config = Config::read(&path)?;
-            // A config that is refused costs no download.
-            config.normalization(factor.is_some())?;
-            let (_, path) = location.find(&["sae_weights.safetensors", "sae.safetensors"])?;
-            let tensors = Tensors::new(TensorFile::open(path)?);
-            return Self::assemble(&location, &config, tensors, factor);
+        let description = Description::read(&location)?;
+        // A config that is refused costs no download.
+        check_use(&description, given, factor.is_some())?;
+        let mut sae =
+            Self::assemble(&description, Tensors::open(&description.weights(&location)?)?)?;
+        if description.rescales {
+            sae.fold_decoder_lengths();
         }
-        let has_config = path.ends_with("params.safetensors");
-        let config = if has_config { location.find_optional("config.json")? } else { None };
-        let files = GemmaScope::read(&path, config.as_deref())?;
-        let tensors = Tensors::new(files.tensors);
-        let mut sae = Self::assemble(&location, &files.config, tensors, factor)?;
-        if let Some(factor) = files.input_factor {
+        let is_gemma_scope =
+            matches!(description.library, Library::GemmaScope | Library::GemmaScope2);
+        // Gemma multiplies its embeddings by the root of their width, and training took them before that.
+        let is_unscaled = is_gemma_scope && sae.site == Some(SiteKind::Embed.at(0));
+        if let Some(factor) = factor.or(is_unscaled.then(|| (sae.width() as f32).sqrt().recip())) {
             sae.fold_input_factor(factor);
         }
-        sae.warnings.extend(files.warning);
+        match description.role {
+            Role::Either if is_gemma_scope => sae.may_transcode = true,
+            Role::Either => sae.refuse_early_transcoder(&description)?,
+            _ => {}
+        }
         Ok(sae)
     }
 
-    fn assemble(
-        location: &Location,
-        config: &Config,
-        mut tensors: Tensors,
-        factor: Option<f32>,
-    ) -> Result<Self> {
-        let normalization = config.normalization(factor.is_some())?;
-        let is_sparsify = tensors.file.path().ends_with("sae.safetensors");
-        let width = config.width()?;
-        let count = config.features()?;
-
-        let gate = if is_sparsify || config.is_top_k() {
-            Gate::TopK(config.k()?)
-        } else if config.get("architecture") == "jumprelu" {
-            Gate::JumpRelu(tensors.take("threshold", &[count])?)
-        } else if config.get("architecture") == "gated" {
-            Gate::Gated {
+    fn assemble(description: &Description, mut tensors: Tensors) -> Result<Self> {
+        // The second release of Gemma Scope spells its two matrices in lower case.
+        let [encoder, decoder] = if tensors.file.shape("w_dec").is_some() {
+            ["w_enc", "w_dec"]
+        } else {
+            ["W_enc", "W_dec"]
+        };
+        let Some(&[stored_count @ (1..), stored_width @ (1..)]) = tensors.file.shape(decoder)
+        else {
+            return Err(Error::file(tensors.file.path(), format!("expected a matrix `{decoder}`")));
+        };
+        let width = description.sizes[0].unwrap_or(stored_width);
+        let count = description.sizes[1].unwrap_or(stored_count);
+        let gate = match description.activation {
+            Activation::Relu => Gate::Relu,
+            Activation::TopK(k) => Gate::TopK(k),
+            Activation::JumpRelu => Gate::JumpRelu(tensors.take("threshold", &[count])?),
+            Activation::Gated => Gate::Gated {
                 gate_bias: tensors.take("b_gate", &[count])?,
                 log_gain: tensors.take("r_mag", &[count])?,
                 magnitude_bias: tensors.take("b_mag", &[count])?,
-            }
-        } else {
-            Gate::Relu
+            },
         };
+        let is_sparsify = description.library == Library::Sparsify;
         let encoder = match is_sparsify {
             true => tensors.matrix("encoder.weight", count, width)?,
-            false => tensors.matrix("W_enc", width, count)?.transposed(),
+            false => tensors.matrix(encoder, width, count)?.transposed(),
         };
         let encoder_bias = match gate {
             Gate::Gated { .. } => vec![0.0; count],
             _ => tensors.take(if is_sparsify { "encoder.bias" } else { "b_enc" }, &[count])?,
         };
-        let mut sae = Self {
+        let Description { input, origin, .. } = description;
+        let sae = Self {
             encoder,
-            decoder: tensors.matrix("W_dec", count, width)?,
+            decoder: tensors.matrix(decoder, count, width)?,
             encoder_bias,
             decoder_bias: tensors.take("b_dec", &[width])?,
-            subtracts: config.get("apply_b_dec_to_input") != false,
+            subtracts: description.subtracts,
             gate,
-            site: None,
-            normalization,
-            origin: Origin::default(),
+            site: input.as_ref().and_then(|hook| hook.site).map(|site| origin.site(site)),
+            hook: input.clone(),
+            may_transcode: false,
+            normalization: description.normalization,
+            origin: origin.clone(),
             centred: None,
             value_bias: Vec::new(),
-            prepends_bos: None,
-            warnings: Vec::new(),
             kernels: Kernels::default(),
         };
         tensors.finish()?;
-        if is_sparsify {
-            sae.site = location.name().and_then(|name| module_site(&name));
-            sae.refuse_old_transcoder(location, config)?;
-        } else {
-            sae.site = config.site();
-            sae.origin = Origin::of_saelens(|key| config.get(key));
-            sae.prepends_bos = config.prepends_bos();
-        }
-        if config.get("rescale_acts_by_decoder_norm") == true {
-            sae.fold_decoder_lengths();
-        }
-        if let Some(factor) = factor {
-            sae.fold_input_factor(factor);
-        }
         Ok(sae)
     }
 
@@ -185,38 +170,23 @@ impl Sae {
         self.kernels.dot(direction, direction).sqrt()
     }
 
-    /// Until February 2025, sparsify wrote `transcode` only into the config of the whole run, and a
-    /// transcoder's own files looked like an autoencoder's.
-    fn refuse_old_transcoder(&mut self, location: &Location, config: &Config) -> Result<()> {
-        if !config.get("transcode").is_null() {
+    /// Without their run's config, sparsify's early transcoders look like its autoencoders. But it
+    /// kept an autoencoder's directions at length 1 when asked, and never a transcoder's.
+    fn refuse_early_transcoder(&self, description: &Description) -> Result<()> {
+        let is_unit = |&feature: &usize| (self.length_of_direction(feature) - 1.0).abs() < 0.1;
+        let are_units = 2 * (0..self.features()).filter(is_unit).count() >= self.features();
+        let is_in_doubt = match description.config.flag_if_any("normalize_decoder")? {
+            Some(true) => !are_units,
+            Some(false) => self.site.is_some_and(|site| site.kind() == SiteKind::MlpRaw),
+            None => false,
+        };
+        if !is_in_doubt {
             return Ok(());
         }
-        let run = location.run_config().and_then(|path| {
-            let read =
-                |path: PathBuf| Ok((files::read_json::<Value>(&path, limits::CONFIG_BYTES)?, path));
-            path.map(read).transpose()
-        });
-        match run {
-            Ok(Some((run, path))) if run["transcode"] == true => {
-                let reason = "this is a transcoder, which predicts a module's output from its input, \
-                              and an autoencoder is needed here";
-                return Err(Error::unsupported(&path, "transcode", true, reason));
-            }
-            Ok(Some((run, _))) if run["transcode"] == false => return Ok(()),
-            Ok(_) => {}
-            Err(error) => self.warnings.push(format!(
-                "the run's config.json, which would say if this is a transcoder, cannot be read: {error}"
-            )),
-        }
-        // sparsify kept an autoencoder's directions at length 1 when asked, and never a transcoder's.
-        let is_unit = |&feature: &usize| (self.length_of_direction(feature) - 1.0).abs() < 0.1;
-        let units = (0..self.features()).filter(is_unit).count();
-        if config.get("normalize_decoder") == true && 2 * units < self.features() {
-            self.warnings.push(
-                "`normalize_decoder` is true, yet the decoder's rows do not have length 1, as in sparsify's early transcoders. If this is one, its figures here mean nothing; the run's config.json beside its folder would tell".into(),
-            );
-        }
-        Ok(())
+        let problem = "`transcode` is missing, and the decoder is not normalised, so this may be an \
+                       autoencoder or one of sparsify's early transcoders. Put the run's config.json \
+                       beside its folder, or one that holds {\"transcode\": false} or true";
+        Err(description.config.invalid(problem.into()))
     }
 
     /// Makes the weights count each feature in lengths of its direction.
@@ -257,9 +227,6 @@ impl Sae {
             "metadata": {"sae_lens_version": "6.0.0", "hook_name": self.site.map(|site| site.to_string())},
         });
         self.origin.write(&mut config["metadata"], self.centred == Some(false));
-        if let Some(prepends_bos) = self.prepends_bos {
-            config["metadata"]["prepend_bos"] = prepends_bos.into();
-        }
         let mut tensors = TensorWriter::new()
             .matrix("W_enc", &self.encoder.transposed())
             .matrix("W_dec", &self.decoder)
@@ -289,5 +256,32 @@ impl Sae {
             files::write(&folder.join("cfg.json"), format!("{config:#}\n").as_bytes())?;
             tensors.write(folder.join("sae_weights.safetensors"))
         })
+    }
+}
+
+/// Refuses a transcoder, and a scaling factor that is missing or has no use.
+fn check_use(description: &Description, given: &Path, has_factor: bool) -> Result<()> {
+    const KEY: &str = "normalize_activations";
+    let Description { role, has_skip, lacks_factor, config, .. } = description;
+    if matches!(role, Role::Transcoder(_)) {
+        let problem = "this is a transcoder, which predicts a module's output from its input, and an \
+                       autoencoder is needed here";
+        return Err(Error::file(given, problem));
+    }
+    if *has_skip == Some(true) {
+        return Err(config.invalid("only a transcoder may have a skip connection".into()));
+    }
+    match (lacks_factor, has_factor) {
+        (true, false) => {
+            let advice = "its inputs were scaled by a factor that the files do not hold. Give it with \
+                          --norm-scaling-factor: SAELens lists it as `norm_scaling_factor` in \
+                          pretrained_saes.yaml, and it is 1 if the weights include it";
+            Err(config.refuse(KEY, advice))
+        }
+        (false, true) => {
+            let value = config.value(KEY);
+            Err(config.invalid(format!("`{KEY}` is {value}, which takes no scaling factor")))
+        }
+        _ => Ok(()),
     }
 }

@@ -260,8 +260,8 @@ impl<'a> Learner<'a> {
             origin: Origin::default(),
             centred: None,
             value_bias: Vec::new(),
-            prepends_bos: None,
-            warnings: Vec::new(),
+            hook: None,
+            may_transcode: false,
             kernels: self.kernels,
         }
     }

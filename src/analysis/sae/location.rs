@@ -59,12 +59,16 @@ impl Location {
     }
 
     /// The `config.json` of a whole run of sparsify, which lies beside its dictionaries' folders.
-    pub fn run_config(&self) -> Result<Option<PathBuf>> {
+    /// Unless it `is_needed`, a cached dictionary does without one that cannot be fetched.
+    pub fn run_config(&self, is_needed: bool) -> Result<Option<PathBuf>> {
         const NAME: &str = "config.json";
         let Some(folder) = &self.inner else {
             return Ok(Some(self.given.join("..").join(NAME)).filter(|path| path.is_file()));
         };
         let name = folder.rsplit_once('/').map_or(NAME.into(), |(run, _)| format!("{run}/{NAME}"));
+        if !is_needed {
+            return self.repo.find_optional(&name);
+        }
         Ok(self.repo.find(&[&name])?.map(|(_, path)| path))
     }
 }

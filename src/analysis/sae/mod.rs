@@ -2,19 +2,22 @@
 //! which give an MLP's output in the same way from its input.
 
 mod coder;
-mod config;
+mod coverage;
 mod evaluate;
 mod file;
+mod formats;
 mod gate;
-mod gemma_scope;
+mod hooks;
 mod learner;
 mod location;
+mod model_name;
 mod origin;
 mod splice;
 mod train;
 mod transcoder;
 
 pub use evaluate::{Evaluation, Quality};
+pub use model_name::model_of;
 use rayon::prelude::*;
 pub use splice::{Change, FeatureSweep, Splice};
 pub use train::{Training, train, train_on};
@@ -48,6 +51,10 @@ use crate::{
 /// ```
 pub type Active = Vec<(usize, f32)>;
 
+const MAY_TRANSCODE: &str = "nothing says whether this is an autoencoder or a transcoder, and Gemma \
+    Scope's have the same tensors. Keep it in folders that are named as published, such as \
+    gemma-scope-2b-pt-mlp/layer_7 or gemma-scope-2b-pt-transcoders/layer_7";
+
 /// An encoder and a decoder.
 ///
 /// ```
@@ -73,14 +80,16 @@ pub struct Sae {
     subtracts: bool,
     gate: Gate,
     site: Option<Site>,
+    /// What its files call the site, for the message if that name is not known.
+    hook: Option<hooks::Hook>,
+    /// Whether its files could as well be a transcoder's.
+    may_transcode: bool,
     normalization: Normalization,
     origin: Origin,
     /// Whether each row's mean is removed, if the user or [`Sae::for_model`] has settled that.
     centred: Option<bool>,
     /// What [`Sae::for_model`] found that each row must lose. It is empty if nothing.
     value_bias: Vec<f32>,
-    prepends_bos: Option<bool>,
-    warnings: Vec<String>,
     kernels: Kernels,
 }
 
@@ -100,7 +109,9 @@ impl Sae {
         2 * self.features() * self.width() * size_of::<f32>()
     }
 
-    /// The site that it is for, if its file or [`at`](Self::at) said.
+    /// The site that it is for, if its file or [`at`](Self::at) said. Where the file names a module
+    /// of transformers, this is sure only after [`for_model`](Self::for_model), since a norm may or
+    /// may not follow that module.
     pub fn site(&self) -> Option<Site> {
         self.site
     }
@@ -129,19 +140,15 @@ impl Sae {
     /// Whether it was trained on sequences that start with the beginning-of-text token, if that is
     /// known. The corpora and tasks that it is given should be made in the same way.
     pub fn prepends_bos(&self) -> Option<bool> {
-        self.prepends_bos
+        self.origin.prepends_bos
     }
 
     /// Says whether it was trained on sequences that start with the beginning-of-text token.
     /// [`save`](Self::save) records that.
     #[must_use]
-    pub fn prepend_bos(self, prepends_bos: bool) -> Self {
-        Self { prepends_bos: Some(prepends_bos), ..self }
-    }
-
-    /// What looked wrong in its files, though not so surely as to refuse them.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn prepend_bos(mut self, prepends_bos: bool) -> Self {
+        self.origin.prepends_bos = Some(prepends_bos);
+        self
     }
 
     /// The same autoencoder on another back end. Results keep their bits.
@@ -166,9 +173,25 @@ impl Sae {
 
     /// The site, which must be known and fit the model.
     fn site_in(&self, model: &Model) -> Result<Site> {
-        let site = self.site.ok_or_else(|| {
-            Error::Input("the autoencoder names no site that is known here; give one".into())
+        let site = self.site.ok_or_else(|| match &self.hook {
+            Some(hook) => hook.refuse("no site of that name is known here; give one"),
+            None if self.may_transcode => {
+                Error::Input(format!("{MAY_TRANSCODE}, or give its site"))
+            }
+            None => Error::Input("the autoencoder names no site; give one".into()),
         })?;
+        // A site that no transcoder reads or predicts settles what it is.
+        let is_of_an_mlp = matches!(
+            site.kind(),
+            SiteKind::ResidMid
+                | SiteKind::MlpIn
+                | SiteKind::MlpUnit
+                | SiteKind::MlpNormed
+                | SiteKind::MlpRaw
+                | SiteKind::MlpOut
+        );
+        ensure!(!(self.may_transcode && is_of_an_mlp), "{MAY_TRANSCODE}");
+        let site = hooks::in_model(site, model);
         model.check_site(site)?;
         let width = site.kind().width(model.dims(), 0);
         ensure!(
@@ -272,8 +295,7 @@ impl Sae {
         model.collect(corpus, &[site], |tokens, tables| {
             let rows = coder.encode(&tables[0])?;
             triggers.par_iter_mut().zip(features).try_for_each(|(triggers, &feature)| {
-                let values: Vec<_> = rows.iter().map(|active| value(active, feature)).collect();
-                triggers.see(tokens, &values, count)
+                self.origin.coverage.show(triggers, tokens, &rows, feature, count)
             })
         })?;
         Ok(triggers)

@@ -1,4 +1,4 @@
-//! How the model was loaded when an autoencoder was trained on it.
+//! Which model a dictionary was trained on, and how that model was loaded and run.
 //!
 //! TransformerLens can rewrite a model's weights in ways that leave its output alone and change its
 //! activations. SAELens had it do so by default until release 3.19.2, and since then only as
@@ -10,10 +10,14 @@
 //!
 //! We run the weights as they are, so the same changes are made to each row instead.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
-use super::{Sae, coder::Coder};
-use crate::{Model, Result, Site, SiteKind, error::ensure, weights::Qkv};
+use super::{Sae, coder::Coder, coverage::Coverage, formats::UNKNOWN_KEY, model_name};
+use crate::{
+    Model, Result, Site, SiteKind, config::Config, error::ensure, text::Tokenizer, weights::Qkv,
+};
 
 /// The first release of SAELens that left the weights alone by default.
 const UNPROCESSED_SINCE: [u64; 3] = [3, 19, 2];
@@ -26,29 +30,62 @@ pub(super) struct Origin {
     /// The release that trained it, if that rewrote the weights by default.
     early_release: Option<String>,
     /// What was passed to TransformerLens.
-    options: Value,
+    pub options: Value,
+    /// The model's name, as the files have it.
+    pub model: Option<String>,
+    /// Whether its sequences started with the beginning-of-text token, if that is known.
+    pub prepends_bos: Option<bool>,
+    pub coverage: Coverage,
 }
 
 impl Origin {
     /// Reads the settings of a config that SAELens wrote.
-    pub fn of_saelens<'a>(setting: impl Fn(&str) -> &'a Value) -> Self {
-        let model_class = setting("model_class_name");
-        if !model_class.is_null() && model_class != "HookedTransformer" {
-            return Self::default();
-        }
-        let options = setting(OPTIONS).clone();
-        let version = setting(TRAINING_VERSION).as_str().or(setting("sae_lens_version").as_str());
-        let early_release = match version {
-            Some(version) => is_early(version).then(|| version.to_owned()),
-            // The earliest files state no version, and every later release writes the options.
-            None => options.is_null().then(|| "0.0.0".to_owned()),
+    pub fn of_saelens(config: &Config) -> Result<Self> {
+        let mut origin = Self {
+            model: config.text_if_any(&["model_name"])?.map(Into::into),
+            prepends_bos: config.flag_if_any("prepend_bos")?,
+            coverage: Coverage::of_saelens(config)?,
+            options: config.value(OPTIONS).clone(),
+            early_release: None,
         };
-        Self { early_release, options }
+        let options = config.inner(OPTIONS)?;
+        for rewrite in [CENTRING, "fold_ln", "fold_value_biases"] {
+            options.flag_if_any(rewrite)?;
+        }
+        options.only(&json!({
+            "refactor_factored_attn_matrices": false, "load_in_4bit": false, "load_in_8bit": false,
+        }))?;
+        // The first three go into the model's name. The rest change no activation beyond its rounding.
+        options.ignore(
+            "revision checkpoint_value checkpoint_index center_unembed default_* n_ctx first_n_layers \
+             *dtype *device* *_implementation trust_remote_code cache_dir local_files_only low_cpu_mem_usage",
+        );
+        options.finish(UNKNOWN_KEY)?;
+
+        let versions = [TRAINING_VERSION, "sae_lens_version"].map(|key| config.value(key).as_str());
+        if config.text(&["model_class_name"], Some("HookedTransformer"))? == "HookedTransformer" {
+            origin.early_release = match versions.into_iter().flatten().next() {
+                Some(version) => is_early(version).then(|| version.to_owned()),
+                // The earliest files state no version, and every later release writes the options.
+                None => origin.options.is_null().then(|| "0.0.0".to_owned()),
+            };
+        } else if let Some(options) = origin.options.as_object_mut() {
+            // No other class rewrites the weights.
+            options.retain(|name, _| name == "revision");
+        }
+        Ok(origin)
     }
 
     /// Adds the settings from which [`of_saelens`](Self::of_saelens) gives this back, less any
     /// centring if that has been `ruled_out`.
     pub fn write(&self, metadata: &mut Value, ruled_out: bool) {
+        if let Some(model) = &self.model {
+            metadata["model_name"] = json!(model);
+        }
+        if let Some(prepends_bos) = self.prepends_bos {
+            metadata["prepend_bos"] = prepends_bos.into();
+        }
+        self.coverage.write(metadata);
         if let Some(release) = &self.early_release {
             metadata[TRAINING_VERSION] = json!(release);
         }
@@ -62,6 +99,17 @@ impl Origin {
 
     fn applies(&self, option: &str) -> bool {
         self.options[option].as_bool().unwrap_or(self.early_release.is_some())
+    }
+
+    /// The site that holds here what a site of this name held in training.
+    pub fn site(&self, site: Site) -> Site {
+        let layer = site.layer().unwrap_or(0);
+        // Once a norm's gain and bias are folded into the projections, these are given unit rows.
+        match site.kind() {
+            SiteKind::AttnNormed if self.options["fold_ln"] == true => SiteKind::AttnUnit.at(layer),
+            SiteKind::MlpNormed if self.options["fold_ln"] == true => SiteKind::MlpUnit.at(layer),
+            _ => site,
+        }
     }
 
     /// Whether the config says in so many words that the stream was centred.
@@ -129,7 +177,23 @@ impl Sae {
         let site = self.site_in(model)?;
         let centres = self.centres_in(model, site);
         let value_bias = self.origin.value_bias(model, site)?;
-        Ok(Self { centred: Some(centres), value_bias, ..self })
+        Ok(Self { site: Some(site), centred: Some(centres), value_bias, ..self })
+    }
+
+    /// The same autoencoder, told which tokens are special. One whose `exclude_special_tokens` is
+    /// true needs this before it is measured, since it leaves their positions alone.
+    #[must_use]
+    pub fn for_tokenizer(mut self, tokenizer: &Tokenizer) -> Self {
+        self.origin.coverage.resolve(tokenizer);
+        self
+    }
+
+    /// Says which model it was trained on. [`save`](Self::save) records that, for
+    /// [`model_of`](super::model_of).
+    #[must_use]
+    pub fn trained_on(mut self, folder_or_id: impl AsRef<Path>) -> Self {
+        self.origin.model = Some(model_name::to_record(folder_or_id.as_ref()));
+        self
     }
 
     fn centres_in(&self, model: &Model, site: Site) -> bool {

@@ -107,7 +107,9 @@ struct Encoded {
     donor_features: Vec<Active>,
     /// For each position, how far a unit of a feature moves the row.
     scales: Vec<f32>,
-    /// The positions that the experiment changes.
+    /// For each position, whether the autoencoder was trained on any like it.
+    covered: Vec<bool>,
+    /// Those of them that the experiment changes.
     changed_positions: Vec<usize>,
 }
 
@@ -132,7 +134,8 @@ impl<'a> Splice<'a> {
     }
 
     /// An intervention in which `change(position, features)` may alter, add or remove features.
-    /// A feature that does not exist, or is not finite, makes the row NaN.
+    /// A feature that does not exist, or is not finite, makes the row NaN. It is not shown the
+    /// tokens, so use [`Intervention::at`] to keep it off any that were left out of training.
     pub fn intervention(
         self,
         change: impl Fn(usize, &mut Active) + Send + Sync + 'a,
@@ -182,13 +185,17 @@ impl<'a> Splice<'a> {
                 None => Vec::new(),
             };
             let every_position = || (0..rows.positions()).collect();
+            let coverage = &self.coder.sae.origin.coverage;
+            let covered = coverage.of(prompt.trace().tokens())?;
+            let mut changed_positions =
+                positions.resolve(prompt.example())?.unwrap_or_else(every_position);
+            changed_positions.retain(|&position| covered.get(position) == Some(&true));
             Ok(Encoded {
                 features: self.coder.encode(rows)?,
                 donor_features,
                 scales: rows.rows().map(|row| self.coder.scale(row)).collect(),
-                changed_positions: positions
-                    .resolve(prompt.example())?
-                    .unwrap_or_else(every_position),
+                covered,
+                changed_positions,
             })
         };
         chunk.prompts().iter().map(encode).collect()
@@ -205,7 +212,9 @@ impl<'a> Splice<'a> {
         let mut run = prompt.run();
         if !self.keeps_error {
             run = run.with(Intervention::custom(self.site, |position, row| {
-                self.coder.rebuild(&encoded.features[position], row);
+                if encoded.covered[position] {
+                    self.coder.rebuild(&encoded.features[position], row);
+                }
             }));
         }
         let mut moved = encoded.changed_positions.clone();

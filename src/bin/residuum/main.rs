@@ -70,6 +70,16 @@ fn run() -> Result<ExitCode> {
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let _claims = preflight::check(&parser, &matches)?;
     cli.global.settings = preflight::settings(&parser, &matches);
+    let of_changes = || cli.global.changes.iter().find_map(|change| change.transcoders());
+    if matches.value_source("model") == Some(clap::parser::ValueSource::DefaultValue)
+        && let Some(dictionary) = cli.command.dictionary().or_else(of_changes)
+        && let Some(model) = residuum::analysis::sae::model_of(dictionary)?
+    {
+        let note = format!("running on {}, the model that it was trained on", model.display());
+        output::notice("note", &note);
+        cli.global.settings.resolve("model", model.to_string_lossy());
+        cli.global.model = model;
+    }
     if cli.downloads.refresh {
         // The cache remembers the new commit, so the context finds it there.
         Repo::open(&cli.global.model)?.refresh()?;

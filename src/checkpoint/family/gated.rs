@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The spellings of the number of experts.
-pub(super) const EXPERT_COUNT: &[&str] = &["num_experts", "num_local_experts"];
+const EXPERT_COUNT: &[&str] = &["num_experts", "num_local_experts"];
 
 /// The usual names of a gated MLP's input, linear and output projections.
 pub(super) const GATED: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];

@@ -4,7 +4,7 @@
 //! Gemma 3 has norms on queries and keys in place of the caps, and another rotary base in the layers
 //! that have a window.
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::llama_like::{Design, QkNorms, windows};
 use crate::{
@@ -17,9 +17,6 @@ use crate::{
     },
     model::Parts,
 };
-
-/// transformers reads a cap on Gemma 3's scores and then does not apply it, so that one is refused.
-pub(super) const THIRDS_CAPS: &[&str] = &["final_logit_softcapping"];
 
 pub(super) fn first(config: &Config, repo: &Repo) -> Result<Parts> {
     let mut config = config.with_defaults(&json!({"num_key_value_heads": 16}));
@@ -46,17 +43,19 @@ pub(super) fn third(config: &Config, repo: &Repo) -> Result<Parts> {
 
 /// The text model of a multimodal checkpoint. The vision tower is left out.
 pub(super) fn third_with_vision(config: &Config, repo: &Repo) -> Result<Parts> {
-    let Some((_, Value::Object(values))) = config.get(&["text_config"])? else {
+    if !config.has("text_config") {
         return Err(config.invalid("expected `text_config` to be an object".into()));
-    };
-    let mut text = Config { path: config.path.clone(), values: values.clone() };
+    }
+    let mut text = config.inner("text_config")?;
     text.values.insert("model_type".into(), "gemma3_text".into());
-    for name in ["bos_token_id", "eos_token_id", "tie_word_embeddings"] {
+    for name in ["bos_token_id", "eos_token_id", "tie_word_embeddings", "auto_map"] {
         text.values.extend(config.get(&[name])?.map(|(_, value)| (name.into(), value.clone())));
     }
-    text.refuse_unimplemented(&[])?;
+    // The multimodal class of transformers does not apply this cap either.
+    text.only(&json!({"final_logit_softcapping": null}))?;
     let design = read_third(&text)?;
-    design.build_from(Tensors::open(repo, "model.")?.rename(|name| {
+    text.finish_model()?;
+    design.build_from(Tensors::open(config, repo, "model.")?.rename(|name| {
         let is_for_images =
             name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.");
         let name = name.strip_prefix("language_model.").unwrap_or(name);
@@ -96,6 +95,8 @@ fn read_later(config: &Config, rotary: Defaults, period: usize) -> Result<Design
 }
 
 fn read_third(config: &Config) -> Result<Design> {
+    // transformers reads a cap on Gemma 3's scores and then does not apply it.
+    config.only(&json!({"attn_logit_softcapping": null}))?;
     let config =
         config.with_defaults(&json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let period = config.size(&["sliding_window_pattern"], Some(6), usize::MAX)?;
@@ -114,25 +115,15 @@ fn read_third(config: &Config) -> Result<Design> {
 
 /// The config, with the rotary settings of one type of layer where other families have their only ones.
 fn with_rotary_of(config: &Config, layer_type: &str) -> Result<Config> {
-    let object = |name: &str| match config.get(&[name])? {
-        Some((_, Value::Object(object))) => Ok(object.clone()),
-        Some((_, other)) => Err(config.invalid(format!("`{name}` is {other}; expected an object"))),
-        None => Ok(Map::new()),
-    };
-    let is_a_type = |key: &str| matches!(key, "full_attention" | "sliding_attention");
-    if let Some((key, value)) =
-        object("rope_parameters")?.into_iter().find(|(key, _)| !is_a_type(key))
-    {
-        let supported = "Gemma 3 has an object for full_attention and one for sliding_attention";
-        return Err(config.unsupported(&format!("rope_parameters.{key}"), value, supported));
-    }
-    let mut settings = object(&format!("rope_parameters.{layer_type}"))?;
+    let by_type = config.inner("rope_parameters")?;
+    by_type.ignore("full_attention sliding_attention");
+    by_type.finish("Gemma 3 has an object for full_attention and one for sliding_attention")?;
+    let mut settings = by_type.inner(layer_type)?.values;
     let mut flat = config.clone();
     if layer_type == "full_attention" {
-        settings.extend(object("rope_scaling")?);
+        settings.extend(config.inner("rope_scaling")?.values);
     } else {
-        let theta = flat.values.remove("rope_local_base_freq");
-        flat.values.insert("rope_theta".into(), theta.into());
+        flat.values.insert("rope_theta".into(), config.value("rope_local_base_freq").clone());
     }
     flat.values.remove("rope_scaling");
     flat.values.insert("rope_parameters".into(), settings.into());

@@ -14,7 +14,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let activation = config.activation("activation_function", "gelu_new")?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(repo, "transformer.")?;
+    let mut tensors = Tensors::open(config, repo, "transformer.")?;
     let embeddings = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     let positions = Some(tensors.table("wpe", dims.context, &dims)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;

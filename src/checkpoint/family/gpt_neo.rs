@@ -24,7 +24,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let windows = windows(config, dims.layers)?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(repo, "transformer.")?;
+    let mut tensors = Tensors::open(config, repo, "transformer.")?;
     let embeddings = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     let positions = Some(tensors.table("wpe", dims.context, &dims)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;
@@ -52,7 +52,10 @@ fn windows(config: &Config, layers: usize) -> Result<Vec<usize>> {
     let config = config.with_defaults(&json!({"attention_types": [[["global", "local"], 12]]}));
     let window = config.size(&["window_size"], Some(256), usize::MAX)?;
     let (name, types) = match config.list("attention_layers", "names", Some)? {
-        Some(types) => ("attention_layers", types),
+        Some(types) => {
+            config.ignore("attention_types");
+            ("attention_layers", types)
+        }
         None => {
             let repeats =
                 config.list("attention_types", "pairs of a list and a count", |pair| {

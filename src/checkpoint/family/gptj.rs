@@ -24,7 +24,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
         Rotation::new(Rope { interleaved: true, ..Rope::plain(10_000.0, rotated) }, &dims);
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(repo, "transformer.")?;
+    let mut tensors = Tensors::open(&config, repo, "transformer.")?;
     let [embed, mut unembed] = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     unembed.bias = Some(tensors.vector("lm_head.bias", dims.vocab)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;

@@ -70,7 +70,11 @@ fn with_windows(
 }
 
 pub(super) fn qwens_window(config: &Config) -> Result<usize> {
-    if config.flag("use_sliding_window", false)? { usual_window(config) } else { Ok(usize::MAX) }
+    if config.flag("use_sliding_window", false)? {
+        return usual_window(config);
+    }
+    config.ignore("sliding_window");
+    Ok(usize::MAX)
 }
 
 fn usual_window(config: &Config) -> Result<usize> {

@@ -16,7 +16,7 @@ use crate::{
     },
     kernels::{Activation, Layout::OutIn, Norm},
     limits,
-    model::{Attention, Block, Mlp, Network, Parts, Projections, Rotation, SpecialTokens},
+    model::{Attention, Block, Mlp, Network, Parts, Projections, Rotation},
 };
 
 pub(super) struct Design {
@@ -45,7 +45,7 @@ pub(super) struct Design {
     pub activation: Activation,
     epsilon: f64,
     tied: bool,
-    special: SpecialTokens,
+    config: Config,
 }
 
 /// What is normalised, of the queries and the keys.
@@ -82,12 +82,13 @@ impl Design {
             activation: config.activation("hidden_act", "silu")?,
             epsilon: config.non_negative(&["rms_norm_eps"], 1e-6)?,
             tied: config.flag("tie_word_embeddings", false)?,
-            special: config.special_tokens(),
+            config: config.clone(),
         })
     }
 
     pub fn build(self, repo: &Repo) -> Result<Parts> {
-        self.build_from(Tensors::open(repo, "model.")?)
+        let tensors = Tensors::open(&self.config, repo, "model.")?;
+        self.build_from(tensors)
     }
 
     pub fn build_from(self, mut tensors: Tensors) -> Result<Parts> {
@@ -100,7 +101,7 @@ impl Design {
         let blocks = (0..self.dims.layers).map(block).collect::<Result<_>>()?;
         tensors.finish(self.dims.layers)?;
         let dims = self.mixture.map_or(self.dims, |mixture| mixture.widen(self.dims));
-        let parts = Parts::new(dims, embeddings, blocks, final_norm, self.special);
+        let parts = Parts::new(dims, embeddings, blocks, final_norm, self.config.special_tokens());
         Ok(Parts { embed_scale: self.embed_scale, logit_cap: self.logit_cap, ..parts })
     }
 

@@ -20,40 +20,35 @@ use crate::{Result, model::Parts};
 
 type Build = fn(&Config, &Repo) -> Result<Parts>;
 
-const CAPS: &[&str] = &["attn_logit_softcapping", "final_logit_softcapping"];
-
-/// Each `model_type`, with the settings that it implements and that other families refuse.
-const FAMILIES: [(&str, Build, &[&str]); 19] = [
-    ("gemma", gemma::first, &[]),
-    ("gemma2", gemma::second, CAPS),
-    ("gemma3", gemma::third_with_vision, &[]),
-    ("gemma3_text", gemma::third, gemma::THIRDS_CAPS),
-    ("gpt2", gpt2::build, &[]),
-    ("gpt_neo", gpt_neo::build, &[]),
-    ("gpt_neox", neox::build, &[]),
-    ("gptj", gptj::build, &[]),
-    ("llama", llama::llama, &[]),
-    ("mistral", llama::mistral, &[]),
-    ("mixtral", experts::mixtral, gated::EXPERT_COUNT),
-    ("olmo2", olmo::build, &[]),
-    ("olmoe", experts::olmoe, gated::EXPERT_COUNT),
-    ("opt", opt::build, &[]),
-    ("phi", phi::build, &[]),
-    ("phi3", phi3::build, &[]),
-    ("qwen2", llama::qwen2, &[]),
-    ("qwen3", llama::qwen3, &[]),
-    ("qwen3_moe", experts::qwen3_moe, gated::EXPERT_COUNT),
+/// Each `model_type`, and what reads it.
+const FAMILIES: [(&str, Build); 19] = [
+    ("gemma", gemma::first),
+    ("gemma2", gemma::second),
+    ("gemma3", gemma::third_with_vision),
+    ("gemma3_text", gemma::third),
+    ("gpt2", gpt2::build),
+    ("gpt_neo", gpt_neo::build),
+    ("gpt_neox", neox::build),
+    ("gptj", gptj::build),
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("mixtral", experts::mixtral),
+    ("olmo2", olmo::build),
+    ("olmoe", experts::olmoe),
+    ("opt", opt::build),
+    ("phi", phi::build),
+    ("phi3", phi3::build),
+    ("qwen2", llama::qwen2),
+    ("qwen3", llama::qwen3),
+    ("qwen3_moe", experts::qwen3_moe),
 ];
 
-/// Each family reads its whole config before it opens the weights, so that a refusal costs no download.
 pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     if toy::is_described_by(config) {
-        config.refuse_unimplemented(&[])?;
         return toy::build(config, repo);
     }
     let model_type = config.text(&["model_type"], None)?;
-    let Some((_, build, implemented)) = FAMILIES.iter().find(|(name, ..)| *name == model_type)
-    else {
+    let Some((_, build)) = FAMILIES.iter().find(|(name, ..)| *name == model_type) else {
         let names = FAMILIES.map(|(name, ..)| name).join(", ");
         return Err(config.unsupported(
             "model_type",
@@ -61,6 +56,5 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
             &format!("the families are {names}"),
         ));
     };
-    config.refuse_unimplemented(implemented)?;
     build(config, repo)
 }

@@ -15,6 +15,8 @@ use crate::{
 pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let mut dims = config.dims(USUAL_DIMS)?;
     config.divides(("num_attention_heads", dims.heads), ("hidden_size", dims.d_model))?;
+    // transformers takes the number of rotated dimensions from this, and the heads' size from the width.
+    config.only(&serde_json::json!({"head_dim": dims.d_head}))?;
     let d = dims.d_model;
     let epsilon = config.non_negative(&["layer_norm_eps"], 1e-5)?;
     let activation = config.activation("hidden_act", "gelu")?;
@@ -23,7 +25,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let bias = config.flag("attention_bias", true)?;
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(repo, "gpt_neox.")?;
+    let mut tensors = Tensors::open(config, repo, "gpt_neox.")?;
     let unembedding = if tensors.has("lm_head.weight") { "lm_head" } else { "embed_out" };
     let embeddings = tensors.embeddings(["embed_in", unembedding], tied, &dims)?;
     let final_norm = tensors.layer_norm("final_layer_norm", d, epsilon)?;

@@ -25,14 +25,15 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
         let reason = "OPT-350m normalises the stream itself, which then is no sum of terms";
         return Err(config.unsupported("do_layer_norm_before", false, reason));
     }
-    config.only("word_embed_proj_dim", &d.into())?;
-    config.only("_remove_final_layer_norm", &false.into())?;
-    config.only("layer_norm_elementwise_affine", &true.into())?;
+    config.only(&serde_json::json!({
+        "word_embed_proj_dim": d, "_remove_final_layer_norm": false,
+        "layer_norm_elementwise_affine": true,
+    }))?;
     let activation = config.activation("activation_function", "relu")?;
     let bias = config.flag("enable_bias", true)?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(repo, "model.")?
+    let mut tensors = Tensors::open(config, repo, "model.")?
         .rename(|name| Some(name.strip_prefix("decoder.").unwrap_or(name)))?
         // Conversions from fairseq may carry its format's number as a tensor.
         .rename(|name| (name != "version").then_some(name))?;

@@ -18,7 +18,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let has_qk_norms = config.flag("qk_layernorm", false)?;
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(repo, "model.")?;
+    let mut tensors = Tensors::open(config, repo, "model.")?;
     let [embed, mut unembed] = tensors.embeddings(["embed_tokens", "lm_head"], tied, &dims)?;
     unembed.bias = Some(tensors.vector("lm_head.bias", dims.vocab)?);
     let final_norm = tensors.layer_norm("final_layernorm", d, epsilon)?;

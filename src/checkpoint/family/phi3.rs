@@ -12,7 +12,7 @@ use crate::{
 pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let defaults = json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096});
     let config = config.with_defaults(&defaults);
-    config.only("attention_bias", &false.into())?;
+    config.only(&json!({"attention_bias": false}))?;
     let mut design = Design::read(&config, Defaults::share(1.0))?;
     design.is_fused = true;
     design.windows.fill(stated_window(&config)?);

@@ -28,16 +28,13 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
         let reason = "Shortformer models add positions to queries and keys, not to the stream";
         return Err(config.unsupported("shortformer_pos", true, reason));
     }
-    let neutral = json!({
+    config.only(&json!({
         "positional_embedding_type": "standard", "attention_dir": "causal",
         "use_attn_scale": true, "use_local_attn": false, "parallel_attn_mlp": false, "gated_mlp": false,
         "attn_scores_soft_cap": UNSET, "output_logits_soft_cap": UNSET,
-    });
-    neutral
-        .as_object()
-        .into_iter()
-        .flatten()
-        .try_for_each(|(name, value)| config.only(name, value))?;
+        "use_qk_norm": false, "post_embedding_ln": false, "use_normalization_before_and_after": false,
+        "load_in_4bit": false,
+    }))?;
     let has_mlps = !config.flag("attn_only", false)?;
     let named = config.text(&["act_fn"], Some("gelu")).unwrap_or_default();
     if has_mlps && named.starts_with("solu") {
@@ -49,14 +46,14 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let activation = has_mlps.then(|| config.activation("act_fn", "gelu")).transpose()?;
     let dims = dims(config, has_mlps)?;
     let Dims { d_model: d, d_mlp, heads, d_head, vocab, context, .. } = dims;
-    if config.only("attn_scale", &json!(UNSET)).is_err() {
-        config.only("attn_scale", &json!((d_head as f64).sqrt()))?;
+    if config.value("attn_scale").as_f64() != Some(UNSET) {
+        config.only(&json!({"attn_scale": (d_head as f64).sqrt()}))?;
     }
     let norms = Norms::read(config, d)?;
     let final_norms =
         Norms { centred: norms.centred && !config.flag("final_rms", false)?, ..norms };
 
-    let tensors = &mut Tensors::open(repo, "")?;
+    let tensors = &mut Tensors::open(config, repo, "")?;
     let embed = matrix(tensors, "embed.W_E", &[vocab, d], OutIn, [d, vocab])?;
     let positions = Some(matrix(tensors, "pos_embed.W_pos", &[context, d], OutIn, [d, context])?);
     // TransformerLens takes a missing bias to be zero.

@@ -66,7 +66,7 @@ impl Client {
             return Ok(Lookup::Absent(commit.map(String::from)));
         }
         if status != 200 && !status.is_redirection() {
-            return Err(Failure::of(&response));
+            return Err(Failure::of(&response, self.settings.login_has_expired));
         }
         let commit = commit.ok_or(Failure::Protocol("names no valid commit"))?;
         let etag = header(&response, "x-linked-etag")
@@ -111,7 +111,7 @@ impl Client {
                 partial.clear()?;
                 return self.download(id, name, entry, partial, progress);
             }
-            _ => return Err(Failure::of(&response)),
+            _ => return Err(Failure::of(&response, self.settings.login_has_expired)),
         };
         let size = entry.size.or(stated_size);
         if size.is_none() && header(&response, "transfer-encoding") != Some("chunked") {

@@ -18,8 +18,8 @@ pub enum Failure {
     UnknownId,
     #[error(
         "there is no such folder, and the hub answers 401: either it has no such model, or the \
-         token is wrong, has expired or may not read it; check the spelling, and HF_TOKEN or the \
-         stored token file"
+         token is wrong, has expired or may not read it; check the spelling and HF_TOKEN, or \
+         log in again with `hf auth login`"
     )]
     UnknownIdOrBadToken,
     #[error("the hub has no such revision; check the branch, tag or commit after `@`")]
@@ -30,11 +30,19 @@ pub enum Failure {
     StaleCommit,
     #[error(
         "the model is gated; accept its terms on its page on the hub, and set HF_TOKEN to a token \
-         of that account"
+         of that account or run `hf auth login`"
     )]
     Gated,
-    #[error("the hub rejects the token; correct or remove HF_TOKEN or the stored token file")]
+    #[error(
+        "the hub rejects the token, which is wrong or has expired; correct or unset HF_TOKEN, or \
+         log in again with `hf auth login`"
+    )]
     BadToken,
+    #[error(
+        "the hub answers 401, and the log-in has expired; run `hf auth login` again, or set HF_TOKEN \
+         to an access token, which lasts. If the model is public, check its spelling too"
+    )]
+    ExpiredLogin,
     #[error("the hub's rate limit is reached; try again in {}, or set HF_TOKEN for a higher limit", describe(*.0))]
     RateLimit(Option<Duration>),
     #[error("the server answered {0}; try again later")]
@@ -62,13 +70,16 @@ pub enum Failure {
 
 impl Failure {
     /// Explains a response that is neither a success nor a redirect.
-    pub fn of(response: &Response<Body>) -> Self {
+    pub fn of(response: &Response<Body>, login_has_expired: bool) -> Self {
         let message = header(response, "x-error-message");
         let status = match message {
             Some(message) => format!("{} ({message:?})", response.status()),
             None => response.status().to_string(),
         };
         match (header(response, "x-error-code"), response.status().as_u16()) {
+            (_, 401) if login_has_expired || message.is_some_and(|m| m.contains("expired")) => {
+                Self::ExpiredLogin
+            }
             (Some("GatedRepo"), _) => Self::Gated,
             (Some("RevisionNotFound"), _) => Self::UnknownRevision,
             (_, 401) if message.is_some_and(|m| m.contains("Invalid credentials")) => {

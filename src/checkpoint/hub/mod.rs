@@ -124,9 +124,12 @@ impl Hub {
             // This only saves a request next time, so a read-only cache is no fault.
             let _ = self.cache.set_absent(commit, &absence);
         }
-        let fetch = |entry: Entry| self.fetch(name, &entry, progress);
-        match answer.and_then(|entry| entry.map(fetch).transpose()) {
-            Ok(path) => Ok(path),
+        match answer {
+            // A file that is known to exist may change the results, so the run needs it after all.
+            Ok(Some(entry)) => {
+                self.fetch(name, &entry, progress).map(Some).map_err(|why| self.error(name, why))
+            }
+            Ok(None) => Ok(None),
             Err(Failure::Offline) => Ok(None),
             // A line that fails in the middle of a download is no sign that the file is absent.
             Err(failure) if is_downloading && failure.is_transient() => {

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use super::proxy::Proxies;
@@ -22,6 +22,9 @@ pub(in crate::checkpoint) struct Settings {
     /// The hub's address, without a final slash.
     pub endpoint: String,
     pub token: Option<String>,
+    /// Whether the stored token is past its time. It is then not sent, since the hub would refuse
+    /// even a public model with it.
+    pub login_has_expired: bool,
     pub offline: bool,
     pub proxies: Proxies,
     /// The longest silence while asking about a file.
@@ -59,9 +62,12 @@ impl Settings {
             .ok_or_else(|| {
                 Error::Input("there is no home folder for downloads; set HF_HOME".into())
             })?;
+        let mut login_has_expired = false;
         let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
-            Some(read::text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned())
+            let token = read::text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned();
+            login_has_expired = has_expired(&token, &file.with_file_name("stored_tokens"));
+            (!login_has_expired).then_some(token)
         });
         let anonymous = is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
@@ -69,6 +75,7 @@ impl Settings {
             cache,
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty() && !anonymous),
+            login_has_expired: login_has_expired && !anonymous,
             offline: is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"))),
             proxies: Proxies::from_variables(text),
             lookup_timeout: timeout("HF_HUB_ETAG_TIMEOUT", LOOKUP_SECONDS),
@@ -78,6 +85,21 @@ impl Settings {
             longest_pause: Duration::from_secs(360),
         })
     }
+}
+
+/// A log-in through the browser lasts for a time, which Python's client records in an INI file with
+/// a section for each token. Only that client can renew one.
+fn has_expired(token: &str, stored_tokens: &Path) -> bool {
+    let text = read::text(stored_tokens, limits::CONFIG_BYTES).unwrap_or_default();
+    let now = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
+    text.split("\n[").any(|section| {
+        let field = |name: &str| {
+            let mut pairs = section.lines().filter_map(|line| line.split_once('='));
+            pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+        };
+        let end = field("expires_at").and_then(|seconds| seconds.parse::<u64>().ok());
+        field("hf_token") == Some(token) && end.is_some_and(|end| end <= now)
+    })
 }
 
 /// Expands a leading `~`, and then `$NAME` and `${NAME}`. A variable that is not set stays as it is
@@ -129,6 +151,21 @@ mod tests {
         assert_eq!(with(&[home, ("HF_TOKEN", "set")]).token.unwrap(), "set");
         assert_eq!(with(&[home, ("HF_TOKEN", "")]).token.unwrap(), "stored");
         assert_eq!(with(&[home, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "Yes")]).token, None);
+    }
+
+    #[test]
+    fn a_stored_login_is_sent_only_until_it_expires() {
+        let folder = tempfile::tempdir().unwrap();
+        let stored = "[old]\nhf_token = past\nexpires_at = 1700000000\n\n\
+                      [new]\nhf_token = future\nexpires_at = 99999999999\n\n[plain]\nhf_token = lasting\n";
+        std::fs::write(folder.path().join("stored_tokens"), stored).unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        for (token, is_sent) in [("future", true), ("lasting", true), ("past", false)] {
+            std::fs::write(folder.path().join("token"), token).unwrap();
+            let settings = with(&[home]);
+            assert_eq!((settings.token.is_some(), settings.login_has_expired), (is_sent, !is_sent));
+        }
+        assert!(!with(&[home, ("HF_TOKEN", "set")]).login_has_expired);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::{Error, Repo, Result, limits, read, text::printable::excerpt};
+use crate::{Error, Repo, Result, config::Config, limits, read, text::printable::excerpt};
 
 /// The template's file and its source. As in transformers, a file of its own wins over the
 /// tokenizer's config. `chat_template.json` is where older multimodal models keep theirs.
@@ -16,8 +16,8 @@ pub fn read(repo: &Repo) -> Result<(PathBuf, String)> {
     }
     for name in ["tokenizer_config.json", "chat_template.json"] {
         let Some(path) = repo.find_optional(name)? else { continue };
-        let config: Value = read::json(&path, limits::CONFIG_BYTES)?;
-        let source = match &config["chat_template"] {
+        let config = Config::read(&path)?;
+        let source = match config.value("chat_template") {
             Value::Null => continue,
             Value::String(source) => Ok(source.clone()),
             several => default_of(several),

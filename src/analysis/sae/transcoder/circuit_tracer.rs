@@ -2,22 +2,50 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
 use super::{
-    Place, Transcoder,
+    Gate, Place, Transcoder,
     find::{Report, reporting},
-    weights::{self, CIRCUIT_TRACER, GEMMA_SCOPE_2, KNOWN_HOOKS, Names, SAELENS},
+    weights::{self, CIRCUIT_TRACER, GEMMA_SCOPE_2, Names, SAELENS},
 };
-use crate::{Error, Model, Repo, Result, analysis::sae::location::Location, files, limits};
+use crate::{
+    Error, Model, Repo, Result,
+    analysis::sae::{
+        formats::{Activation, UNKNOWN_KEY},
+        hooks::Hook,
+        location::Location,
+        origin::Origin,
+    },
+    config::Config,
+    files, limits,
+};
 
-#[derive(Deserialize)]
-struct Config {
-    model_kind: String,
-    feature_input_hook: String,
-    feature_output_hook: String,
-    /// A file for each layer: a path, or `hf://org/name/path?revision=…`.
-    transcoders: Option<Vec<String>>,
+fn read_config(path: &Path) -> Result<Config> {
+    let text = files::read_text(path, limits::CONFIG_BYTES)?;
+    Config::new(path, serde_saphyr::from_str(&text).map_err(|error| Error::file(path, error))?)
+}
+
+/// Where the set whose `config.yaml` is at `path` is from.
+pub(super) fn origin(path: &Path) -> Result<Origin> {
+    origin_in(&read_config(path)?)
+}
+
+fn origin_in(config: &Config) -> Result<Origin> {
+    let mut origin = Origin::default();
+    origin.model = config.text_if_any(&["model_name"])?.map(Into::into);
+    Ok(origin)
+}
+
+/// The activation that the config states. Without one, a file's tensors decide.
+fn activation(config: &Config, location: &Location) -> Result<Option<Activation>> {
+    // The one published set with TopK does not state its `k`, which circuit-tracer knows by its id.
+    let usual = location.given.starts_with("facebook/crv-8b-instruct-transcoders").then_some(128);
+    Ok(Some(match config.text_if_any(&["activation"])? {
+        None => return Ok(None),
+        Some("relu") => Activation::Relu,
+        Some("jump_relu" | "jumprelu") => Activation::JumpRelu,
+        Some("topk") => Activation::TopK(config.size(&["k"], usual, usize::MAX)?),
+        Some(_) => return Err(config.refuse("activation", "expected relu, jump_relu or topk")),
+    }))
 }
 
 /// Reads the set whose `config.yaml` is at `path`.
@@ -27,19 +55,31 @@ pub(super) fn read(
     model: &Model,
     report: &Report,
 ) -> Result<Vec<Transcoder>> {
-    let text = files::read_text(path, limits::CONFIG_BYTES)?;
-    let config: Config = serde_saphyr::from_str(&text).map_err(|error| Error::file(path, error))?;
-    let crosses_layers = match &*config.model_kind {
+    let config = read_config(path)?;
+    let crosses_layers = match config.text(&["model_kind"], None)? {
         "transcoder_set" => false,
         "cross_layer_transcoder" => true,
-        other => {
+        _ => {
             let supported = "expected transcoder_set or cross_layer_transcoder";
-            return Err(Error::unsupported(path, "model_kind", other, supported));
+            return Err(config.refuse("model_kind", supported));
         }
     };
+    let hook = |key| Ok::<_, Error>((key, config.text(&[key], None)?));
+    let hooks = [hook("feature_input_hook")?, hook("feature_output_hook")?];
+    // A file for each layer: a path, or `hf://org/name/path?revision=…`.
+    let listed = config.list("transcoders", "files", |file| file.as_str())?;
+    let activation = activation(&config, location)?;
+    if crosses_layers && matches!(activation, Some(Activation::TopK(_))) {
+        return Err(config.refuse("activation", "circuit-tracer has no cross-layer TopK"));
+    }
+    let origin = origin_in(&config)?;
+    // circuit-tracer notes in these where it fetched a set from.
+    config.ignore("repo_id revision subfolder scan scan_name");
+    config.finish(UNKNOWN_KEY)?;
+
     let layers = model.dims().layers;
     let is_too_deep = |name: &str| Ok::<_, Error>(location.find_optional(name)?.is_some());
-    let has_other_depth = match &config.transcoders {
+    let has_other_depth = match &listed {
         Some(listed) => listed.len() != layers,
         None if crosses_layers => is_too_deep(&format!("W_enc_{layers}.safetensors"))?,
         None => is_too_deep(&format!("layer_{layers}.safetensors"))?,
@@ -49,15 +89,15 @@ pub(super) fn read(
         return Err(Error::file(&location.given, problem));
     }
 
+    let has_thresholds = activation.map(|activation| activation == Activation::JumpRelu);
     let read_layer = |layer: usize| {
-        let hooks = [&*config.feature_input_hook, &*config.feature_output_hook];
-        let place = Place::of_hooks(model, layer, hooks).map_err(|hook| {
-            let key = if hook == hooks[0] { "feature_input_hook" } else { "feature_output_hook" };
-            Error::unsupported(path, key, hook, KNOWN_HOOKS)
-        })?;
-        let file = match &config.transcoders {
-            Some(listed) => listed_file(location, path, &listed[layer], report)?,
-            None if crosses_layers => return read_cross_layer(location, model, place),
+        let hooks = hooks.map(|(key, name)| Hook::in_layer(path, key, name, layer));
+        let place = Place::of_hooks(model, hooks.each_ref())?;
+        let file = match &listed {
+            Some(listed) => listed_file(location, path, listed[layer], report)?,
+            None if crosses_layers => {
+                return read_cross_layer(location, model, place, has_thresholds);
+            }
             None => location.find(&[&format!("layer_{layer}.safetensors")])?.1,
         };
         // A list may name Gemma Scope's own files.
@@ -69,15 +109,26 @@ pub(super) fn read(
         } else {
             CIRCUIT_TRACER
         };
-        let transcoder = weights::read(model, place, &names, &tensors, None)?;
+        weights::check_presence(&tensors, names.threshold, has_thresholds)?;
+        let mut transcoder = weights::read(model, place, &names, &tensors, None)?;
+        if let Some(Activation::TopK(count)) = activation {
+            transcoder.gate = Gate::LargestOfAnySign(count);
+        }
         // A set for another model is refused before its other layers are downloaded.
         check_width(&file, &transcoder, model)?;
         Ok(transcoder)
     };
-    (0..layers).map(read_layer).collect()
+    (0..layers)
+        .map(|layer| Ok(Transcoder { origin: origin.clone(), ..read_layer(layer)? }))
+        .collect()
 }
 
-fn read_cross_layer(location: &Location, model: &Model, place: Place) -> Result<Transcoder> {
+fn read_cross_layer(
+    location: &Location,
+    model: &Model,
+    place: Place,
+    has_thresholds: Option<bool>,
+) -> Result<Transcoder> {
     let layer = place.layer;
     let [encoder, encoder_bias, threshold, decoder, decoder_bias] =
         ["W_enc", "b_enc", "threshold", "W_dec", "b_dec"].map(|name| format!("{name}_{layer}"));
@@ -91,6 +142,7 @@ fn read_cross_layer(location: &Location, model: &Model, place: Place) -> Result<
         ..CIRCUIT_TRACER
     };
     let file = open(&encoder)?;
+    weights::check_presence(&file, names.threshold, has_thresholds)?;
     let transcoder = weights::read(model, place, &names, &file, Some(&open(&decoder)?))?;
     check_width(file.path(), &transcoder, model)?;
     Ok(transcoder)

@@ -9,13 +9,16 @@ use crate::{
     Trace,
     analysis::{
         loss,
-        sae::{Evaluation, Quality, evaluate::longest},
+        sae::{
+            Evaluation, Quality,
+            evaluate::{TOO_FEW_COVERED, longest},
+        },
     },
     error::ensure,
 };
 
 /// The result of [`Transcoders::evaluate`]. Each sequence's first position is neither counted nor
-/// replaced.
+/// replaced, nor is any that a config says was left out of training.
 ///
 /// ```
 /// use residuum::analysis::sae::{Training, Transcoders};
@@ -60,8 +63,8 @@ struct Losses {
 }
 
 impl Tally {
-    fn count_outputs(&mut self, outputs: &Activations, rebuilt: &Activations) {
-        for (output, rebuilt) in outputs.rows().zip(rebuilt.rows()).skip(1) {
+    fn count_outputs(&mut self, outputs: &Activations, rebuilt: &Activations, counted: &[usize]) {
+        for (output, rebuilt) in counted.iter().map(|&at| (&outputs[at], &rebuilt[at])) {
             for ((sum, &value), &rebuilt) in self.sums.iter_mut().zip(output).zip(rebuilt) {
                 *sum += f64::from(value);
                 self.squares += f64::from(value).powi(2);
@@ -99,14 +102,16 @@ impl Transcoders {
         let keep = Keep::for_resuming().and(self.iter().map(|(_, any)| any.input()));
         for tokens in corpus.sequences() {
             let trace = model.record(Run::new(&tokens?), &keep)?;
-            clean_loss += loss_under(model, &trace, [])?;
-            self.count_each(model, &trace, &mut tallies)?;
-            together.replaced += self.loss_with_all(model, &trace)?;
+            let sequence = Sequence { model, counted: self.counted(trace.tokens())?, trace };
+            clean_loss += sequence.loss_under([])?;
+            self.count_each(&sequence, &mut tallies)?;
+            together.replaced += self.loss_with_all(&sequence)?;
             let zeros = self.iter().map(|(_, any)| Intervention::zero(any.output()));
-            together.zeroed += loss_under(model, &trace, zeros)?;
-            positions += trace.tokens().len() - 1;
-            predictions += trace.tokens().len().saturating_sub(2);
+            together.zeroed += sequence.loss_under(zeros)?;
+            positions += sequence.counted.len();
+            predictions += sequence.trace.tokens().len().saturating_sub(2);
         }
+        ensure!(positions > 1, "{TOO_FEW_COVERED}");
         if !(clean_loss + together.replaced + together.zeroed).is_finite() {
             return Err(Error::NotFinite("the loss".into()));
         }
@@ -135,38 +140,49 @@ impl Transcoders {
         })
     }
 
+    /// The positions that count for every layer.
+    fn counted(&self, tokens: &[u32]) -> Result<Vec<usize>> {
+        let mut counted: Vec<usize> = (1..tokens.len()).collect();
+        for (_, transcoder) in self.iter() {
+            let covered = transcoder.origin.coverage.of(tokens)?;
+            counted.retain(|&position| covered[position]);
+        }
+        Ok(counted)
+    }
+
     /// Adds one sequence to each layer's tally.
-    fn count_each(&self, model: &Model, trace: &Trace, tallies: &mut [Tally]) -> Result<()> {
+    fn count_each(&self, sequence: &Sequence, tallies: &mut [Tally]) -> Result<()> {
+        let Sequence { model, trace, counted } = sequence;
         let mut features = vec![Vec::new(); model.dims().layers];
         for ((layer, transcoder), tally) in self.iter().zip(tallies) {
             let site = transcoder.output();
             let input = trace.activations(transcoder.input())?;
             features[layer] = transcoder.encode(input)?;
-            for &(feature, _) in features[layer][1..].iter().flatten() {
+            for &(feature, _) in counted.iter().flat_map(|&at| &features[layer][at]) {
                 tally.uses[feature] += 1;
             }
             let rebuilt = self.reconstruct(layer, input, &features)?;
-            tally.count_outputs(trace.activations(site)?, &rebuilt);
-            tally.losses.replaced +=
-                loss_under(model, trace, [Intervention::patch(site, &rebuilt)])?;
-            tally.losses.zeroed += loss_under(model, trace, [Intervention::zero(site)])?;
+            tally.count_outputs(trace.activations(site)?, &rebuilt, counted);
+            tally.losses.replaced += sequence.loss_under([Intervention::patch(site, &rebuilt)])?;
+            tally.losses.zeroed += sequence.loss_under([Intervention::zero(site)])?;
         }
         Ok(())
     }
 
     /// One sequence's summed loss with every MLP replaced. A layer's input depends on the
     /// replacements before it, so the pass is resumed once for each.
-    fn loss_with_all(&self, model: &Model, trace: &Trace) -> Result<f64> {
+    fn loss_with_all(&self, sequence: &Sequence) -> Result<f64> {
+        let model = sequence.model;
         let mut features = vec![Vec::new(); model.dims().layers];
         let mut rebuilt = Vec::new();
         for (layer, transcoder) in self.iter() {
-            let run = resumed(trace, patches(&rebuilt)).read(transcoder.input());
+            let run = sequence.resumed(patches(&rebuilt)).read(transcoder.input());
             let output = model.run(run)?;
             let input = &output.reads()[0];
             features[layer] = transcoder.encode(input)?;
             rebuilt.push((transcoder.output(), self.reconstruct(layer, input, &features)?));
         }
-        loss_under(model, trace, patches(&rebuilt))
+        sequence.loss_under(patches(&rebuilt))
     }
 }
 
@@ -174,18 +190,27 @@ fn patches(tables: &[(Site, Activations)]) -> impl Iterator<Item = Intervention<
     tables.iter().map(|(site, table)| Intervention::patch(*site, table))
 }
 
-/// A run with some changes at every position but the first.
-fn resumed<'a>(trace: &'a Trace, changes: impl IntoIterator<Item = Intervention<'a>>) -> Run<'a> {
-    let later = 1..trace.tokens().len().cast_signed();
-    let changes = changes.into_iter().map(|change| change.at(later.clone()));
-    Run::resume(trace).with_all(changes).logits(Logits::None)
+/// One sequence of the corpus, traced.
+struct Sequence<'m> {
+    model: &'m Model,
+    trace: Trace,
+    /// The positions that are counted and replaced.
+    counted: Vec<usize>,
 }
 
-fn loss_under<'a>(
-    model: &Model,
-    trace: &'a Trace,
-    changes: impl IntoIterator<Item = Intervention<'a>>,
-) -> Result<f64> {
-    let output = model.run(resumed(trace, changes).read(Final.at(0)))?;
-    loss::summed(model, trace.tokens(), &output.reads()[0], 1)
+impl Sequence<'_> {
+    /// A run with some changes at those positions.
+    fn resumed<'a>(&'a self, changes: impl IntoIterator<Item = Intervention<'a>>) -> Run<'a> {
+        let counted = || self.counted.iter().map(|position| position.cast_signed());
+        let changes = changes.into_iter().map(|change| change.at(counted()));
+        Run::resume(&self.trace).with_all(changes).logits(Logits::None)
+    }
+
+    fn loss_under<'a>(
+        &'a self,
+        changes: impl IntoIterator<Item = Intervention<'a>>,
+    ) -> Result<f64> {
+        let output = self.model.run(self.resumed(changes).read(Final.at(0)))?;
+        loss::summed(self.model, self.trace.tokens(), &output.reads()[0], 1)
+    }
 }

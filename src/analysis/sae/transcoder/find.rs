@@ -2,11 +2,15 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{
-    Transcoder, circuit_tracer,
-    folder::{Kind, MARKS},
+use super::{Transcoder, circuit_tracer, folder::read as read_folder};
+use crate::{
+    Error, Model, Repo, Result,
+    analysis::sae::{
+        formats::{Description, MARKS, Role},
+        location::Location,
+        origin::Origin,
+    },
 };
-use crate::{Error, Model, Repo, Result, analysis::sae::location::Location};
 
 /// Told of downloads: the file, the bytes so far, and its size.
 pub(super) type Report = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
@@ -63,7 +67,7 @@ pub(super) fn transcoders(given: &Path, model: &Model, report: Report) -> Result
 /// Refuses two names that circuit-tracer's users are likely to give.
 fn check_name(given: &Path) -> Result<()> {
     if given.is_file() {
-        return Err(Error::file(given, "this is a file; give the folder of the transcoders"));
+        return Err(Error::file(given, "this is a file; give the folder that holds it"));
     }
     let name = given.to_string_lossy();
     let is_like_an_id = given.is_relative() && !name.starts_with('.') && !name.contains([':', '@']);
@@ -74,32 +78,29 @@ fn check_name(given: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Whether a name stands for transcoders. It reads no weights.
-pub(super) fn holds_transcoders(given: &Path) -> Result<bool> {
-    if given.to_str().is_some_and(|name| name.contains(LAYER)) {
-        return Ok(true);
-    }
-    let location = Location::open(given)?;
+/// Where the first transcoder that a name stands for is from, if it stands for any. It reads no weights.
+pub(in crate::analysis::sae) fn origin_of_set(given: &Path) -> Result<Option<Origin>> {
+    let pattern = given.to_str().filter(|name| name.contains(LAYER));
+    let location = match pattern {
+        Some(pattern) => Location::open(pattern.replace(LAYER, "0").as_ref())?,
+        None => check_name(given).and_then(|()| Location::open(given))?,
+    };
     let first = match location.look_for(&top_files())? {
-        Some((0, _)) => return Ok(true),
-        Some((_, mark)) => return Ok(Kind::of(&location, mark)?.is_some()),
+        Some((0, config)) => return circuit_tracer::origin(&config).map(Some),
+        Some(_) => Some(location),
         None => match usual_folder(&location)? {
             Some(pattern) => Some(location.enter(&pattern.replace(LAYER, "0"))),
             None => folders_below(&location, DEPTH)?.into_iter().next(),
         },
     };
-    first.map_or(Ok(false), |first| Ok(Kind::of(&first, first.find(&MARKS)?.1)?.is_some()))
+    let first = first.as_ref().map(Description::read).transpose()?;
+    let is_set =
+        |first: &Description| pattern.is_some() || matches!(first.role, Role::Transcoder(_));
+    Ok(first.filter(is_set).map(|first| first.origin))
 }
 
 fn top_files() -> Vec<&'static str> {
     [CONFIG].into_iter().chain(MARKS).collect()
-}
-
-fn read_folder(location: &Location, model: &Model) -> Result<Transcoder> {
-    let problem =
-        "this is an autoencoder, or nothing in its files and folders says that it is a transcoder";
-    let kind = Kind::of(location, location.find(&MARKS)?.1)?;
-    kind.ok_or_else(|| Error::file(&location.given, problem))?.read(location, model)
 }
 
 /// How the layers' folders are named in a repository of the hub, if in one of the usual ways.

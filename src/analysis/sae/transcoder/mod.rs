@@ -26,10 +26,11 @@ mod train;
 mod weights;
 
 pub use evaluate::TranscoderEvaluation;
+pub(super) use find::origin_of_set;
 use rayon::prelude::*;
 pub use set::Transcoders;
 
-use super::{Active, gate::largest};
+use super::{Active, gate::largest, origin::Origin};
 use crate::{
     Activations, Error, Result, Site, SiteKind,
     analysis::tokens,
@@ -63,6 +64,7 @@ pub struct Transcoder {
     decoder_bias: Vec<f32>,
     /// From the input to the output.
     skip: Option<StoredMatrix>,
+    origin: Origin,
     kernels: Kernels,
 }
 
@@ -79,8 +81,10 @@ struct Place {
 enum Gate {
     /// Those above their thresholds: JumpReLU, or with thresholds of zero ReLU.
     Above(Vec<f32>),
-    /// So many of the largest: TopK.
+    /// So many of the largest, if they are positive: TopK.
     Largest(usize),
+    /// So many of the largest, whatever their sign: circuit-tracer's TopK.
+    LargestOfAnySign(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -187,6 +191,18 @@ impl Gate {
         }
         Ok(match self {
             Self::Largest(count) => largest(encoded, *count),
+            Self::LargestOfAnySign(count) => {
+                let mut active: Active = encoded.iter().copied().enumerate().collect();
+                if *count < active.len() {
+                    active.select_nth_unstable_by(*count, |a, b| {
+                        b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+                    });
+                    active.truncate(*count);
+                }
+                active.sort_unstable_by_key(|&(feature, _)| feature);
+                // This is a copy, so that a row does not keep the room of all the features.
+                active.iter().copied().filter(|&(_, value)| value != 0.0).collect()
+            }
             Self::Above(thresholds) => (encoded.iter().copied().enumerate())
                 .filter(|&(feature, value)| value > thresholds[feature] && value != 0.0)
                 .collect(),

@@ -7,10 +7,14 @@ use rayon::prelude::*;
 use super::{Transcoder, find};
 use crate::{
     Activations, Corpus, Error, Model, Result, SiteKind,
-    analysis::{Triggers, sae, sae::Active},
+    analysis::{
+        Triggers,
+        sae::{Active, model_name, origin::Origin},
+    },
     error::ensure,
     kernels::Matrix,
     limits,
+    text::Tokenizer,
 };
 
 /// Transcoders for some or all of a model's layers. Cloning is cheap.
@@ -43,7 +47,7 @@ impl Transcoders {
     ///
     /// # Errors
     /// If a file is missing or damaged, or the transcoders do not fit the model. Any other kind,
-    /// setting or tensor is refused by name.
+    /// key or tensor is refused by name.
     pub fn load(folder_or_id: impl AsRef<Path>, model: &Model) -> Result<Self> {
         Self::load_reporting(folder_or_id, model, |_, _, _| ())
     }
@@ -70,7 +74,39 @@ impl Transcoders {
     /// # Errors
     /// If its files cannot be read.
     pub fn are_at(folder_or_id: impl AsRef<Path>) -> Result<bool> {
-        find::holds_transcoders(folder_or_id.as_ref())
+        Ok(find::origin_of_set(folder_or_id.as_ref())?.is_some())
+    }
+
+    /// Whether they were trained on sequences that start with the beginning-of-text token, if that is known.
+    pub fn prepends_bos(&self) -> Option<bool> {
+        self.iter().find_map(|(_, transcoder)| transcoder.origin.prepends_bos)
+    }
+
+    /// As [`Sae::prepend_bos`](crate::analysis::sae::Sae::prepend_bos).
+    #[must_use]
+    pub fn prepend_bos(self, prepends_bos: bool) -> Self {
+        self.with_origins(|origin| origin.prepends_bos = Some(prepends_bos))
+    }
+
+    /// As [`Sae::trained_on`](crate::analysis::sae::Sae::trained_on).
+    #[must_use]
+    pub fn trained_on(self, folder_or_id: impl AsRef<Path>) -> Self {
+        let name = model_name::to_record(folder_or_id.as_ref());
+        self.with_origins(|origin| origin.model = Some(name.clone()))
+    }
+
+    /// As [`Sae::for_tokenizer`](crate::analysis::sae::Sae::for_tokenizer).
+    #[must_use]
+    pub fn for_tokenizer(self, tokenizer: &Tokenizer) -> Self {
+        self.with_origins(|origin| origin.coverage.resolve(tokenizer))
+    }
+
+    fn with_origins(mut self, change: impl Fn(&mut Origin)) -> Self {
+        Arc::make_mut(&mut self.layers)
+            .iter_mut()
+            .flatten()
+            .for_each(|any| change(&mut any.origin));
+        self
     }
 
     pub(super) fn of(name: &str, found: Vec<Transcoder>, model: &Model) -> Result<Self> {
@@ -193,9 +229,8 @@ impl Transcoders {
             let encoded = used.iter().zip(tables).map(|(transcoder, rows)| transcoder.encode(rows));
             let encoded = encoded.collect::<Result<Vec<_>>>()?;
             triggers.par_iter_mut().zip(features).try_for_each(|(triggers, &(layer, feature))| {
-                let rows = &encoded[layers.partition_point(|&other| other < layer)];
-                let values: Vec<_> = rows.iter().map(|row| sae::value(row, feature)).collect();
-                triggers.see(tokens, &values, count)
+                let nth = layers.partition_point(|&other| other < layer);
+                used[nth].origin.coverage.show(triggers, tokens, &encoded[nth], feature, count)
             })
         })?;
         Ok(triggers)

@@ -62,7 +62,8 @@ impl Transcoders {
         name.into()
     }
 
-    /// Writes a new folder with a folder `layer_N` for each transcoder, which SAELens loads.
+    /// Writes a new folder with a folder `layer_N` for each transcoder, which SAELens loads. It has had
+    /// TopK transcoders since release 6.60.
     ///
     /// # Errors
     /// If the folder holds anything or cannot be written, or the features cross layers, which that
@@ -100,6 +101,7 @@ impl Transcoder {
             decoder: Decoder { rows: (&learner.decoder.values).into(), stride: 1, own: 0 },
             decoder_bias: learner.decoder_bias.values.to_vec(),
             skip: None,
+            origin: Default::default(),
             kernels,
         }
     }

@@ -4,7 +4,11 @@ use std::{collections::BTreeSet, path::Path};
 
 use super::{Decoder, Gate, Place, Transcoder};
 use crate::{
-    Error, Model, Result, SiteKind,
+    Error, Model, Result, Site, SiteKind,
+    analysis::sae::{
+        hooks::{Hook, in_model},
+        origin::Origin,
+    },
     tensors::{StoredMatrix, TensorFile},
 };
 
@@ -52,33 +56,32 @@ pub(super) fn open(path: &Path) -> Result<TensorFile> {
 }
 
 impl Place {
-    /// Where the hooks of TransformerLens and circuit-tracer lie, given their names within a block.
-    /// The error is the name that is not known.
-    pub(super) fn of_hooks<'a>(
-        model: &Model,
-        layer: usize,
-        [input, output]: [&'a str; 2],
-    ) -> Result<Self, &'a str> {
-        let has = |kind: SiteKind| model.has_site(kind.at(layer));
-        let input = match input {
-            "mlp.hook_in" => SiteKind::MlpNormed,
-            "ln2.hook_normalized" => SiteKind::MlpUnit,
-            "hook_resid_mid" => SiteKind::ResidMid,
-            "hook_mlp_in" => SiteKind::MlpIn,
-            unknown => return Err(unknown),
-        };
-        let output = match output {
-            "mlp.hook_out" | "ln2_post.hook_in" if has(SiteKind::MlpRaw) => SiteKind::MlpRaw,
-            "mlp.hook_out" | "hook_mlp_out" => SiteKind::MlpOut,
-            unknown => return Err(unknown),
-        };
-        Ok(Self { layer, input, output })
+    /// Where two hooks lie in a model.
+    pub(super) fn of_hooks(model: &Model, [input, output]: [&Hook; 2]) -> Result<Self> {
+        use SiteKind::*;
+        let supported = "a transcoder may read mlp.hook_in, ln2.hook_normalized, hook_resid_mid or \
+                         hook_mlp_in, and predict mlp.hook_out or hook_mlp_out of the same layer. \
+                         sparsify's is in a folder that is named like layers.7.mlp";
+        let read =
+            input.site.filter(|site| matches!(site.kind(), MlpNormed | MlpUnit | ResidMid | MlpIn));
+        let read = read.ok_or_else(|| input.refuse(supported))?;
+        let fits =
+            |site: &Site| matches!(site.kind(), MlpRaw | MlpOut) && site.layer() == read.layer();
+        let predicted = output.site.filter(fits).ok_or_else(|| output.refuse(supported))?;
+        let output = in_model(predicted, model).kind();
+        Ok(Self { layer: read.layer().unwrap_or(0), input: read.kind(), output })
     }
 }
 
-/// What [`Place::of_hooks`] knows, for a message.
-pub(super) const KNOWN_HOOKS: &str = "a transcoder may read mlp.hook_in, ln2.hook_normalized, \
-    hook_resid_mid or hook_mlp_in, and predict mlp.hook_out or hook_mlp_out";
+/// Refuses a file that lacks a tensor which its config calls for, or has one that it rules out.
+pub(super) fn check_presence(file: &TensorFile, name: &str, is_wanted: Option<bool>) -> Result<()> {
+    let problem = match (file.shape(name), is_wanted) {
+        (None, Some(true)) => "is missing, and the config calls for it",
+        (Some(_), Some(false)) => "has no place in the transcoder that the config describes",
+        _ => return Ok(()),
+    };
+    Err(Error::file(file.path(), format!("tensor `{name}` {problem}")))
+}
 
 /// Reads a transcoder from one file, or from two if its decoder has a file of its own. Without a
 /// tensor of thresholds, its gate is ReLU.
@@ -108,6 +111,7 @@ pub(super) fn read(
         let skip: StoredMatrix = file.mapped(names.skip)?;
         Ok::<_, Error>(if names.skip_by_input { skip } else { skip.transposed() })
     };
+    decoder_file.map(|file| refuse_unknown(names, file)).transpose()?;
     let decoder_file = decoder_file.unwrap_or(file);
     Ok(Transcoder {
         place,
@@ -117,6 +121,7 @@ pub(super) fn read(
         decoder_bias: vector(names.decoder_bias, width)?,
         skip: file.shape(names.skip).map(skip).transpose()?,
         encoder,
+        origin: Origin::default(),
         kernels: model.kernels().clone(),
     })
 }

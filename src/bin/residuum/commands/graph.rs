@@ -30,7 +30,7 @@ pub struct Args {
     prompt: Prompt,
     /// A folder of transcoders, or one on the hub as org/name or org/name:folder [default: the model's neurons]
     #[arg(long, value_name = "DIR|ID")]
-    transcoders: Option<PathBuf>,
+    pub(super) transcoders: Option<PathBuf>,
     /// Write the graph as the JSON that circuit-tracer's viewer opens
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -89,7 +89,8 @@ impl Reporting for WithoutPage<'_> {
 }
 
 pub fn open_transcoders(context: &Context, name: &Path) -> Result<Transcoders> {
-    Ok(Transcoders::load_reporting(name, context.unchanged_model()?, download_progress())?)
+    let set = Transcoders::load_reporting(name, context.unchanged_model()?, download_progress())?;
+    Ok(context.tokenizer().into_iter().fold(set, Transcoders::for_tokenizer))
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {

@@ -166,6 +166,15 @@ pub enum Command {
 }
 
 impl Command {
+    /// The autoencoder or transcoders that the command runs on a model.
+    pub fn dictionary(&self) -> Option<&std::path::Path> {
+        match self {
+            Self::Sae(args) => args.dictionary(),
+            Self::Graph(args) => args.transcoders.as_deref(),
+            _ => None,
+        }
+    }
+
     pub fn run(self, context: &Context) -> Result<ExitCode> {
         match self {
             Self::Logits(args) => logits::run(context, &args)?,

@@ -26,6 +26,7 @@ fn settings(server: &Server, cache: &TempDir) -> Settings {
         cache: cache.path().into(),
         endpoint: server.url.clone(),
         token: Some("secret".into()),
+        login_has_expired: false,
         offline: false,
         proxies: proxy::Proxies::default(),
         lookup_timeout: Duration::from_secs(2_000_000),
@@ -164,6 +165,29 @@ fn a_lost_blob_is_downloaded_again() {
     fs::remove_file(hub.cache.blob("e1")).unwrap();
     assert_eq!(get(&hub, "a").unwrap(), BODY);
     assert_eq!(blobs(&cache), 1);
+}
+
+#[test]
+fn a_401_after_a_login_has_expired_says_so_and_what_to_do() {
+    let advice = "the log-in has expired; run `hf auth login`";
+    let told = Server::new(|_| reply(401, &[("x-error-message", "OAuth token has expired")], ""));
+    fails_cleanly(&told, advice);
+    let gated = Server::new(|_| reply(401, &[("x-error-code", "GatedRepo")], ""));
+    let cache = tempdir().unwrap();
+    let expired = Settings { token: None, login_has_expired: true, ..settings(&gated, &cache) };
+    let message = get(&Hub::new("org/model", "main", expired), "a").unwrap_err().to_string();
+    assert!(message.contains(advice), "{message}");
+}
+
+#[test]
+fn an_optional_file_that_exists_and_cannot_be_fetched_is_an_error() {
+    let server = Server::by_request(|request| match request.starts_with("HEAD") {
+        true => file(COMMIT, "e1"),
+        false => reply(403, &[], ""),
+    });
+    let cache = tempdir().unwrap();
+    let result = hub(&server, &cache).find_optional("tokenizer_config.json", &|_, _, _| ());
+    assert!(result.unwrap_err().to_string().contains("cannot get tokenizer_config.json"));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use residuum::{
     report::Figures,
 };
 
-use super::{Which, as_in_training};
+use super::{Which, as_in_training, under_bos};
 use crate::{args::Cutting, commands::graph::open_transcoders, context::Context, output};
 
 #[derive(clap::Args)]
@@ -30,7 +30,11 @@ pub fn run(context: &Context, sae: &Sae, args: &Args) -> Result<()> {
     let evaluation = {
         let progress = output::progress("reading");
         let open = |path: &PathBuf| {
-            as_in_training(context, sae, args.cutting.open(context, path, &progress)?)
+            as_in_training(
+                context,
+                sae.prepends_bos(),
+                args.cutting.open(context, path, &progress)?,
+            )
         };
         let training = args.pca.as_ref().map(open).transpose()?;
         let training = training.as_ref().map(|text| text as &dyn Corpus);
@@ -67,9 +71,16 @@ pub fn run_on_transcoders(context: &Context, args: &Args) -> Result<()> {
         "these are transcoders, which take no --pca, --site, --centre or --norm-scaling-factor"
     );
     let transcoders = open_transcoders(context, &args.which.sae)?;
+    let tokenizer = context.tokenizer()?;
+    // SAELens puts first only a token that the tokenizer itself names.
+    let has_bos =
+        transcoders.prepends_bos() == Some(true) && tokenizer.special_token("bos_token").is_some();
+    let with_bos = if has_bos { under_bos(context)? } else { None };
+    let context = with_bos.as_ref().unwrap_or(context);
     let evaluation = {
         let progress = output::progress("reading");
         let corpus = args.cutting.open(context, &args.corpus, &progress)?;
+        let corpus = as_in_training(context, transcoders.prepends_bos(), corpus)?;
         transcoders.evaluate(context.model()?, &corpus)?
     };
     output::report(context, &evaluation, |view| {

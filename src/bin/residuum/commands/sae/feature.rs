@@ -39,7 +39,12 @@ pub fn run(context: &Context, sae: &Sae, args: &Args) -> Result<()> {
         let progress = output::progress("reading");
         let corpus = args.cutting.open(context, &args.corpus, &progress)?;
         let model = context.model()?;
-        sae.triggers(model, &as_in_training(context, sae, corpus)?, &args.features, args.top)?
+        sae.triggers(
+            model,
+            &as_in_training(context, sae.prepends_bos(), corpus)?,
+            &args.features,
+            args.top,
+        )?
     };
     let all = || args.features.iter().zip(promoted.iter().zip(&found));
     let json = all().map(|(feature, (promoted, found))| {

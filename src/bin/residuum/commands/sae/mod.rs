@@ -6,7 +6,7 @@ mod feature;
 mod sweep;
 mod train;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
@@ -22,6 +22,18 @@ use crate::{Cli, context::Context, output};
 pub struct Args {
     #[command(subcommand)]
     command: Command,
+}
+
+impl Args {
+    /// The autoencoder or transcoders that the command runs on a model.
+    pub fn dictionary(&self) -> Option<&Path> {
+        match &self.command {
+            Command::Eval(args) => Some(&args.which.sae),
+            Command::Feature(args) => Some(&args.which.sae),
+            Command::Sweep(args) => Some(&args.which.sae),
+            Command::Encode(_) | Command::Train(_) => None,
+        }
+    }
 }
 
 #[derive(clap::Subcommand)]
@@ -79,7 +91,6 @@ impl Which {
             Some(factor) => Sae::load_scaled(&self.sae, factor)?,
             None => Sae::load(&self.sae)?,
         };
-        sae.warnings().iter().for_each(|warning| output::notice("warning", warning));
         if self.centre || self.no_centre {
             sae = sae.centred(self.centre);
         }
@@ -101,7 +112,10 @@ impl Which {
         let context = with_bos.as_ref().unwrap_or(context);
         let model = context.unchanged_model()?;
         let _memory = model.reserve("the autoencoder", sae.bytes())?;
-        let sae = sae.for_model(model)?;
+        let mut sae = sae.for_model(model)?;
+        if let Ok(tokenizer) = context.tokenizer() {
+            sae = sae.for_tokenizer(tokenizer);
+        }
         if sae.is_centred() && !self.centre {
             let note = "by its config the autoencoder was trained on a centred stream, so each vector's mean is removed; --no-centre leaves it";
             output::notice("note", note);
@@ -110,14 +124,14 @@ impl Which {
     }
 }
 
-/// A corpus without the first token that its tokenizer adds, if the autoencoder was trained without
+/// A corpus without the first token that its tokenizer adds, if the dictionary was trained without
 /// one and `--bos` does not ask for it.
 fn as_in_training<'a>(
     context: &Context,
-    sae: &Sae,
+    prepends_bos: Option<bool>,
     corpus: TextCorpus<'a>,
 ) -> Result<TextCorpus<'a>> {
-    let has_none = sae.prepends_bos() == Some(false) && !context.global.bos;
+    let has_none = prepends_bos == Some(false) && !context.global.bos;
     Ok(if has_none { corpus.prepend_bos(false)? } else { corpus })
 }
 
@@ -128,16 +142,16 @@ fn under_bos(context: &Context) -> Result<Option<Context>> {
     }
     let mut global = Cli::parse().global;
     global.bos = true;
+    global.model.clone_from(&context.global.model);
     // The first context has started the threads.
     global.threads = None;
     let context = Context::open(global)?;
     context.unchanged_model()?;
     if context.bos().is_err() {
-        let warning = "the autoencoder has `prepend_bos`, but this model names no beginning-of-text token; running without one";
-        output::notice("warning", warning);
+        // SAELens trains without one then, whatever `prepend_bos` says.
         return Ok(None);
     }
-    let note = "the autoencoder has `prepend_bos`, so each sequence starts with the beginning-of-text token, as under --bos";
+    let note = "its config has `prepend_bos`, so each sequence starts with the beginning-of-text token, as under --bos";
     output::notice("note", note);
     Ok(Some(context))
 }

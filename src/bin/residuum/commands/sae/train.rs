@@ -119,6 +119,7 @@ fn autoencoder(
         }
         outcome => outcome?,
     };
+    let sae = sae.trained_on(&context.global.model);
     // If the autoencoder cannot be written, the state stays for the next run to go on from.
     if output::saved(sae.save(&args.out)) {
         // A run that is shorter than `save_every` leaves no state.
@@ -144,6 +145,8 @@ fn transcoders(
     let model = context.model()?;
     let progress = output::progress("training");
     let set = Transcoders::train(model, &corpus, &layers, settings, Some(state), &progress)?;
+    let set = if context.global.bos { set.prepend_bos(true) } else { set };
+    let set = set.trained_on(&context.global.model);
     if output::saved(set.save(&args.out)) {
         // The transcoders are safe, so a state that cannot be removed does no harm.
         states.iter().for_each(|state| drop(std::fs::remove_file(state)));
