@@ -5,8 +5,8 @@ mod common;
 
 use std::{fs, path::Path};
 
-use common::{Random, assert_mentions, distance, numbers, read_json, refusal};
-use residuum::{Result, analysis::sae::Sae, text::read_vectors};
+use common::{Random, Spec, assert_mentions, distance, numbers, read_json, refusal};
+use residuum::{Result, SiteKind, analysis::sae::Sae, text::read_vectors};
 use serde_json::{Value, json};
 
 const FIXTURES: &str = "tests/fixtures/gemma-scope";
@@ -42,7 +42,6 @@ fn cases() -> Vec<Value> {
 fn assert_matches(sae: &Sae, case: &Value) {
     assert_eq!(sae.site(), Some(case["site"].as_str().unwrap().parse().unwrap()));
     assert_eq!(sae.prepends_bos(), Some(true));
-    assert!(sae.warnings().is_empty());
     let rows = read_vectors(Path::new(FIXTURES).join("input.json")).unwrap();
     let (active, reconstruction) = sae.reconstruct(&rows).unwrap();
     let mut features = vec![0.0; active.len() * sae.features()];
@@ -88,20 +87,33 @@ fn a_config_gives_the_site_wherever_the_folder_is() {
 }
 
 #[test]
-fn a_transcoder_is_refused_or_else_warned_of() {
+fn a_transcoder_is_refused_and_so_is_what_may_be_one() {
     let weights = fixture("params.npz");
     let folder = "gemma-scope-2b-pt-transcoders/layer_0/width_16k/average_l0_76";
     assert_mentions(&refusal(load(folder, &[("params.npz", &weights)])), &["transcoder"]);
     for (settings, culprit) in [
         (json!({"type": "transcoder"}), "`type`"),
-        (json!({"type": null, "hf_hook_point_out": "model.layers.14.output"}), "hf_hook_point_out"),
+        (json!({"type": "crosscoder"}), "`type`"),
+        (json!({"hf_hook_point_out": "model.layers.14.output"}), "`type`"),
+        (json!({"input_scale": 2}), "input_scale"),
         (json!({"architecture": "topk"}), "architecture"),
     ] {
         assert_mentions(&refusal(with_settings(&settings)), &["config.json", culprit]);
     }
-    let moved = load("mlp/mine", &[("params.npz", &weights)]).unwrap();
-    assert_eq!(moved.site(), None);
-    assert_mentions(&moved.warnings()[0], &["transcoder"]);
+    // Only the folder that holds the layers' folders says what they are.
+    for folder in [
+        "mlp/mine",
+        "mlp/layer_0",
+        "gemma-scope-2b-pt-res/old/layer_0",
+        "transcoders-vs-saes/layer_0",
+    ] {
+        let moved = load(folder, &[("params.npz", &weights)]).unwrap();
+        let model = Spec { d_model: moved.width(), ..Spec::tiny("gemma2") }.model();
+        assert_mentions(&refusal(moved.clone().for_model(&model)), &["or a transcoder"]);
+        let at = |kind: SiteKind| moved.clone().at(kind.at(0)).for_model(&model);
+        assert_mentions(&refusal(at(SiteKind::MlpOut)), &["or a transcoder"]);
+        assert_eq!(at(SiteKind::ResidPost).unwrap().site(), Some(SiteKind::ResidPost.at(0)));
+    }
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn the_files_beside_tokenizer_json_give_transformers_ids() {
 
 #[test]
 fn an_answer_gains_no_space_from_add_prefix_space() {
-    let config = json!({"add_prefix_space": true});
+    let config = json!({"add_prefix_space": true, "tokenizer_class": "GPT2Tokenizer"});
     let spaced =
         load(&[("tokenizer.json", &tiny_json()), ("tokenizer_config.json", &config)]).unwrap();
     assert_eq!(pieces(&spaced, "Mary", false), [" Mary"]);
@@ -229,12 +229,9 @@ fn vocab_and_merges_give_transformers_ids_also_when_saved_on_windows() {
 fn vocab_and_merges_are_refused_where_their_ids_are_in_doubt() {
     let gpt2 = json!({"config.json": {"model_type": "gpt2"}});
     let roberta = json!({"tokenizer_config.json": {"tokenizer_class": "RobertaTokenizer"}});
-    let half_saved =
-        json!({"config.json": {"model_type": "gpt2"}, "added_tokens.json": {"<a>": 93}});
     for (vocab, merges, beside, expected) in [
         (VOCAB, MERGES, &roberta, "RobertaTokenizer"),
         (VOCAB, MERGES, &json!({}), "`tokenizer_class` is not given"),
-        (VOCAB, MERGES, &half_saved, "no tokenizer_config.json"),
         (VOCAB, "M a\nz z\n", &gpt2, "merges.txt: line 2"),
         (VOCAB, "version https://git-lfs.github.com/spec/v1\n", &gpt2, "git lfs pull"),
         ("[]", MERGES, &gpt2, "vocab.json: not a JSON object"),

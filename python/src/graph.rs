@@ -92,7 +92,8 @@ pub fn attribution_graph(
         let load =
             |name| Transcoders::load_reporting(name, &job.model.unchanged(), job.link.downloads());
         let transcoders = transcoders.map(load).transpose()?;
-        let transcoders = transcoders.map(|set| tokenizer.into_iter().fold(set, Transcoders::for_tokenizer));
+        let transcoders =
+            transcoders.map(|set| tokenizer.into_iter().fold(set, Transcoders::for_tokenizer));
         let layers = model.dims().layers;
         let lacking = transcoders.as_ref().map_or(0, |set| layers - set.iter().count());
         job.link.warn((lacking > 0).then(|| {

@@ -102,30 +102,35 @@ fn sparsifys_layout_gives_the_same_features_at_the_site_that_its_folder_names() 
         ("embed_in", Some(SiteKind::Embed.at(0))),
         ("embed_tokens", Some(SiteKind::Embed.at(0))),
         ("gpt_neox.layers.2", Some(SiteKind::ResidPost.at(2))),
-        ("h.1.mlp", Some(SiteKind::MlpOut.at(1))),
+        ("h.1.mlp", Some(SiteKind::MlpRaw.at(1))),
         ("layers.1.mlp.down_proj", None),
     ] {
         write_as_sparsify(&run.path().join(name), json!({}));
         let sae = Sae::load(run.path().join(name)).unwrap();
         assert_matches(&sae, "topk");
-        assert_eq!((sae.site(), sae.prepends_bos(), sae.warnings()), (site, None, &[][..]));
+        assert_eq!((sae.site(), sae.prepends_bos()), (site, None));
+    }
+    let of_mlp = Sae::load(run.path().join("h.1.mlp")).unwrap();
+    for (family, kind) in [("gpt2", SiteKind::MlpOut), ("gemma2", SiteKind::MlpRaw)] {
+        let fitted = of_mlp.clone().for_model(&Spec::tiny(family).model()).unwrap();
+        assert_eq!(fitted.site(), Some(kind.at(1)));
     }
 }
 
 #[test]
-fn an_early_sparsify_transcoder_is_refused_by_its_runs_config_or_warned_of_by_its_decoder() {
+fn an_early_sparsify_transcoder_is_refused_by_its_runs_config_or_by_its_decoder() {
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("run/layers.1.mlp");
     write_as_sparsify(&folder, json!({"normalize_decoder": true}));
-    assert_mentions(&Sae::load(&folder).unwrap().warnings()[0], &["transcoder"]);
+    assert_mentions(&refusal(Sae::load(&folder)), &["may be", "config.json"]);
 
     let run_config = root.path().join("run/config.json");
     fs::write(&run_config, r#"{"sae": {"k": 4}, "transcode": false}"#).unwrap();
-    assert!(Sae::load(&folder).unwrap().warnings().is_empty());
+    assert_matches(&Sae::load(&folder).unwrap(), "topk");
     fs::write(&run_config, r#"{"sae": {"k": 4}, "transcode": true}"#).unwrap();
-    assert_mentions(&refusal(Sae::load(&folder)), &["config.json", "transcoder"]);
+    assert_mentions(&refusal(Sae::load(&folder)), &["this is a transcoder"]);
     let within = format!("{}:run/layers.1.mlp", root.path().display());
-    assert_mentions(&refusal(Sae::load(within)), &["config.json", "transcoder"]);
+    assert_mentions(&refusal(Sae::load(within)), &["this is a transcoder"]);
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn slips_run_as_typed_with_a_warning() {
     let careful = "trace --prompt When_Mary_went --subject Mary --answer _to";
     assert_eq!(folder.run(careful, 0).1, "");
     folder.write("tokenizer_config.json", "{");
-    assert_mentions(&folder.run(careful, 0).1, &["warning", "tokenizer_config.json"]);
+    assert_mentions(&folder.run(careful, 2).1, &["error", "tokenizer_config.json"]);
 }
 
 #[test]

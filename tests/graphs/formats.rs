@@ -225,7 +225,7 @@ fn top_k_transcoders_follow_their_libraries_formulas() {
     write_saelens(root.path(), 1, layer, &settings);
     let lengths: Vec<_> = layer.decoders[0].iter().map(|row| dot(row, row).sqrt()).collect();
     check(root.path(), SiteKind::MlpOut, &zeros, &lengths);
-    assert_mentions(&refusal(Sae::load(root.path())), &["topk_skip_transcoder"]);
+    assert_mentions(&refusal(Sae::load(root.path())), &["this is a transcoder"]);
 }
 
 #[test]
@@ -251,10 +251,13 @@ fn a_set_that_does_not_fit_is_refused_with_the_cause() {
     assert_mentions(&refused(&model), &["`log_thresholds` has no place"]);
 
     for (config, cause) in [
-        (dictionary.config().replace("transcoder_set", "crosscoder"), "`model_kind` is crosscoder"),
+        (
+            dictionary.config().replace("transcoder_set", "crosscoder"),
+            "`model_kind` is \"crosscoder\"",
+        ),
         (
             dictionary.config().replace("mlp.hook_in", "attn.hook_z"),
-            "`feature_input_hook` is attn.hook_z",
+            "`feature_input_hook` is \"attn.hook_z\"",
         ),
         ("model_kind: transcoder_set\n".into(), "feature_input_hook"),
     ] {

@@ -47,3 +47,17 @@ fn a_head_is_patched_at_one_of_auto_circuits_marks() {
     let patched = sweep.get(&[5, 5]).unwrap().mean;
     assert!((patched - 0.5595).abs() < 2e-4, "{patched}");
 }
+
+#[test]
+#[ignore = "downloads Pythia-70m"]
+fn an_autoencoder_runs_on_its_own_model_without_the_tokens_that_it_never_saw() {
+    use residuum::analysis::sae::{Sae, model_of};
+    let folder = "tests/fixtures/cases/sae-special-pythia";
+    let id = model_of(folder).unwrap().unwrap();
+    let (model, tokenizer) = crate::open(id.to_str().unwrap());
+    let text = std::fs::read_to_string(format!("{folder}/corpus.txt")).unwrap();
+    let corpus = vec![tokenizer.encode(&text, true).unwrap()];
+    let found = Sae::load(folder).unwrap().evaluate(&model, &corpus, None).unwrap();
+    assert_eq!(found.positions, 23);
+    assert!((found.sae.variance_explained - 0.6485).abs() < 1e-3, "{found:?}");
+}

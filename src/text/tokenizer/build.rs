@@ -49,17 +49,15 @@ pub(super) fn build(repo: &Repo, path: &Path) -> Result<(Tokenizer, Settings)> {
     // name Llama 2's class, and transformers takes those as they are too.
     let is_byte_level = mentions("pre_tokenizer", "ByteLevel") || mentions("decoder", "ByteLevel");
     let fits = model.contains_key("merges") && is_byte_level == settings.class.is_byte_level();
-    if is_whole && !fits && settings.class != Class::Other {
+    // This key was meant for a loader, and has that effect wherever it was saved by mistake.
+    let trusts_file = settings.config.value("trust_remote_code") == true;
+    if is_whole && (trusts_file || !fits) && settings.class != Class::Other {
         settings.class = Class::Generic;
     }
     // This asks for a pattern that parts upper case from lower, which a file saved under it has.
     if settings.is_for("mistral") && !mentions("pre_tokenizer", r"\\p{Lu}") {
         settings.config.only(&json!({"fix_mistral_regex": false}))?;
     }
-    let adds_space = parts.get("pre_tokenizer").is_some_and(|step| {
-        let step: String = step.get().split_whitespace().collect();
-        step.contains(r#""add_prefix_space":true"#)
-    });
     let named = settings.named_tokens();
     let [steps, of_model] =
         settings.class.steps(&settings.config, named.get("unk_token").map(|text| &**text))?;
@@ -98,10 +96,11 @@ pub(super) fn build(repo: &Repo, path: &Path) -> Result<(Tokenizer, Settings)> {
     let tokenizer = tokenizer.map_err(|error| invalid(&error))?;
     if settings.class == Class::Other {
         // These pass if they only repeat what `tokenizer.json` does.
-        settings.config.only(&json!({"do_lower_case": lowers_case(&tokenizer)}))?;
-        if is_byte_level {
-            settings.config.only(&json!({"add_prefix_space": adds_space}))?;
-        }
+        let pieces = guarded(|| Ok(tokenizer.encode("a", false)?.get_tokens().concat()));
+        let adds_space = pieces.is_ok_and(|pieces| pieces.starts_with(['Ġ', '▁']));
+        let done =
+            json!({"do_lower_case": lowers_case(&tokenizer), "add_prefix_space": adds_space});
+        settings.config.only(&done)?;
     }
     settings.finish()?;
     Ok((tokenizer, settings))

@@ -61,9 +61,11 @@ impl Class {
                 json!({"bos_token": end, "eos_token": end, "unk_token": end, "pad_token": "<|padding|>"})
             }
             Self::Qwen2 => json!({"eos_token": end, "unk_token": end, "pad_token": end}),
-            Self::Llama | Self::CodeLlama => {
-                json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"})
-            }
+            Self::Llama => json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+            Self::CodeLlama => json!({
+                "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "eot_token": "▁<EOT>",
+                "prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>",
+            }),
             Self::Gemma => json!({
                 "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>",
                 "pad_token": "<pad>", "mask_token": "<mask>",
@@ -80,10 +82,13 @@ impl Class {
             return Ok([json!({}), model]);
         }
         model["ignore_merges"] = false.into();
-        model["byte_fallback"] = (!self.is_byte_level()).into();
-        model["fuse_unk"] = (!self.is_byte_level()).into();
-        model["unk_token"] =
-            unknown_token.filter(|_| matches!(self, Self::CodeLlama | Self::Gemma)).into();
+        // A whole byte-level vocabulary never meets an unknown character. One that is cut down keeps
+        // its token for those, so that no text is lost.
+        if !self.is_byte_level() {
+            model["byte_fallback"] = true.into();
+            model["fuse_unk"] = true.into();
+            model["unk_token"] = unknown_token.filter(|_| self != Self::Llama).into();
+        }
         let adds_space = settings.flag("add_prefix_space", !self.is_byte_level())?;
         let byte_level = |splits_words: bool| {
             json!({

@@ -20,9 +20,11 @@ const NAMED_TOKENS: [&str; 7] =
 /// tokenizer, whose work `tokenizer.json` holds. Special tokens and chat templates are honoured
 /// elsewhere.
 const IDLE: &str = "
-    _* *_token *_tokens *_token_id *_file added_tokens_decoder chat_template auto_map
+    _* *_token *_token_id *_file added_tokens_decoder chat_template auto_map
+    additional_special_tokens extra_special_tokens model_specific_special_tokens
+    spaces_between_special_tokens
     backend is_local local_files_only name_or_path processor_class from_slow use_fast
-    trust_remote_code unsloth_* vocab_size model_input_names return_token_type_ids
+    unsloth_* vocab_size model_input_names return_token_type_ids
     model_max_length max_len max_length stride truncation* padding* pad_to_multiple_of pad_token_type_id
     clean_up_tokenization_spaces errors use_default_system_prompt fix_mistral_regex
     add_prefix_space trim_offsets legacy sp_model_kwargs extra_ids do_basic_tokenize
@@ -48,7 +50,9 @@ impl Settings {
         let mut config = read("tokenizer_config.json")?;
         let mut older_added_tokens = absent("added_tokens.json")?;
         if !config.has("added_tokens_decoder") {
-            config.values.extend(read("special_tokens_map.json")?.values);
+            let mut older = read("special_tokens_map.json")?.values;
+            older.retain(|key, _| key != "additional_special_tokens" || !config.has(key));
+            config.values.extend(older);
             older_added_tokens = read("added_tokens.json")?;
         }
         let model = read("config.json")?;
@@ -148,7 +152,9 @@ impl Settings {
     fn special_tokens(&self) -> Vec<AddedToken> {
         let named = self.named().into_iter().map(|(_, token)| token);
         let lists = ["extra_special_tokens", "additional_special_tokens"];
-        let listed = lists.iter().filter_map(|key| self.config.value(key).as_array()).flatten();
+        let mut lists = lists.iter().filter_map(|key| self.config.value(key).as_array());
+        // The second is the older name of the first.
+        let listed = lists.find(|list| !list.is_empty()).into_iter().flatten();
         named.chain(listed.filter_map(special_token)).collect()
     }
 }
