@@ -97,6 +97,8 @@ pub fn attribution_graph(
         let load =
             |name| Transcoders::load_reporting(name, &job.model.unchanged(), job.link.downloads());
         let transcoders = transcoders.map(load).transpose()?;
+        let transcoders =
+            transcoders.map(|set| tokenizer.into_iter().fold(set, Transcoders::for_tokenizer));
         let settings = settings.with_room_for(corpus.as_deref())?;
         let progress = job.link.progress("attributing");
         let graph = graph::attribute(&model, tokens, transcoders.as_ref(), &settings, &progress)?;

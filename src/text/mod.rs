@@ -15,7 +15,6 @@ mod span;
 mod spellings;
 mod task;
 mod tokenizer;
-mod tokenizer_config;
 mod vector;
 
 pub use chat::Message;
