@@ -80,7 +80,7 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use model::{
     Arithmetic, At, Cancel, Dims, Example, Indices, Model, Place, Reservation, Selection, Site,
-    SiteKind, Target, Verb,
+    SiteKind, Target, Verb, Warnings,
 };
 
 /// Patching single edges between the terms of the residual sum and their readers.

@@ -31,6 +31,15 @@ class Config:
     """What `prepend_bos` means where it is not given. `Model.load` sets it."""
 
 
+@dataclass
+class SetHook:
+    """A hook on a model, and on those that were made from it since. It ends on all of them with its `with` block."""
+
+    name: str
+    function: Callable[..., Any]
+    has_ended: bool = False
+
+
 class Base:
     """The state that the parts of `Model` share."""
 
@@ -38,12 +47,16 @@ class Base:
         self.cfg = cfg
         self._handle = handle
         self._sites = Sites(handle, cfg.n_layers)
-        self._hooks: list[tuple[str, Callable[..., Any]]] = []
+        self._set_hooks: list[SetHook] = []
+
+    @property
+    def _hooks(self) -> list[tuple[str, Callable[..., Any]]]:
+        return [(hook.name, hook.function) for hook in self._set_hooks if not hook.has_ended]
 
     def _sharing_weights(self, handle: _native.Handle) -> Self:
         """A model that was made from this one. It starts with this one's hooks."""
         model = type(self)(handle, self.cfg)
-        model._hooks = self._hooks
+        model._set_hooks = self._set_hooks
         return model
 
     def _without_hooks(self) -> _native.Handle:
@@ -55,16 +68,13 @@ class Base:
             )
         return self._handle
 
-    def _wants_bos(self, prepend_bos: bool | None) -> bool:
-        return self.cfg.default_prepend_bos if prepend_bos is None else bool(prepend_bos)
+    def _start(self, prepend_bos: bool | None) -> dict[str, Any]:
+        asked = None if prepend_bos is None else bool(prepend_bos)
+        return {"prepend_bos": asked, "default_prepend_bos": bool(self.cfg.default_prepend_bos)}
 
     def _options(self, settings: Mapping[str, Any], known: type, **others: Any) -> dict[str, Any]:
         """A call's arguments as the library takes them. `known` is the `TypedDict` of its `**settings`."""
         names = known.__annotations__.keys()
         if unknown := sorted(settings.keys() - names):
             raise TypeError(f"there is no keyword {unknown[0]!r}; the settings are {', '.join(names)}")
-        asked = settings.get("prepend_bos")
-        # As in a forward pass, the model's default applies only to text.
-        are_ids = (others.get("task") or others.get("positive") or {}).get("are_ids")
-        bos = bool(asked) if are_ids else self._wants_bos(asked)
-        return {**settings, **measuring_options(settings), "prepend_bos": bos, **others}
+        return {**settings, **measuring_options(settings), **self._start(settings.get("prepend_bos")), **others}

@@ -74,6 +74,8 @@ def replace(site: Name, vector: ArrayLike, **part: Unpack[Part]) -> Change:
 
 def project_out(site: Name, direction: ArrayLike, **part: Unpack[Part]) -> Change:
     """Remove the part along a direction."""
+    if not floats(direction, "a direction").any():
+        raise InputError("the direction has a length of 0, so there is nothing to project out")
     return _with_vector("project-out", site, direction, part)
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ._arrays import Floats, shaped
 from ._progress import warn
 from ._sites import Filter, Sites
@@ -24,8 +22,8 @@ class HookPoint:
     name: str
     ctx: dict[Any, Any] = field(default_factory=dict)
     """For the hook's own use, during one call."""
-    prompt: int | None = None
-    """Prompts of different lengths come to a hook one at a time, as batches of one. This is that prompt's index."""
+    lengths: list[int] = field(default_factory=list)
+    """Each prompt's own length. Shorter ones come to a hook padded on the right."""
 
     def layer(self) -> int:
         """The site's layer."""
@@ -59,15 +57,16 @@ def _call(function: Hook, values: Floats, point: HookPoint) -> Any:
     return function(values, hook=point) if by_name else function(values, point)
 
 
-def dispatch(hooks: list[tuple[str, Hook]], sites: Sites) -> dict[str, Any]:
+def dispatch(hooks: list[tuple[str, Hook]], sites: Sites, own_lengths: list[int] | None) -> dict[str, Any]:
     """The hooked sites, and the one function that the library calls at each."""
     functions: dict[str, list[Hook]] = {}
     for name, function in hooks:
         functions.setdefault(name, []).append(function)
     points = {name: HookPoint(name) for name in functions}
 
-    def through_hooks(name: str, values: Floats, prompt: int | None) -> Floats:
-        points[name].prompt = prompt
+    def hook(name: str, flat: Floats, lengths: list[int]) -> Floats:
+        points[name].lengths = own_lengths or lengths
+        values = sites.unpack(name, flat, lengths)
         shape = values.shape
         masked = sites.later_keys(name, shape[-1])
         before = None if masked is None else values[..., masked]
@@ -80,11 +79,5 @@ def dispatch(hooks: list[tuple[str, Hook]], sites: Sites) -> dict[str, Any]:
             # The pass ignores what is written there, so a cache must not show it.
             values[..., masked] = before
         return sites.pack(name, values, shape, f"what the hook at {name} leaves")
-
-    def hook(name: str, values: Floats, lengths: list[int]) -> Floats:
-        batch = sites.unpack(name, values, lengths)
-        if not isinstance(batch, list):
-            return through_hooks(name, batch, None)
-        return np.concatenate([through_hooks(name, own[None], index) for index, own in enumerate(batch)])
 
     return {"hooked": list(functions), "hook": hook}

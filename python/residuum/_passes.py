@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from . import _native
 from ._arrays import ArrayLike, Floats, rows_of
+from ._base import SetHook
 from ._cache import Cache
 from ._hooks import Hook, Hooks, by_site, dispatch
 from ._native import InputError
@@ -41,9 +42,9 @@ class Passes(Tokens):
     ) -> tuple[Any, dict[str, Any]]:
         prompts = self._ids(input, prepend_bos)
         hooks = self._hooks + by_site(fwd_hooks, self._sites)
-        traces = self._traces_of_repeated(prompts) if hooks else []
-        starts: Sequence[Start] = traces or prompts
         lengths = [len(prompt) for prompt in prompts]
+        traces = self._traces_of_repeated(prompts) if hooks and len(set(lengths)) == 1 else []
+        starts: Sequence[Start] = traces or prompts
         return run(
             self._handle,
             self._sites,
@@ -122,21 +123,26 @@ class Passes(Tokens):
 
     def add_hook(self, name: Filter, hook_fn: Hook) -> None:
         """Set a hook for every later forward pass and generation, until `reset_hooks`."""
-        self._hooks = self._hooks + by_site([(name, hook_fn)], self._sites)
+        self._set([(name, hook_fn)])
+
+    def _set(self, hooks: Hooks) -> list[SetHook]:
+        added = [SetHook(*hook) for hook in by_site(hooks, self._sites)]
+        self._set_hooks = [hook for hook in self._set_hooks if not hook.has_ended] + added
+        return added
 
     def reset_hooks(self) -> None:
         """Remove every hook."""
-        self._hooks = []
+        self._set_hooks = []
 
     @contextmanager
     def hooks(self, fwd_hooks: Hooks = ()) -> Iterator[Any]:
         """Set some hooks for the forward passes and generations inside a `with` block."""
-        added = by_site(fwd_hooks, self._sites)
-        self._hooks = self._hooks + added
+        added = self._set(fwd_hooks)
         try:
             yield self
         finally:
-            self._hooks = [hook for hook in self._hooks if not any(hook is own for own in added)]
+            for hook in added:
+                hook.has_ended = True
 
     def trace(self, input: Prompts, prepend_bos: bool | None = None) -> Trace:
         """Run some prompts once, so that `Trace.resume` recomputes only what a change reaches."""
@@ -178,7 +184,7 @@ class Passes(Tokens):
             "top_k": top_k,
             "top_p": top_p,
             "temperature": temperature if do_sample else 0.0,
-            **dispatch(self._hooks, self._sites),
+            **dispatch(self._hooks, self._sites, None),
         }
         first_seed = secrets.randbits(63) if seed is None else seed
         continuations = [
@@ -186,7 +192,8 @@ class Passes(Tokens):
             for index, prompt in enumerate(prompts)
         ]
         if return_type == "tokens" or return_type == "input" and is_ids(given[0]):
-            return self.to_tokens([prompt + new for prompt, (new, _) in zip(prompts, continuations, strict=True)])
+            whole = [prompt + new for prompt, (new, _) in zip(prompts, continuations, strict=True)]
+            return self.to_tokens(whole, prepend_bos=False)
 
         texts = []
         for original, prompt, (new, has_ended) in zip(given, prompts, continuations, strict=True):

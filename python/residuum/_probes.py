@@ -90,6 +90,6 @@ class Probing(Base):
             "steps": steps,
             "seed": seed,
             "keys": keys,
-            "prepend_bos": self._wants_bos(prepend_bos),
+            **self._start(prepend_bos),
         }
         return Probes(*_native.probe(self._without_hooks(), options))

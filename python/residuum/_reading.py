@@ -107,6 +107,8 @@ class Direction(Result):
 
     def add(self, layer: int, by: float = 1.0, at: Where = "all") -> Change:
         """The change that adds one layer's vector there: `model.under(direction.add(6, by=4)).generate(prompt)`."""
+        if not self.direction[layer].any():
+            raise _native.InputError(f"the direction has a length of 0 in layer {layer}, so nothing would change")
         return add(self.sites[layer], self.direction[layer] * by, at=at)
 
     def save(self, path: Path) -> None:

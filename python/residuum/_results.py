@@ -34,6 +34,9 @@ def _converted(value: Any, annotation: Any) -> Any:
 class Result:
     """A method's result. It prints as the command's output, and draws its page in a notebook."""
 
+    warnings: list[str]
+    """What was warned of while it was computed."""
+
     def __init__(self, report: _native.Report) -> None:
         self._report = report
         fields = json.loads(report.fields())

@@ -51,7 +51,7 @@ def run(
         "all_logits": return_type in ("logits", "both"),
         "last_logits": return_type == "last",
         "losses": return_type in ("loss", "both"),
-        **dispatch(list(hooks), sites),
+        **dispatch(list(hooks), sites, lengths),
     }
     if options["losses"] and max(lengths) == 1:
         raise InputError("the loss needs a prompt of at least two tokens")

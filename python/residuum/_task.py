@@ -95,12 +95,6 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a record holds text, numbers, lists and dicts, not {type(value).__name__}")
 
 
-def _is_ids(record: Any) -> bool:
-    prompt: Any = record.get("clean") if isinstance(record, Mapping) else record
-    is_list = isinstance(prompt, list | tuple)
-    return hasattr(prompt, "shape") or is_list and not any(isinstance(part, Mapping) for part in prompt)
-
-
 def records(given: Records) -> dict[str, Any]:
     """Records as the library takes them."""
     if isinstance(given, str | os.PathLike):
@@ -114,7 +108,7 @@ def records(given: Records) -> dict[str, Any]:
     if not isinstance(given, Iterable):
         raise TypeError(f"expected a path or a list of dicts, not {given!r}")
     each = [given] if isinstance(given, Mapping) else list(given)
-    return {"json": json.dumps(each, default=_plain), "are_ids": all(map(_is_ids, each))}
+    return {"json": json.dumps(each, default=_plain)}
 
 
 def measuring_options(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,26 +58,16 @@ def is_ids(prompt: Prompt) -> bool:
 class Tokens(Base):
     """The token helpers."""
 
-    def _encode(self, texts: list[str], prepend_bos: bool | None) -> list[list[int]]:
-        empty, *each = _native.encode(self._handle, ["", *texts], self._wants_bos(prepend_bos))
-        if prepend_bos is None or prepend_bos or not empty:
-            return each
-        # The tokenizer adds a token of its own accord, and the caller has asked for none.
-        return [ids[1:] if ids[:1] == empty[:1] else ids for ids in each]
-
     def _ids(self, prompts: Prompts, prepend_bos: bool | None) -> list[list[int]]:
-        """Each prompt's tokens. Ids are taken as they are."""
+        """Each prompt's tokens."""
         each: list[Any] = split(prompts)[0]
-        bos = self._wants_bos(prepend_bos)
-        texts = [prompt for prompt in each if isinstance(prompt, str)]
-        chats = [prompt for prompt in each if not isinstance(prompt, str) and not is_ids(prompt)]
-        of_texts = iter(self._encode(texts, prepend_bos) if texts else [])
-        of_chats = iter(
-            _native.encode_chats(self._handle, {"prompts": records(chats), "prepend_bos": bos}) if chats else []
-        )
-        return [
-            prompt if is_ids(prompt) else next(of_texts if isinstance(prompt, str) else of_chats) for prompt in each
-        ]
+        start = self._start(prepend_bos)
+        are_chats = [not isinstance(prompt, str) and not is_ids(prompt) for prompt in each]
+        chats = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if is_chat]
+        plain = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if not is_chat]
+        of_plain = iter(_native.encode(self._handle, plain, start))
+        of_chats = iter(_native.encode_chats(self._handle, {"prompts": records(chats), **start}) if chats else [])
+        return [next(of_chats if is_chat else of_plain) for is_chat in are_chats]
 
     def to_tokens(self, input: Prompts, prepend_bos: bool | None = None) -> Batch:
         """Token ids, `[batch, position]`. Prompts of different lengths give a list of `[position]`, with no padding.
@@ -98,7 +88,7 @@ class Tokens(Base):
 
     def to_string(self, tokens: Prompts) -> Any:
         """The text of some token ids. A batch gives a list of texts."""
-        texts = [_native.decode(self._handle, prompt) for prompt in self._ids(tokens, None)]
+        texts = [_native.decode(self._handle, prompt) for prompt in self._ids(tokens, False)]
         return texts if split(tokens)[1] else texts[0]
 
     def to_single_token(self, string: str) -> int:
@@ -111,7 +101,7 @@ class Tokens(Base):
 
     def to_single_str_token(self, int_token: int) -> str:
         """One token as text."""
-        return str(only(self.to_str_tokens([int_token])))
+        return str(only(self.to_str_tokens([int_token], False)))
 
     def get_token_position(
         self,

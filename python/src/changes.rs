@@ -2,14 +2,14 @@
 
 use pyo3::prelude::*;
 use residuum::{
-    Activations, At, Example, Intervention, Model, Result, Site, Target,
-    analysis::changes::Instruction,
+    Activations, At, Example, Intervention, Result, Site, Target, analysis::changes::Instruction,
 };
 
 use crate::{
     errors::InputError,
     model::{Handle, Job},
     options::Options,
+    tables,
     task::{Prompting, Records},
 };
 
@@ -42,6 +42,11 @@ impl Change {
         let target = target.at(options.parsed::<At>("at")?);
         let heads: Option<Vec<usize>> = options.get("heads")?;
         let neurons: Option<Vec<usize>> = options.get("neurons")?;
+        if heads.as_ref().or(neurons.as_ref()).is_some_and(Vec::is_empty) {
+            return Err(InputError::new_err(
+                "`head` or `neuron` is empty, so nothing would change",
+            ));
+        }
         let targets = match (heads, neurons) {
             (Some(heads), _) => heads.into_iter().map(|head| target.clone().head(head)).collect(),
             (_, Some(neurons)) => neurons.into_iter().map(|n| target.clone().neuron(n)).collect(),
@@ -70,15 +75,22 @@ impl Change {
     }
 
     /// This change on each of some prompts, over which any mean is taken.
-    pub fn bind(self, job: &Job, prompts: &[Example]) -> Result<Bound> {
+    pub fn bind(self, job: &Job, prompts: &[Example], padded_to: Option<usize>) -> Result<Bound> {
+        let reach = |targets: &[Target]| {
+            targets.iter().try_for_each(|target| target.check_reaches(prompts, |_| 0))
+        };
         let Self::Patch(targets, tables) = self else {
             let changed = job.model.unchanged().under(self.targets(job)?)?.on_task(prompts)?;
+            reach(changed.changes())?;
             let each = prompts.iter().map(|prompt| changed.interventions(prompt));
             return Ok(Bound::Ready(each.collect::<Result<_>>()?));
         };
+        reach(&targets)?;
+        let site = targets[0].site();
         let table = |(values, prompt): (Vec<f32>, &Example)| {
             let width = values.len() / prompt.clean.len();
-            Activations::new(values, width)
+            let table = Activations::new(values, width)?;
+            tables::resized(table, site, job.model.dims(), padded_to.unwrap_or(prompt.clean.len()))
         };
         Ok(Bound::Patch(
             targets,
@@ -124,16 +136,26 @@ pub fn under(
     let changes = Change::all(&changes)?;
     let prompts = Records::if_any(&options, "task")?;
     let prompting = Prompting::of(&options)?;
-    let model: Model = handle.work(py, move |job| {
+    let names_nodes =
+        |change: &Change| matches!(change, Change::Text(text) if !text.features().is_empty());
+    let description: String = options.get("description")?;
+    let mut changed = handle.with(handle.model.clone(), &description);
+    changed.names_nodes |= changes.iter().any(names_nodes);
+    changed.model = changed.work(py, move |job| {
+        let prompts = prompts.map(|prompts| prompting.prompts(job, &prompts)).transpose()?;
         let mut targets = Vec::new();
-        for change in &changes {
+        for change in changes {
+            // Transcoders' features take their activations from the one prompt.
+            let change = match (change, prompts.as_deref()) {
+                (Change::Text(text), Some([only])) => Change::Text(text.on_prompt(&only.clean)),
+                (change, _) => change,
+            };
             targets.extend(change.targets(job)?);
         }
         if let Some(prompts) = prompts {
-            targets =
-                job.model.unchanged().take_means(&targets, &prompting.prompts(job, &prompts)?)?;
+            targets = job.model.unchanged().take_means(&targets, &prompts)?;
         }
         job.lasting.under(targets)
     })?;
-    Ok(handle.with(model, &options.get::<String>("description")?))
+    Ok(changed)
 }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use residuum::{Corpus, Error, Result, text::TextCorpus};
 
-use crate::{model::Job, options::Options};
+use crate::{
+    model::{Job, Start},
+    options::Options,
+};
 
 /// The length of a file's sequences, unless the model's context is shorter.
 const USUAL_CONTEXT: usize = 128;
@@ -20,7 +23,7 @@ pub struct File {
     context: Option<usize>,
     pub max_tokens: Option<usize>,
     shuffle: Option<u64>,
-    bos: bool,
+    start: Start,
 }
 
 impl File {
@@ -30,7 +33,8 @@ impl File {
         if len > most {
             return Err(Error::Input(format!("`context` is {len}, and the model's is {most}")));
         }
-        let mut corpus = TextCorpus::open(&self.path, job.tokenizer()?, len, job.bos(self.bos)?)?;
+        let bos = job.bos(self.start)?;
+        let mut corpus = TextCorpus::open(&self.path, job.tokenizer()?, len, bos)?;
         job.link.warn(corpus.warning())?;
         if let Some(seed) = self.shuffle {
             corpus = corpus.shuffled(seed);
@@ -49,7 +53,7 @@ impl Text {
             context: options.get("context")?,
             max_tokens: options.get("max_tokens")?,
             shuffle: options.get("shuffle")?,
-            bos: options.get("prepend_bos")?,
+            start: Start::of(options)?,
         }))
     }
 

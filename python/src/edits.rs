@@ -109,21 +109,22 @@ impl Given {
 
     /// A fact without an old target is given the model's likeliest, so that it can be scored.
     fn facts(&self, job: &Job, records: &Records) -> Result<Vec<Fact>> {
-        let Prompting { bos, keys, .. } = &self.prompting;
+        let (bos, keys) = (job.bos(self.prompting.start)?.is_some(), &self.prompting.keys);
         let mut facts = match records {
             Records::File(path) => Fact::read_with(path, keys, ..)?,
             Records::Values(name, values) => Fact::from_values(values, Path::new(name), keys)?,
         };
         job.link.warn(Fact::warnings(&facts))?;
         if let [fact @ Fact { old: None, .. }] = &mut facts[..] {
-            fact.old = edit::likeliest_target(&job.model, job.tokenizer()?, fact, *bos)?;
+            fact.old = edit::likeliest_target(&job.model, job.tokenizer()?, fact, bos)?;
         }
         Ok(facts)
     }
 
-    fn settings(&self, model: &Model, facts: usize) -> Result<Editing> {
+    fn settings(&self, job: &Job, facts: usize) -> Result<Editing> {
+        let (model, bos) = (&job.model, job.bos(self.prompting.start)?.is_some());
         let method = self.method.unwrap_or(if facts == 1 { Method::Rome } else { Method::Memit });
-        let mut settings = Editing::new(model, method).seed(self.seed).bos(self.prompting.bos);
+        let mut settings = Editing::new(model, method).seed(self.seed).bos(bos);
         if let Some(layers) = &self.layers {
             settings.layers = layers.among(model.dims().layers, "layer")?;
         }
@@ -145,9 +146,9 @@ pub fn edit_facts(
     let given = Given::of(&options)?;
     let text = Text::of(&options)?;
     handle.work(py, move |job| {
-        let tokenizer = job.tokenizer()?;
         let facts = given.facts(job, &records)?;
-        let settings = given.settings(&job.model, facts.len())?;
+        let tokenizer = job.tokenizer()?;
+        let settings = given.settings(job, facts.len())?;
         settings.check(&job.model, tokenizer, &facts)?;
         let (known, held_out): (Box<dyn Corpus>, _) = match text {
             Text::Sequences(sequences) => (Box::new(sequences), None),
@@ -168,9 +169,7 @@ pub fn edit_facts(
         let edit = editor.edit(tokenizer, &facts, &job.link.progress("editing"))?;
         let after = score(&edit.apply(&job.model)?)?;
         let has_failed = after["efficacy"].as_f64().is_some_and(|share| share < 1.0);
-        job.link.warn(has_failed.then_some(
-            "not every fact took. Try a larger `reach`, or `prepend_bos` if a subject is its prompt's first token",
-        ))?;
+        job.link.warn(has_failed.then_some("not every fact took. Try a larger `reach`"))?;
 
         let view = show_scores(&before, &after)?;
         let report = Report::new(job, "edit", json!({"before": before, "after": after}), view);

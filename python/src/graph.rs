@@ -88,8 +88,11 @@ pub fn attribution_graph(
     let transcoders: Option<PathBuf> = options.get("transcoders")?;
     let text = options.get::<Option<Options>>("contexts")?.as_ref().map(Text::of).transpose()?;
     handle.work(py, move |job| {
+        let mut reading = prompting.options(job)?;
         let tokenizer = job.any_tokenizer();
-        let reading = graph::prompt_options(&job.model, tokenizer, prompting.options(job)?);
+        if prompting.start != crate::model::Start::Never {
+            reading = graph::prompt_options(&job.model, tokenizer, reading);
+        }
         let task = task::tokenize(job, &prompting.file(job, &prompt)?, &reading)?;
         let model = job.ready_for(&task)?;
         let tokens = &task[0].clean;

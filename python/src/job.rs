@@ -23,7 +23,7 @@ use std::{
 };
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
-use residuum::{Cancel, Error, Result, text::printable};
+use residuum::{Cancel, Error, Result, Warnings, text::printable};
 
 use crate::{errors, pools};
 
@@ -48,6 +48,7 @@ type Progress = (String, u64, u64);
 #[derive(Clone)]
 pub struct Link {
     pub cancel: Cancel,
+    pub warnings: Warnings,
     messages: Sender<Message>,
     progress: Arc<Mutex<Progress>>,
 }
@@ -74,6 +75,7 @@ impl Link {
         warnings
             .into_iter()
             .map(Into::into)
+            .filter(|warning: &String| self.warnings.add(warning))
             .try_for_each(|warning: String| self.call(move |py| errors::warn(py, &warning)))
     }
 
@@ -112,7 +114,12 @@ fn run_boxed(py: Python<'_>, work: Work) -> PyResult<Output> {
     let (messages, mut inbox) = mpsc::channel();
     let progress = Arc::new(Mutex::new(("running".into(), 0, 0)));
     let cancel = Cancel::new();
-    let link = Link { cancel: cancel.clone(), messages, progress: progress.clone() };
+    let link = Link {
+        cancel: cancel.clone(),
+        warnings: Warnings::default(),
+        messages,
+        progress: progress.clone(),
+    };
 
     let pool = pools::take(py)?;
     pool.spawn(move || {

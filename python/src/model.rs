@@ -1,9 +1,20 @@
 //! A model with its tokenizer, and what a job on it is given.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use pyo3::{exceptions::PyMemoryError, prelude::*};
-use residuum::{Error, Example, Model, Repo, Result, analysis::Progress, limits, text::Tokenizer};
+use residuum::{
+    Error, Example, Model, Repo, Result,
+    analysis::{Progress, graph},
+    limits,
+    text::{TaskOptions, Tokenizer},
+};
 use serde_json::json;
 
 use crate::{
@@ -18,6 +29,8 @@ pub struct Origin {
     pub repo: Repo,
     /// A model without one still runs on token ids.
     tokenizer: Result<Tokenizer>,
+    /// The same for `prepend_bos=False`.
+    bare_tokenizer: Option<Tokenizer>,
 }
 
 #[pyclass(frozen, module = "residuum._native")]
@@ -26,6 +39,30 @@ pub struct Handle {
     origin: Arc<Origin>,
     /// The changes and edits that it is under, for the head of a page.
     changes: Option<String>,
+    /// Whether a change names a graph's nodes, whose positions count a graph's first token.
+    pub names_nodes: bool,
+}
+
+/// What `prepend_bos` comes to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    /// It is not given, and the model has no default.
+    Usual,
+    /// It is not given, and the model's default holds for text.
+    BeforeText,
+    Always,
+    Never,
+}
+
+impl Start {
+    pub fn of(options: &Options) -> PyResult<Self> {
+        Ok(match options.get("prepend_bos")? {
+            Some(true) => Self::Always,
+            Some(false) => Self::Never,
+            None if options.or("default_prepend_bos", false)? => Self::BeforeText,
+            None => Self::Usual,
+        })
+    }
 }
 
 pub struct Job<'a> {
@@ -38,31 +75,65 @@ pub struct Job<'a> {
     pub link: &'a Link,
     /// Takes the progress through a corpus.
     pub reading: Progress<'a>,
+    names_nodes: bool,
+    is_bare: AtomicBool,
 }
 
 impl Job<'_> {
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.origin.tokenizer.as_ref().map_err(|error| Error::Input(error.to_string()))
+        match &self.origin.bare_tokenizer {
+            Some(bare) if self.is_bare.load(Ordering::Relaxed) => Ok(bare),
+            _ => self.origin.tokenizer.as_ref().map_err(|error| Error::Input(error.to_string())),
+        }
     }
 
     /// The tokenizer, for results that show ids if there is none.
     pub fn any_tokenizer(&self) -> Option<&Tokenizer> {
-        self.origin.tokenizer.as_ref().ok()
+        self.tokenizer().ok()
     }
 
     /// The model, with the means and marks of its changes made ready for a task.
     pub fn ready_for(&self, task: &[Example]) -> Result<Model> {
+        // A method that runs less of the answers makes the check again.
+        let longest_answer =
+            |example: &Example| example.answers.iter().chain(&example.foils).map(Vec::len).max();
         for target in self.model.changes() {
-            target.check_reaches(task, Example::longest_continuation)?;
+            target.check_reaches(task, |example| longest_answer(example).unwrap_or(0))?;
         }
         self.model.on_task(task)
     }
 
-    /// The beginning-of-text token if it is `wanted`: the tokenizer's, or else the config's.
-    pub fn bos(&self, wanted: bool) -> Result<Option<u32>> {
-        let bos = self.any_tokenizer().and_then(Tokenizer::bos).or(self.model.bos_token());
-        let problem = "`prepend_bos` is set, but this model names no beginning-of-text token";
-        wanted.then(|| bos.ok_or_else(|| Error::Input(problem.into()))).transpose()
+    /// Refuses a standing change that reaches none of some prompts, or of the tokens `after` them.
+    pub fn check_reach(&self, prompts: &[Example], after: usize) -> Result<()> {
+        self.model.changes().iter().try_for_each(|target| target.check_reaches(prompts, |_| after))
+    }
+
+    /// What TransformerLens pads with.
+    pub fn pad_token(&self) -> u32 {
+        let named = |name| self.any_tokenizer()?.special_token(name);
+        let token = named("pad_token").or(named("eos_token"));
+        let token = token.or(self.model.stop_tokens().first().copied());
+        token.filter(|&id| self.model.check_ids(&[id]).is_ok()).unwrap_or(0)
+    }
+
+    /// Says how this job's prompts start, and picks its tokenizer to match.
+    pub fn start(&self, start: Start, mut options: TaskOptions) -> Result<TaskOptions> {
+        self.is_bare.store(start == Start::Never, Ordering::Relaxed);
+        if self.names_nodes && matches!(start, Start::Usual | Start::BeforeText) {
+            return Ok(graph::prompt_options(&self.model, self.any_tokenizer(), options));
+        }
+        if matches!(start, Start::Always | Start::BeforeText) {
+            let bos = self.any_tokenizer().and_then(Tokenizer::bos).or(self.model.bos_token());
+            let problem = "`prepend_bos` is set, but this model names no beginning-of-text token";
+            options.bos = Some(bos.ok_or_else(|| Error::Input(problem.into()))?);
+            options.ids_as_given = start == Start::BeforeText;
+        }
+        Ok(options)
+    }
+
+    /// [`start`](Self::start), for a method that takes only plain text.
+    pub fn bos(&self, start: Start) -> Result<Option<u32>> {
+        Ok(self.start(start, TaskOptions::default())?.bos)
     }
 }
 
@@ -75,10 +146,12 @@ impl Handle {
     ) -> PyResult<T> {
         let model = self.model.clone();
         let origin = self.origin.clone();
-        let changes = self.changes.clone();
+        let (changes, names_nodes) = (self.changes.clone(), self.names_nodes);
         job::run(py, move |link| {
             work(&Job {
-                model: model.with_cancel(&link.cancel),
+                model: model.with_cancel(&link.cancel).with_warnings(&link.warnings),
+                names_nodes,
+                is_bare: AtomicBool::new(false),
                 lasting: &model,
                 origin: &origin,
                 changes: changes.as_deref(),
@@ -91,7 +164,12 @@ impl Handle {
     /// The model that some change makes of this one, with the same tokenizer.
     pub fn with(&self, model: Model, change: &str) -> Self {
         let changes: Vec<_> = self.changes.as_deref().into_iter().chain([change]).collect();
-        Self { model, origin: self.origin.clone(), changes: Some(changes.join("; ")) }
+        Self {
+            model,
+            origin: self.origin.clone(),
+            changes: Some(changes.join("; ")),
+            names_nodes: self.names_nodes,
+        }
     }
 
     /// Refuses a result of so many values that it would pass the model's budget.
@@ -122,9 +200,16 @@ pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle>
         let repo = Repo::open(&name)?.on_progress(link.downloads());
         let model = Model::from_repo(&repo)?;
         let tokenizer = Tokenizer::load(&repo);
+        let bare_tokenizer = tokenizer.as_ref().ok().map(Tokenizer::without_added_bos);
         Ok(Handle {
             model: model.with_memory(memory.unwrap_or_else(limits::default_memory)),
-            origin: Arc::new(Origin { name: name.display().to_string(), repo, tokenizer }),
+            origin: Arc::new(Origin {
+                name: name.display().to_string(),
+                repo,
+                tokenizer,
+                bare_tokenizer,
+            }),
+            names_nodes: false,
             changes: None,
         })
     })

@@ -62,26 +62,42 @@ impl Wanted {
 /// The logits, the losses, and then each site that was read. Each is flat, prompt after prompt.
 type Reported = (Vec<f32>, Vec<f64>, Vec<Vec<f32>>);
 
-fn report(job: &Job, runs: Vec<Run>, hooks: &Hooks, wanted: Wanted) -> Result<Reported> {
-    let needs_stream = wanted.all_logits || wanted.losses;
+/// `lengths` are the runs' prompts' own, without any padding.
+fn report(
+    job: &Job,
+    runs: Vec<Run>,
+    lengths: &[usize],
+    hooks: &Hooks,
+    wanted: Wanted,
+) -> Result<Reported> {
+    let is_padded = runs.iter().zip(lengths).any(|(run, &len)| run.tokens().len() > len);
+    let needs_stream = wanted.all_logits || wanted.losses || wanted.last_logits && is_padded;
     let mut reads = wanted.sites;
     reads.extend(needs_stream.then_some(SiteKind::Final.at(0)));
-    let logits = if wanted.last_logits { Logits::Last } else { Logits::None };
+    let logits = if wanted.last_logits && !is_padded { Logits::Last } else { Logits::None };
     let runs: Vec<_> = runs.into_iter().map(|run| run.logits(logits)).collect();
 
     let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
     let mut outputs = run_with_hooks(&job.model, &runs, &hooks.sites, &reads, hook)?;
 
+    for (output, &len) in outputs.iter_mut().zip(lengths) {
+        for (table, &site) in output.reads.iter_mut().zip(&reads) {
+            *table = tables::resized(std::mem::take(table), site, job.model.dims(), len)?;
+        }
+    }
     let take_stream =
         |output: &mut residuum::analysis::Hooked| output.reads.pop_if(|_| needs_stream);
     let streams: Vec<Activations> = outputs.iter_mut().filter_map(take_stream).collect();
     let mut losses = Vec::new();
     for (run, stream) in runs.iter().zip(&streams).filter(|_| wanted.losses) {
-        losses.extend(next_token_losses(&job.model, run.tokens(), stream)?);
+        losses.extend(next_token_losses(&job.model, &run.tokens()[..stream.positions()], stream)?);
     }
     let (last_logits, reads) = outputs.into_iter().map(|it| (it.logits, it.reads)).unzip();
     let logits = if wanted.all_logits {
         let rows: Vec<_> = streams.iter().flat_map(Activations::rows).collect();
+        all_logits(&job.model, &rows)?.into_vec()
+    } else if wanted.last_logits && is_padded {
+        let rows: Vec<_> = streams.iter().filter_map(|stream| stream.rows().last()).collect();
         all_logits(&job.model, &rows)?.into_vec()
     } else {
         tables::join(last_logits)
@@ -106,31 +122,46 @@ pub fn run<'py>(
         losses: options.get("losses")?,
     };
     let prompts: Vec<_> = starts.iter().map(|start| Example::new(start.run().tokens())).collect();
+    let lengths: Vec<_> = prompts.iter().map(|prompt| prompt.clean.len()).collect();
+    // A hook sees the whole batch as one array, so shorter prompts are padded on the right.
+    let is_ragged = lengths.iter().any(|&len| len != lengths[0]);
+    let padded_to = lengths.iter().copied().max().filter(|_| is_ragged && !hooks.sites.is_empty());
     let mut values: usize = 0;
     for Example { clean, .. } in &prompts {
         handle.model.check_tokens(clean).map_err(errors::exception)?;
-        values = values.saturating_add(wanted.values(handle, &hooks, clean.len()));
+        values =
+            values.saturating_add(wanted.values(handle, &hooks, padded_to.unwrap_or(clean.len())));
     }
     handle.check_room(values.saturating_mul(variants.len()))?;
     let variants = variants.iter().map(|changes| Change::all(changes));
     let variants: Vec<_> = variants.collect::<PyResult<_>>()?;
 
     let (logits, losses, reads) = handle.work(py, move |job| {
+        job.check_reach(&prompts, 0)?;
+        let pad = job.pad_token();
+        let pad_to = |len| {
+            let each = prompts.iter().map(|prompt| prompt.clean.iter().copied());
+            each.map(|own| own.chain(std::iter::repeat(pad)).take(len).collect()).collect()
+        };
+        let padded: Option<Vec<Vec<u32>>> = padded_to.map(pad_to);
         let bind = |changes: Vec<Change>| -> Result<Vec<_>> {
-            changes.into_iter().map(|change| change.bind(job, &prompts)).collect()
+            changes.into_iter().map(|change| change.bind(job, &prompts, padded_to)).collect()
         };
         let variants: Vec<_> = variants.into_iter().map(bind).collect::<Result<_>>()?;
         let mut runs = Vec::new();
         for changes in &variants {
             for (index, start) in starts.iter().enumerate() {
-                let mut run = start.run();
+                let mut run = match &padded {
+                    Some(padded) => Run::new(&padded[index]).prompt_len(lengths[index]),
+                    None => start.run(),
+                };
                 for change in changes {
                     run = run.with_all(change.interventions(index, &prompts[index])?);
                 }
                 runs.push(run);
             }
         }
-        report(job, runs, &hooks, wanted)
+        report(job, runs, &lengths.repeat(variants.len()), &hooks, wanted)
     })?;
     Ok((PyArray1::from_vec(py, logits), PyArray1::from_vec(py, losses), tables::arrays(py, reads)))
 }
@@ -146,6 +177,7 @@ pub fn trace(py: Python<'_>, handle: &Handle, prompts: Vec<Vec<u32>>) -> PyResul
     let tokens: usize = prompts.iter().map(Vec::len).sum();
     handle.check_room(tokens.saturating_mul(trace_bytes(handle)) / (2 * size_of::<f32>()))?;
     handle.work(py, move |job| {
+        job.check_reach(&prompts.iter().cloned().map(Example::new).collect::<Vec<_>>(), 0)?;
         let runs = prompts.iter().map(|tokens| Run::new(tokens));
         let traces = job.model.record_all(runs, &Keep::for_resuming())?;
         Ok(traces.into_iter().map(|trace| Recorded(Arc::new(trace))).collect())
@@ -178,6 +210,7 @@ pub fn generate(
         .top_k(options.or("top_k", usize::MAX)?)
         .top_p(options.or("top_p", 1.0)?);
     handle.work(py, move |job| {
+        job.check_reach(&[Example::new(prompt.clone())], count)?;
         let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
         let steps: Box<dyn Iterator<Item = Result<u32>>> = if hooks.sites.is_empty() {
             Box::new(job.model.generate(&prompt, count, &[], sampling)?.past_stop_tokens())

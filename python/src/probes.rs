@@ -76,14 +76,14 @@ pub fn probe(
     let training = Records::of(&options, "train")?;
     let test = Records::of(&options, "test")?;
     let label: String = options.get("label")?;
-    let Prompting { bos, keys, .. } = Prompting::of(&options)?;
+    let Prompting { start, keys, .. } = Prompting::of(&options)?;
     let usual = Probing::default();
     let settings = Probing::default()
         .penalty(options.or("penalty", usual.penalty)?)
         .steps(options.or("steps", usual.steps)?)
-        .seed(options.get("seed")?)
-        .bos(bos);
+        .seed(options.get("seed")?);
     handle.work(py, move |job| {
+        let settings = settings.bos(job.bos(start)?.is_some());
         let training = sentences(&training, &label, &keys)?;
         let test = sentences(&test, &label, &keys)?;
         job.link.warn(Labelled::warnings(training.iter().chain(&test)))?;

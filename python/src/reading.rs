@@ -69,10 +69,7 @@ pub fn evaluate(py: Python<'_>, handle: &Handle, options: Options) -> PyResult<R
     let is_named = options.get::<Option<Bound<PyAny>>>("metric")?.is_some();
     let metric = Some(Setup::of(&options)?.built_in_metric()?).filter(|_| is_named);
     let for_needs = metric.clone();
-    let needs = move |options: TaskOptions| match &for_needs {
-        Some(metric) => options.for_metric(metric),
-        None => options.answers(Need::Optional).foils(Need::Optional),
-    };
+    let needs = move |options: TaskOptions| options.for_evaluation(for_needs.as_ref());
     report_on_task((py, handle, &options), needs, move |job, model, task| {
         let metric: Metric = metric.unwrap_or_else(|| analysis::default_metric(task));
         let found = analysis::evaluate(model, task, &metric, &job.link.progress("running"))?;
@@ -102,9 +99,6 @@ pub fn attribute(py: Python<'_>, handle: &Handle, options: Options) -> PyResult<
         options.single_token_answers(true).answers(Need::Required).foils(Need::Optional)
     };
     report_on_task((py, handle, &options), needs, move |job, model, task| {
-        job.link.warn(task.iter().any(|example| example.foils.is_empty()).then_some(
-            "without a foil, a part includes what it adds to every logit alike, which changes no prediction",
-        ))?;
         let dims = model.dims();
         let heads = sources.members(dims.layers, dims.heads, "head")?;
         let layers = neurons.map_or(Ok(Vec::new()), |layers| layers.among(dims.layers, "layer"))?;

@@ -30,8 +30,10 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(job: &Job, title: &'static str, fields: Value, view: View) -> Self {
+    pub fn new(job: &Job, title: &'static str, mut fields: Value, view: View) -> Self {
         let mut whole = View::default();
+        fields["warnings"] = json!(job.link.warnings);
+        whole.warnings(&job.link.warnings.to_vec());
         whole.about("model", &job.origin.name);
         job.changes.iter().for_each(|changes| whole.about("under", changes));
         whole.append(view);

@@ -59,7 +59,7 @@ impl HeldSae {
     fn train(py: Python<'_>, handle: &Handle, options: Options) -> PyResult<Self> {
         let site: Site = options.parsed("site")?;
         let text = Text::of(&options)?;
-        let bos: bool = options.get("prepend_bos")?;
+        let start = crate::model::Start::of(&options)?;
         let usual = Training::default();
         let mut settings = Training::default()
             .active(options.or("active", usual.active)?)
@@ -72,7 +72,7 @@ impl HeldSae {
             let progress = job.link.progress("training");
             let sae = sae::train(&job.model, &*text.open(job)?, site, &settings, None, &progress)?;
             let sae = sae.trained_on(&job.origin.name);
-            Ok(Self(Arc::new(if bos { sae.prepend_bos(true) } else { sae })))
+            Ok(Self(Arc::new(if job.bos(start)?.is_some() { sae.prepend_bos(true) } else { sae })))
         })
     }
 

@@ -28,3 +28,24 @@ pub fn join_by_site(prompts: Vec<Vec<Activations>>) -> Vec<Vec<f32>> {
 pub fn arrays(py: Python<'_>, sites: Vec<Vec<f32>>) -> Vec<Flat<'_>> {
     sites.into_iter().map(|values| PyArray1::from_vec(py, values)).collect()
 }
+
+/// A site's table for a prompt that is padded or cut back to `len` tokens. What is new is zero.
+pub fn resized(
+    table: Activations,
+    site: residuum::Site,
+    dims: &residuum::Dims,
+    len: usize,
+) -> residuum::Result<Activations> {
+    if table.positions() == len {
+        return Ok(table);
+    }
+    // In scores and patterns, each head's part of a row has a value for each position.
+    let parts = if site.kind().has_keys() { dims.heads } else { 1 };
+    let width = site.kind().width(dims, len);
+    let mut values = vec![0.0; len * width];
+    let (old, new) = (table.width() / parts, width / parts);
+    for (from, to) in table.as_slice().chunks(old).zip(values.chunks_mut(new)) {
+        to[..old.min(new)].copy_from_slice(&from[..old.min(new)]);
+    }
+    Activations::new(values, width)
+}

@@ -14,7 +14,12 @@ use residuum::{
 };
 use serde_json::Value;
 
-use crate::{errors::InputError, metric::Function, model::Job, options::Options};
+use crate::{
+    errors::InputError,
+    metric::Function,
+    model::{Job, Start},
+    options::Options,
+};
 
 /// The records of a task, of labelled sentences or of facts.
 pub enum Records {
@@ -49,7 +54,7 @@ impl Records {
 
 /// How records become tokens.
 pub struct Prompting {
-    pub bos: bool,
+    pub start: Start,
     pub keys: Keys,
     options: TaskOptions,
 }
@@ -63,13 +68,13 @@ impl Prompting {
         options.template_variables = serde_json::from_str(variables.as_deref().unwrap_or("{}"))
             .map_err(|error| InputError::new_err(format!("`chat_options`: {error}")))?;
         let keys: BTreeMap<String, String> = given.or("keys", BTreeMap::new())?;
-        Ok(Self { bos: given.or("prepend_bos", false)?, keys: keys.into_iter().collect(), options })
+        Ok(Self { start: Start::of(given)?, keys: keys.into_iter().collect(), options })
     }
 
     /// The options for a call that reads nothing but the clean prompts.
     pub fn options(&self, job: &Job) -> Result<TaskOptions> {
-        let mut options = self.options.clone().context(job.model.dims().context);
-        options.bos = job.bos(self.bos)?;
+        let options =
+            job.start(self.start, self.options.clone().context(job.model.dims().context))?;
         Ok(options.corrupt(Need::Unused).answers(Need::Unused).foils(Need::Unused))
     }
 

@@ -2,8 +2,10 @@
 
 use pyo3::prelude::*;
 
+use residuum::text::TaskOptions;
+
 use crate::{
-    model::Handle,
+    model::{Handle, Start},
     options::Options,
     task::{self, Prompting, Records},
 };
@@ -12,11 +14,25 @@ use crate::{
 pub fn encode(
     py: Python<'_>,
     handle: &Handle,
-    texts: Vec<String>,
-    bos: bool,
+    prompts: Vec<Prompt>,
+    options: Options,
 ) -> PyResult<Vec<Vec<u32>>> {
-    handle
-        .work(py, move |job| texts.iter().map(|text| job.tokenizer()?.encode(text, bos)).collect())
+    let start = Start::of(&options)?;
+    handle.work(py, move |job| {
+        let options = job.start(start, TaskOptions::default())?;
+        let tokens = |prompt| match prompt {
+            Prompt::Ids(ids) if options.ids_as_given => Ok(ids),
+            Prompt::Ids(ids) => Ok(options.started(ids)),
+            Prompt::Text(text) => Ok(options.started(job.tokenizer()?.encode(&text, false)?)),
+        };
+        prompts.into_iter().map(tokens).collect()
+    })
+}
+
+#[derive(FromPyObject)]
+pub enum Prompt {
+    Text(String),
+    Ids(Vec<u32>),
 }
 
 /// Tokenizes conversations, as a task's prompts would be.

@@ -68,11 +68,54 @@ def test_arrays_of_any_float_type_or_stride_are_taken(model, convert):
     same(model.trace(TOKENS).resume(residuum.patch(Z, convert(values))), expected)
 
 
-def test_prompts_of_different_lengths_come_to_a_hook_one_at_a_time(model):
+def test_prompts_of_different_lengths_come_to_a_hook_as_one_padded_batch(model):
     seen = []
-    logits = model.run_with_hooks(RAGGED, [(Z, zero_head), (Z, lambda z, hook: seen.append((hook.prompt, z.shape)))])
-    assert seen == [(0, (1, 5, 4, 12)), (1, (1, 2, 4, 12))]
+    logits = model.run_with_hooks(RAGGED, [(Z, zero_head), (Z, lambda z, hook: seen.append((hook.lengths, z.shape)))])
+    assert seen == [([5, 2], (2, 5, 4, 12))]
     same(logits[1], model.run_with_hooks(RAGGED[1], [(Z, zero_head)])[0])
+
+    def copy_first(z, hook):
+        z[1] = z[0]
+
+    expected = model.run_with_hooks([RAGGED[0][:2], RAGGED[1]], [(Z, copy_first)])
+    same(model.run_with_hooks(RAGGED, [(Z, copy_first)])[1], expected[1])
+
+
+def test_padding_changes_no_bit_of_a_real_position(model):
+    changed = model.under("scale mlp 0 by=2 at=-1")
+    source = changed.run_with_cache([prompt[::-1] for prompt in RAGGED])[1]
+    patch = residuum.patch(("pattern", 0), source, at=-1)
+    idle = [(Z, lambda z, hook: None)]
+    trace = changed.trace(RAGGED)
+    for kind in ("last", "loss"):
+        same(changed.run_with_hooks(RAGGED, idle, return_type=kind), changed(RAGGED, return_type=kind))
+    (_, plain), (_, padded) = (trace.resume_with_cache(patch, fwd_hooks=hooks) for hooks in ([], idle))
+    for name in plain:
+        for prompt in range(2):
+            same(padded[name][prompt], plain[name][prompt])
+
+
+def test_a_hook_ends_with_its_block_in_models_that_were_made_there(model):
+    with model.hooks([(Z, zero_head)]):
+        made = model.under("zero mlp 0")
+        same(made(TOKENS), model.reset_hooks() or model.under("zero mlp 0", "zero head 1.2")(TOKENS))
+    same(made(TOKENS), model.under("zero mlp 0")(TOKENS))
+
+
+def test_a_change_that_reaches_nothing_is_refused(model):
+    for at in ("generated", "20.."):
+        changed = model.under(residuum.zero(Z, at=at))
+        for call in (changed, changed.run_with_cache, changed.trace):
+            with pytest.raises(residuum.InputError, match="holds no position"):
+                call(TOKENS)
+        with pytest.raises(residuum.InputError, match="holds no position"):
+            model.trace(TOKENS).resume(residuum.zero(Z, at=at))
+    with pytest.raises(residuum.InputError, match="holds no position"):
+        model.under(residuum.zero(Z, at="20..")).generate(TOKENS[0], 3)
+    with pytest.raises(residuum.InputError, match="empty"):
+        model.under(residuum.zero(Z, head=[]))
+    with pytest.raises(residuum.InputError):
+        model.under(residuum.project_out(("resid_pre", 1), np.zeros(48)))
 
 
 def test_hooks_that_are_set_hold_in_the_cache_and_in_generation(model):
@@ -107,9 +150,11 @@ def test_resuming_gives_the_bits_of_a_full_pass(model, change):
 
 
 def test_a_mean_is_over_the_traces_prompts(model):
-    mean = model.run_with_cache(TOKENS)[1]["mlp_out", 0].mean((0, 1))
+    values = model.run_with_cache(TOKENS)[1]["mlp_out", 0]
+    first = residuum.replace(("mlp_out", 0), values[:, 0].mean(0), at=0)
+    others = residuum.replace(("mlp_out", 0), values[:, 1:].mean((0, 1)), at="1..")
     resumed = model.trace(TOKENS).resume("mean mlp 0")
-    np.testing.assert_allclose(resumed, model.under(residuum.replace(("mlp_out", 0), mean))(TOKENS), atol=1e-5)
+    np.testing.assert_allclose(resumed, model.under(first, others)(TOKENS), atol=1e-5)
     same(model.under("mean mlp 0", task=TOKENS)(TOKENS), resumed)
 
 

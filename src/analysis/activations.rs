@@ -96,6 +96,9 @@ fn check_sites(model: &Model, sites: &[Site]) -> Result<()> {
 /// A file of `rows` rows with a tensor for each site, and then `tokens` and `positions`.
 fn writer(model: &Model, sites: &[Site], rows: usize) -> TensorWriter<'static> {
     let mut file = TensorWriter::new().metadata("residuum-activations", "1");
+    if !model.warnings().is_empty() {
+        file = file.metadata("warnings", &serde_json::json!(model.warnings()).to_string());
+    }
     for site in sites {
         file = file.streamed(&site.to_string(), &[rows, site.kind().width(model.dims(), 0)]);
     }

@@ -9,7 +9,9 @@ use super::{
     changes::SiteName,
     prompts::{RunningMean, covering, positions_in_each, runs, texts},
 };
-use crate::{At, Error, Example, Model, Result, Run, Site, SiteKind, error::ensure, files, limits};
+use crate::{
+    At, Error, Example, Model, Result, Run, Site, SiteKind, Warnings, error::ensure, files, limits,
+};
 
 const FORMAT: &str = "residuum-direction";
 const VERSION: u32 = 1;
@@ -47,6 +49,8 @@ struct Stored {
     error: Option<Vec<Vec<f32>>>,
     #[serde(default)]
     mean_norm: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Warnings::is_empty")]
+    warnings: Warnings,
 }
 
 /// What one set of prompts comes to in one layer.
@@ -121,6 +125,7 @@ impl Direction {
             direction,
             error: layers().map(error).collect(),
             mean_norm: layers().map(|(a, b)| (a.norm.mean + b.norm.mean) / 2.0).collect(),
+            warnings: model.warnings().clone(),
         };
         Ok(Self { site, stored })
     }
@@ -209,6 +214,7 @@ impl Direction {
         if stored.direction.len() != layers || !stored.direction.iter().all(fits) {
             return Err(refuse(format!("expected {layers} vectors of {width} finite numbers")));
         }
+        stored.warnings.log_for(path);
         Ok(Self { site: site.kind(), stored })
     }
 }

@@ -8,8 +8,8 @@ use std::{cmp::Reverse, collections::BinaryHeap, path::Path};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    At, Axis, Error, Experiment, Figure, Grid, Measurements, Result, Sweep, Work, error::ensure,
-    files, limits,
+    At, Axis, Error, Experiment, Figure, Grid, Measurements, Result, Sweep, Warnings, Work,
+    error::ensure, files, limits,
 };
 
 const FORMAT: &str = "residuum-share";
@@ -45,6 +45,8 @@ struct Share {
     /// For each of `cells`, the standard error of its mean and that of its effect.
     #[serde(default)]
     errors: Vec<[Option<f64>; 2]>,
+    #[serde(default, skip_serializing_if = "Warnings::is_empty")]
+    warnings: Warnings,
 }
 
 fn read_share(path: &Path) -> Result<Share> {
@@ -137,6 +139,7 @@ pub fn compute(
         axes: grid.axes.clone(),
         baseline_error: measured.baseline.error,
         errors: measured.cells.iter().map(|cell| [cell.error, cell.effect_error]).collect(),
+        warnings: experiment.model().warnings().clone(),
     };
     files::write_with(path, |out| {
         serde_json::to_writer(out, &share).map_err(|error| Error::io(path)(error.into()))
@@ -172,6 +175,7 @@ pub fn merge(paths: &[impl AsRef<Path>]) -> Result<(Sweep, String)> {
     let mut work = Work::default();
     let mut axes = Vec::new();
     let mut note = first.note;
+    let warnings = Warnings::default();
     for &path in &paths {
         let share = read_share(path)?;
         if (&share.job, share.count) != (&first.job, first.count) {
@@ -199,6 +203,9 @@ pub fn merge(paths: &[impl AsRef<Path>]) -> Result<(Sweep, String)> {
             }
             axes = share.axes;
             note = share.note;
+        }
+        for warning in share.warnings.to_vec().iter().filter(|warning| warnings.add(warning)) {
+            log::warn!("{warning}");
         }
         baseline.error = share.baseline_error.or(baseline.error);
         work.rows = work.rows.saturating_add(share.work[0]);

@@ -22,6 +22,7 @@ mod site;
 mod sites_of_model;
 mod transformer;
 mod ungrouped;
+mod warnings;
 
 pub use arithmetic::Arithmetic;
 pub(crate) use block::Rotation;
@@ -43,3 +44,4 @@ pub(crate) use site::{Kept, Kinds};
 pub use site::{Site, SiteKind};
 pub use transformer::Model;
 pub(crate) use transformer::{Parts, SpecialTokens};
+pub use warnings::Warnings;

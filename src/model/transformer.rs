@@ -31,6 +31,7 @@ pub struct Model {
     pub(crate) standing: Option<Arc<Standing>>,
     pub(crate) arithmetic: Arithmetic,
     pub(crate) cancel: Option<Cancel>,
+    pub(crate) warnings: super::Warnings,
 }
 
 /// The weights.
@@ -89,6 +90,7 @@ impl Model {
             standing: None,
             arithmetic: Arithmetic::F32,
             cancel: None,
+            warnings: Default::default(),
         }
     }
 
@@ -246,6 +248,17 @@ impl Model {
     #[must_use]
     pub fn with_cancel(&self, cancel: &Cancel) -> Self {
         Self { cancel: Some(cancel.clone()), ..self.clone() }
+    }
+
+    /// The same weights, with results that are saved with some warnings.
+    #[must_use]
+    pub fn with_warnings(&self, warnings: &super::Warnings) -> Self {
+        Self { warnings: warnings.clone(), ..self.clone() }
+    }
+
+    /// Those of [`with_warnings`](Self::with_warnings).
+    pub fn warnings(&self) -> &super::Warnings {
+        &self.warnings
     }
 
     /// This model as a trace remembers it: a trace is exact, and outlives the work that it was for.

@@ -11,7 +11,7 @@ use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
 };
 
 use super::{chat::ChatTemplate, piece};
@@ -28,17 +28,20 @@ use crate::{Error, Repo, Result, limits, read};
 /// assert_eq!(tokenizer.decode(&tokenizer.encode("When Mary went", false)?), "When Mary went");
 /// # Ok::<(), residuum::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Arc<tokenizers::Tokenizer>,
     path: PathBuf,
     bos: Option<u32>,
     /// The token that the tokenizer itself puts before every prompt.
     added_bos: Option<u32>,
+    /// Whether that token is taken off again.
+    drops_added_bos: bool,
     byte_level: bool,
     /// Whether a space is put before every text, as SentencePiece does.
     prepends_space: bool,
     /// This is written once and whole, so a panic cannot leave it half changed.
-    chat: AssertUnwindSafe<LazyTemplate>,
+    chat: Arc<AssertUnwindSafe<LazyTemplate>>,
 }
 
 /// The chat template is read on first use, so that plain text needs none of its files.
@@ -66,12 +69,13 @@ impl Tokenizer {
             added_bos,
             byte_level: inner.get_decoder().is_some_and(piece::is_byte_level),
             prepends_space: false,
-            chat: AssertUnwindSafe(LazyTemplate {
+            drops_added_bos: false,
+            chat: Arc::new(AssertUnwindSafe(LazyTemplate {
                 repo: repo.clone(),
                 special_tokens,
                 template: OnceLock::new(),
-            }),
-            inner,
+            })),
+            inner: Arc::new(inner),
             path,
         };
         let sample = tokenizer.ids("a", false).unwrap_or_default();
@@ -99,7 +103,13 @@ impl Tokenizer {
 
     /// The beginning-of-text token, if the tokenizer adds it unasked, as Llama's do.
     pub(super) fn added_bos(&self) -> Option<u32> {
-        self.added_bos
+        self.added_bos.filter(|_| !self.drops_added_bos)
+    }
+
+    /// The same tokenizer, less any beginning-of-text token that it adds unasked.
+    #[must_use]
+    pub fn without_added_bos(&self) -> Self {
+        Self { drops_added_bos: self.added_bos.is_some(), ..self.clone() }
     }
 
     /// [`bos`](Self::bos), for a caller that cannot do without it.
@@ -112,7 +122,7 @@ impl Tokenizer {
     }
 
     pub(super) fn chat_template(&self) -> Result<&ChatTemplate> {
-        let LazyTemplate { repo, special_tokens, template } = &*self.chat;
+        let LazyTemplate { repo, special_tokens, template } = &**self.chat;
         if let Some(template) = template.get() {
             return Ok(template);
         }
@@ -222,12 +232,14 @@ impl Tokenizer {
     pub(super) fn offsets(&self, text: &str, special: bool) -> Result<Vec<Range<usize>>> {
         let encoding = guarded(|| self.inner.encode(text, special))
             .map_err(|error| Error::file(&self.path, error))?;
-        Ok(encoding.get_offsets().iter().map(|&(start, end)| start..end).collect())
+        let dropped = usize::from(special && self.drops_added_bos);
+        Ok(encoding.get_offsets().iter().skip(dropped).map(|&(start, end)| start..end).collect())
     }
 
     /// The text's tokens, and with `special` those that the tokenizer puts around it.
     pub(super) fn ids(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        guarded(|| Ok(self.inner.encode_fast(text, special)?.get_ids().to_vec()))
+        let dropped = usize::from(special && self.drops_added_bos);
+        guarded(|| Ok(self.inner.encode_fast(text, special)?.get_ids()[dropped..].to_vec()))
             .map_err(|error| Error::file(&self.path, format!("cannot tokenize the text: {error}")))
     }
 }

@@ -238,3 +238,29 @@ fn the_next_run_removes_what_a_killed_one_left_but_not_what_a_live_one_is_writin
     let remain = names.map(|name| folder.path(&format!(".residuum-{name}")).exists());
     assert_eq!(remain, [false, false, true, true]);
 }
+
+#[test]
+fn a_warning_travels_with_the_result_and_with_what_is_saved() {
+    let folder = Folder::new();
+    let task = String::from_utf8(std::fs::read(folder.path("task.jsonl")).unwrap()).unwrap();
+    folder.write("odd.jsonl", task.replace("went to", "went\u{a0}to"));
+    let has_it = |json: Value| json["warnings"].to_string().contains("no-break space");
+    assert!(has_it(folder.json("sweep --task odd.jsonl --html page.html")));
+    assert!(std::fs::read_to_string(folder.path("page.html")).unwrap().contains("no-break space"));
+    assert_eq!(folder.json("sweep --task task.jsonl")["warnings"], json!([]));
+
+    for (saves, opens) in [
+        ("sweep --task odd.jsonl --shard 0/1 --out share.json", "merge share.json"),
+        (
+            "discover --task odd.jsonl --max-heads 2 --out circuit.json",
+            "intervene --task task.jsonl --circuit circuit.json",
+        ),
+        (
+            "direction --positive odd.jsonl --negative task.jsonl --out way.json",
+            "logits --tokens 3 --do add_resid_1_file=way.json",
+        ),
+    ] {
+        folder.json(saves);
+        assert!(has_it(folder.json(opens)), "{opens}");
+    }
+}

@@ -81,8 +81,8 @@ fn assert_holds(current: &Value, released: &Value, place: &str) {
             for (key, released) in released {
                 let place = format!("{place}.{key}");
                 let current = current.get(key).unwrap_or_else(|| panic!("{place} is gone"));
-                // These describe the machine and the work that it did, and are no part of the result.
-                if !["isa", "seconds", "rows"].contains(&key.as_str()) {
+                // These describe the machine, the flags and the work done, and are no part of the result.
+                if !["isa", "seconds", "rows", "bos"].contains(&key.as_str()) {
                     assert_holds(current, released, &place);
                 }
             }

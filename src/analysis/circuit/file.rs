@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Circuit, Level, eap};
-use crate::{At, Error, Model, Result, analysis::heads, error::ensure, files, limits};
+use crate::{At, Error, Model, Result, Warnings, analysis::heads, error::ensure, files, limits};
 
 const FORMAT: &str = "residuum-circuit";
 const VERSION: u32 = 1;
@@ -22,6 +22,8 @@ struct Stored {
     shape: Option<[usize; 3]>,
     heads: Option<Vec<Entry>>,
     edges: Option<Vec<Entry>>,
+    #[serde(default, rename = "warnings")]
+    _warnings: Warnings,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -57,8 +59,9 @@ impl Circuit {
         };
         let key = if self.level == Level::Heads { "heads" } else { "edges" };
         let members: Vec<_> = self.members.iter().map(entry).collect();
-        let stored =
+        let mut stored =
             json!({"format": FORMAT, "version": VERSION, "shape": self.shape(), key: members});
+        self.warnings.store(&mut stored, "warnings");
         files::write(path.as_ref(), format!("{stored:#}\n").as_bytes())
     }
 
@@ -76,6 +79,7 @@ impl Circuit {
             Self::from_eap(model, stored, None)
         } else {
             files::check_format(path, &stored, FORMAT, VERSION)?;
+            Warnings::restore(&stored["warnings"], path);
             Self::from_stored(model, stored)
         };
         read.map_err(|error| Error::file(path, error))

@@ -70,6 +70,7 @@ pub struct Circuit {
     scores: Vec<f64>,
     /// The heads that are kept only at some positions.
     places: BTreeMap<usize, At>,
+    warnings: crate::Warnings,
 }
 
 impl Circuit {
@@ -83,6 +84,7 @@ impl Circuit {
             Level::Edges => graph.edges(),
         };
         Ok(Self {
+            warnings: model.warnings().clone(),
             graph,
             level,
             members: Vec::new(),

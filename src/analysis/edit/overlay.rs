@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::{
-    Error, Model, Repo, Result,
+    Error, Model, Repo, Result, Warnings,
     analysis::neurons::{self, Neuron},
     error::ensure,
     kernels::Matrix,
@@ -31,6 +31,7 @@ pub struct Edit {
     base: String,
     /// In the order in which they are applied.
     pub(super) updates: Vec<Update>,
+    warnings: Warnings,
 }
 
 /// `keysᵀ · values` is added to the output matrix of one layer's MLP.
@@ -47,7 +48,7 @@ fn fingerprint(model: &Model) -> String {
 
 impl Edit {
     pub(super) fn none(model: &Model) -> Self {
-        Self { base: fingerprint(model), updates: Vec::new() }
+        Self { base: fingerprint(model), updates: Vec::new(), warnings: model.warnings().clone() }
     }
 
     /// Sets one neuron's value vector, up to rounding. To scale it, scale [`neurons::value`].
@@ -94,8 +95,9 @@ impl Edit {
     /// If it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let layers: Vec<_> = self.updates.iter().map(|update| update.layer).collect();
-        let description =
+        let mut description =
             json!({"format": FORMAT, "version": 1, "model": self.base, "layers": layers});
+        self.warnings.store(&mut description, "warnings");
         let mut file = TensorWriter::new().description(&description);
         for (index, update) in self.updates.iter().enumerate() {
             file = file.matrix(&format!("{index}.keys"), &update.keys);
@@ -123,7 +125,8 @@ impl Edit {
             }
             updates.push(Update { layer: layer.as_u64()? as usize, keys, values });
         }
-        Some(Self { base: file.description()["model"].as_str()?.into(), updates })
+        let warnings = Warnings::restore(&file.description()["warnings"], file.path());
+        Some(Self { base: file.description()["model"].as_str()?.into(), updates, warnings })
     }
 }
 

@@ -106,11 +106,13 @@ impl Graph {
         let ablations = self.ablations.iter().map(|ablation| {
             json!({"node_id": id(ablation.node), "predicted": ablation.predicted, "measured": ablation.measured})
         });
+        let mut metadata = json!({
+            "slug": slug, "scan": scan, "transcoder_list": [], "prompt_tokens": texts,
+            "prompt": prompt, "node_threshold": self.node_threshold, "schema_version": 1,
+        });
+        self.basis.model.warnings().store(&mut metadata, "warnings");
         GraphFile {
-            metadata: json!({
-                "slug": slug, "scan": scan, "transcoder_list": [], "prompt_tokens": texts,
-                "prompt": prompt, "node_threshold": self.node_threshold, "schema_version": 1,
-            }),
+            metadata,
             view: json!({
                 "pinnedIds": [], "supernodes": [], "linkType": "both", "clickedId": "", "sg_pos": "",
             }),

@@ -10,7 +10,7 @@ use super::{
     lbfgs::{self, Loss},
 };
 use crate::{
-    Error, Result, Site,
+    Error, Result, Site, Warnings,
     error::ensure,
     files,
     kernels::{Kernels, Matrix},
@@ -40,6 +40,7 @@ const FORMAT: &str = "residuum-probe";
 pub struct Probe {
     site: Site,
     classes: Vec<Class>,
+    pub(super) warnings: Warnings,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -113,7 +114,7 @@ impl Features {
             Class { label: label.clone(), bias: bias - shift, weights }
         };
         let classes = labels.iter().zip(weights.chunks(width)).zip(biases).map(class).collect();
-        Ok(Probe { site: self.site, classes })
+        Ok(Probe { site: self.site, classes, warnings: Warnings::default() })
     }
 
     /// The mean cross-entropy, plus half the penalty times the squared weights.
@@ -218,7 +219,8 @@ impl Probe {
     /// # Errors
     /// If it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let stored = serde_json::json!({"format": FORMAT, "version": 1, "site": self.site.to_string(), "classes": self.classes});
+        let mut stored = serde_json::json!({"format": FORMAT, "version": 1, "site": self.site.to_string(), "classes": self.classes});
+        self.warnings.store(&mut stored, "warnings");
         files::write(path.as_ref(), format!("{stored}\n").as_bytes())
     }
 
@@ -234,10 +236,11 @@ impl Probe {
             let classes = Vec::<Class>::deserialize(&stored["classes"]).ok()?;
             let width = classes.first()?.weights.len();
             let site = stored["site"].as_str()?.parse().ok()?;
-            classes
-                .iter()
-                .all(|class| class.weights.len() == width)
-                .then_some(Self { site, classes })
+            classes.iter().all(|class| class.weights.len() == width).then(|| Self {
+                site,
+                classes,
+                warnings: Warnings::restore(&stored["warnings"], path),
+            })
         };
         read().ok_or_else(|| Error::file(path, "the probe is damaged"))
     }

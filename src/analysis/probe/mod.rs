@@ -210,6 +210,7 @@ pub fn train(
     accuracy.iter_mut().chain(&mut control).for_each(|right| *right /= test_count);
     let commonest = (0..names.len()).max_by_key(|&class| training.count_of(class)).unwrap_or(0);
     let majority = test.count_of(commonest) as f64 / test_count;
+    probes.iter_mut().for_each(|probe| probe.warnings = model.warnings().clone());
     Ok(Probes { probes, accuracy, control, majority, tested: test.classes.len() })
 }
 

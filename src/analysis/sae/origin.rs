@@ -16,12 +16,14 @@ use serde_json::{Value, json};
 
 use super::{Sae, coder::Coder, coverage::Coverage, formats::UNKNOWN_KEY, model_name};
 use crate::{
-    Model, Result, Site, SiteKind, config::Config, error::ensure, text::Tokenizer, weights::Qkv,
+    Model, Result, Site, SiteKind, Warnings, config::Config, error::ensure, text::Tokenizer,
+    weights::Qkv,
 };
 
 /// The first release of SAELens that left the weights alone by default.
 const UNPROCESSED_SINCE: [u64; 3] = [3, 19, 2];
 const OPTIONS: &str = "model_from_pretrained_kwargs";
+const WARNINGS: &str = "residuum_warnings";
 const CENTRING: &str = "center_writing_weights";
 const TRAINING_VERSION: &str = "sae_lens_training_version";
 
@@ -36,6 +38,8 @@ pub(super) struct Origin {
     /// Whether its sequences started with the beginning-of-text token, if that is known.
     pub prepends_bos: Option<bool>,
     pub coverage: Coverage,
+    /// Those of the training, if it was ours.
+    pub warnings: Warnings,
 }
 
 impl Origin {
@@ -47,6 +51,7 @@ impl Origin {
             coverage: Coverage::of_saelens(config)?,
             options: config.value(OPTIONS).clone(),
             early_release: None,
+            warnings: Warnings::restore(config.value(WARNINGS), config.path()),
         };
         let options = config.inner(OPTIONS)?;
         for rewrite in [CENTRING, "fold_ln", "fold_value_biases"] {
@@ -86,6 +91,7 @@ impl Origin {
             metadata["prepend_bos"] = prepends_bos.into();
         }
         self.coverage.write(metadata);
+        self.warnings.store(metadata, WARNINGS);
         if let Some(release) = &self.early_release {
             metadata[TRAINING_VERSION] = json!(release);
         }

@@ -161,7 +161,9 @@ pub fn train(
     state: Option<&Path>,
     progress: Progress,
 ) -> Result<Sae> {
-    Ok(learn(model, corpus, None, site, settings, state, progress)?.finish(Some(site)))
+    let mut sae = learn(model, corpus, None, site, settings, state, progress)?.finish(Some(site));
+    sae.origin.warnings = model.warnings().clone();
+    Ok(sae)
 }
 
 /// Learns to give the values at `site`: from themselves, or as a transcoder from those at `input`.

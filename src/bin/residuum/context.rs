@@ -94,7 +94,8 @@ impl Context {
             return Ok(model);
         }
         let edits = self.global.edit.iter().map(Edit::load).collect::<Result<Vec<_>, _>>()?;
-        let model = Model::from_repo(&self.repo)?.with_isa(self.isa())?;
+        let model =
+            Model::from_repo(&self.repo)?.with_isa(self.isa())?.with_warnings(&output::WARNINGS);
         let mut model = self.global.resources.apply_to(&model)?;
         // The tokenizer may be loaded only later, to label a result, so its place is kept now.
         self.tokenizer_memory.get_or_init(|| model.count_memory(model.dims().vocab * TOKEN_BYTES));
@@ -196,7 +197,7 @@ impl Context {
 
 /// Prints each of some warnings about the input.
 pub fn warn(warnings: impl IntoIterator<Item = impl AsRef<str>>) {
-    warnings.into_iter().for_each(|warning| output::notice("warning", warning.as_ref()));
+    warnings.into_iter().for_each(|warning| output::warning(warning.as_ref()));
 }
 
 /// Shows a bar for the file that is being downloaded, or a line where there is no terminal.

@@ -4,13 +4,16 @@ use std::{
     collections::BTreeMap,
     io::{self, BufWriter, Write},
     path::Path,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
 };
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use residuum::{
-    Arithmetic, FastReport, Figure, Widened,
+    Arithmetic, FastReport, Figure, Warnings, Widened,
     kernels::Isa,
     report::{Column, PromptLabels, Values, View},
     text::printable,
@@ -54,23 +57,34 @@ pub fn any_save_failed() -> bool {
     SAVE_FAILED.load(Ordering::Relaxed)
 }
 
-/// Sends the warnings that the library logs, such as a download's retries, to standard error.
+/// Every warning so far. They go into the JSON, the page and whatever is saved.
+pub static WARNINGS: LazyLock<Warnings> = LazyLock::new(Warnings::default);
+
+pub fn warning(message: &str) {
+    if WARNINGS.add(message) {
+        notice("warning", message);
+    }
+}
+
+/// Takes the warnings that the library logs. A download's retries say nothing of the result.
 pub fn show_library_warnings() {
-    struct Warnings;
-    impl log::Log for Warnings {
+    struct Logger;
+    impl log::Log for Logger {
         fn enabled(&self, metadata: &log::Metadata) -> bool {
             metadata.target().starts_with("residuum")
         }
 
         fn log(&self, record: &log::Record) {
-            if self.enabled(record.metadata()) {
+            if record.target().ends_with("::retry") {
                 notice("warning", &record.args().to_string());
+            } else if self.enabled(record.metadata()) {
+                warning(&record.args().to_string());
             }
         }
 
         fn flush(&self) {}
     }
-    if log::set_logger(&Warnings).is_ok() {
+    if log::set_logger(&Logger).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
 }
@@ -139,6 +153,7 @@ pub fn report_on(
     if let Some(fast) = options.fast {
         describe_fast(&fast, &mut view);
     }
+    view.warnings(&WARNINGS.to_vec());
     // Files come first, so that they are written even if the reader of standard output has gone.
     if let Some(path) = options.html {
         let command = settings.get("command").and_then(Value::as_str).unwrap_or_default();
@@ -162,6 +177,7 @@ pub fn report_on(
             isa: options.isa.to_string(),
             settings,
             fast: options.fast.as_ref().map(FastReport::to_json),
+            warnings: &WARNINGS,
             axes: axes().map(|axis| &*axis.name).collect(),
             ticks: axes()
                 .chain(labels)
@@ -185,6 +201,7 @@ struct Json<'a, T> {
     settings: Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     fast: Option<Value>,
+    warnings: &'a Warnings,
     /// The names of the main figures' axes, outermost first.
     axes: Vec<&'a str>,
     /// By name, what lies along each axis, and its labels.
@@ -243,10 +260,7 @@ pub fn check_figures<'a>(
     }
     let lost = cells.into_iter().filter(|cell| !cell.mean.is_finite()).count();
     if lost > 0 {
-        notice(
-            "warning",
-            &format!("{lost} of the figures are NaN or infinite; JSON shows them as null"),
-        );
+        warning(&format!("{lost} of the figures are NaN or infinite; JSON shows them as null"));
     }
     Ok(())
 }

@@ -50,6 +50,8 @@ pub struct TaskOptions {
     pub bos: Option<u32>,
     /// A prompt that starts with one of these tokens gets no `bos` before it.
     pub in_place_of_bos: Vec<u32>,
+    /// Leaves a prompt that is token ids without `bos`.
+    pub ids_as_given: bool,
     /// Refuses an answer or foil of several tokens, as a logit difference must.
     pub single_token_answers: bool,
     /// Refuses a prompt of more tokens at once, before the rest of the file is tokenized.

@@ -79,6 +79,9 @@ impl<'a> Encoder<'a> {
 
     /// The token that the tokenizer itself puts before plain text gives way just as `bos` does.
     fn started(&self, part: &Part, mut typed: Vec<u32>) -> Vec<u32> {
+        if self.options.ids_as_given && matches!(part, Part::Ids(_)) {
+            return typed;
+        }
         let is_plain = matches!(part, Part::Text(_)) && !self.options.chat;
         let added = self.tokenizer.and_then(Tokenizer::added_bos).filter(|_| is_plain);
         if added.is_some() && typed.get(1..).is_some_and(|own| self.options.spares_bos(own)) {

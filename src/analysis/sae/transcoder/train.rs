@@ -47,7 +47,8 @@ impl Transcoders {
             };
             let learner =
                 learn(model, corpus, Some(input), output, settings, state.as_deref(), &in_all)?;
-            let transcoder = Transcoder::learned(learner, place);
+            let mut transcoder = Transcoder::learned(learner, place);
+            transcoder.origin.warnings = model.warnings().clone();
             let values = 2 * transcoder.features() * model.dims().d_model;
             memory.push(model.reserve("the trained transcoders", values * size_of::<f32>())?);
             trained.push(transcoder);

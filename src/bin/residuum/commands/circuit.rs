@@ -109,7 +109,7 @@ impl Effort {
             if self.show_edges.is_some() {
                 output::saved::<()>(Err(residuum::Error::Input(message)));
             } else {
-                output::notice("warning", &message);
+                output::warning(&message);
             }
             Vec::new()
         })
@@ -152,5 +152,5 @@ pub const NO_PATH: &str =
     "so few of the strongest edges make no path from the input to the logits; allow more";
 
 pub fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| output::notice("warning", warning));
+    warnings.iter().for_each(|warning| output::warning(warning));
 }

@@ -231,14 +231,14 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let after = trial.measure(&edited)?;
     drop(reading);
     if facts.iter().any(|fact| fact.old.is_none()) {
-        output::notice("warning", "a fact without an old target is edited, but not scored");
+        output::warning("a fact without an old target is edited, but not scored");
     }
     if after.scores.is_some_and(|scores| scores.efficacy < 1.0) {
-        output::notice("warning", "not every fact took; try a larger --reach");
+        output::warning("not every fact took; try a larger --reach");
     }
     if after.is_less_fluent_than(&before) {
         let advice = if facts.is_empty() { "" } else { "; try a smaller --reach" };
-        output::notice("warning", &format!("the edited model repeats itself{advice}"));
+        output::warning(&format!("the edited model repeats itself{advice}"));
     }
     if let Some(path) = &args.save {
         output::saved(edit.save(path));

@@ -139,8 +139,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         graph::attribute(model, &tokens, transcoders.as_ref(), &settings, &progress)?
     };
     let seconds = start.elapsed().as_secs_f64();
-    let warnings = graph.warnings();
-    warn(&warnings);
+    warn(graph.warnings());
+    let warnings = output::WARNINGS.to_vec();
 
     let slug = args.out.as_ref().and_then(|path| path.file_stem()).unwrap_or("graph".as_ref());
     let file = graph.file(&slug.to_string_lossy(), tokenizer).scan(args.scan.as_deref());

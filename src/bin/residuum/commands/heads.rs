@@ -92,8 +92,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     let scores = heads::scores(model, &tokens)?;
     let lookup_scores = lookups.map(|prompts| heads::lookup(model, &prompts)).transpose()?;
     if scores.induction.iter().flatten().any(|score| score.is_nan()) {
-        output::notice(
-            "warning",
+        output::warning(
             "no token of the prompt repeats, so there are no duplicate-token or induction scores",
         );
     }

@@ -52,7 +52,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
     if judged.members().len() == 0 {
         let cause =
             if args.max_edges.is_some() { circuit::NO_PATH } else { "the circuit is empty" };
-        output::notice("warning", cause);
+        output::warning(cause);
     }
     args.effort.check(model, judged.level(), with)?;
     let ((judgement, each, edges, warnings), _, seconds) =

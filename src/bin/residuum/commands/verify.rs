@@ -28,7 +28,7 @@ pub fn run(context: &Context, args: &Args) -> Result<ExitCode> {
     let report = match &args.against {
         Some(path) => {
             let dump = Dump::read(model, &tokens, path)?;
-            dump.warnings().iter().for_each(|warning| output::notice("warning", warning));
+            dump.warnings().iter().for_each(|warning| output::warning(warning));
             verify_against(&dump, args.precision)?
         }
         None => verify(model, &tokens)?,

@@ -36,7 +36,7 @@ pub fn check(parser: &Command, matches: &ArgMatches) -> Result<Vec<Claim>> {
         invocation.name
     );
     for flag in &ignored {
-        output::notice("warning", &format!("--{flag} has no effect on this `{}`", invocation.name));
+        output::warning(&format!("--{flag} has no effect on this `{}`", invocation.name));
     }
 
     let paths = paths::Paths::new(&invocation, &ignored)?;

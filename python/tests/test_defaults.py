@@ -1,0 +1,74 @@
+"""Defaults on which Python and the command must agree."""
+
+import json
+import shutil
+
+import pytest
+from conftest import PROMPT, TASK, same
+
+import residuum
+
+
+@pytest.fixture(scope="module")
+def adds_bos(folder, tmp_path_factory):
+    """The tiny model, with a tokenizer that puts the token 1 before every text."""
+    own = tmp_path_factory.mktemp("adds-bos")
+    shutil.copytree(folder, own, dirs_exist_ok=True)
+    tokenizer = json.loads((own / "tokenizer.json").read_text())
+    first = {"SpecialToken": {"id": "first", "type_id": 0}}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [first, text],
+        "pair": [first, text],
+        "special_tokens": {"first": {"id": "first", "ids": [1], "tokens": ["first"]}},
+    }
+    (own / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return own
+
+
+@pytest.mark.parametrize("default", [False, True])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_one_rule_says_how_a_prompt_starts(adds_bos, tmp_path, default, asked):
+    model = residuum.Model.load(adds_bos, default_prepend_bos=default)
+    ids = model.to_tokens(PROMPT, prepend_bos=False)[0].tolist()
+    assert ids[0] != 1
+    for prompt, has_bos in [(PROMPT, asked is not False), (ids, asked is True)]:
+        expected = [1] * has_bos + ids
+        assert model.to_tokens(prompt, prepend_bos=asked)[0].tolist() == expected
+        (tmp_path / "task.jsonl").write_text(json.dumps({"clean": prompt}))
+        loss = model(expected, return_type="loss", prepend_bos=False)
+        for task in ([prompt], [{"clean": prompt}], tmp_path / "task.jsonl"):
+            assert model.evaluate(task, metric="loss", prepend_bos=asked).metric == pytest.approx(loss, abs=1e-6)
+
+
+@pytest.mark.pandas
+def test_ids_in_a_data_frame_are_taken_as_those_in_a_list_are(adds_bos):
+    import pandas
+
+    model = residuum.Model.load(adds_bos, default_prepend_bos=True)
+    task = [{"clean": [5, 17, 22]}]
+    assert model.evaluate(pandas.DataFrame(task)).metric == model.evaluate(task).metric
+
+
+def test_a_graphs_node_names_the_same_token_as_in_the_command(gpt2):
+    prompt = "The Eiffel Tower stands in the city of"
+    paris = gpt2.to_single_token(" Paris")
+    before = gpt2(prompt, "last", prepend_bos=True)[0].astype(float)
+    changed = gpt2.under("scale feature 0_132_8 by=0")
+    after = changed(prompt, "last")[0].astype(float)
+    same(changed(prompt, "last"), changed(prompt, "last", prepend_bos=True))
+    assert (after - after.mean() - before + before.mean())[paris] == pytest.approx(-0.480, abs=1e-3)
+
+
+def test_a_warning_travels_with_its_result(model, command, folder, tmp_path):
+    task = [{**example, "clean": example["clean"] + "\u00a0"} for example in TASK]
+    with pytest.warns(UserWarning, match="no-break space"):
+        direction = model.direction(task, TASK)
+    assert "no-break space" in direction.warnings[0]
+    direction.save_html(tmp_path / "page.html")
+    assert "no-break space" in (tmp_path / "page.html").read_text()
+    direction.save(tmp_path / "direction.json")
+    later = command("logits", "--prompt", PROMPT, "--do", f"add resid 1 file={tmp_path / 'direction.json'}")
+    assert "no-break space" in later["warnings"][0]
+    assert model.evaluate(TASK).warnings == []
