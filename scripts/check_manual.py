@@ -13,6 +13,7 @@ runs this must have the package. A page's blocks run in order, in one empty fold
 A word after the language marks what cannot be had here:
 
 - `own-data` reads a corpus that the repository lacks. It runs on a stand-in, and must succeed.
+- `varies` prints what depends on the CPU. It must succeed.
 - `not-run` takes minutes, or needs other programs. Only the flags of its commands are checked.
 """
 
@@ -30,8 +31,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
-# A command reports its progress and its time on lines like these, which the pages leave out.
-PROGRESS = re.compile(r"^(?:[a-z][a-z ]*: \d+%|Downloading ).*\n", re.MULTILINE)
+# The pages leave out a command's progress, its times, and the advice that a slow run earns.
+TIMES = re.compile(r"^(?:[a-z ]+: \d+%|downloading: |note: --fast is ).*\n|(?:, |^)[\d.]+ s(?: on \w+)?$", re.MULTILINE)
 
 PRELUDE = """
 use residuum::{analysis::*, report::*, text::*, *};
@@ -66,12 +67,12 @@ class Page:
         done = subprocess.run(
             ["bash", "-ec", self.assignments + script],
             cwd=self.folder,
-            env={**os.environ, "PATH": path},
+            env={**os.environ, "PATH": path, "SLURM_ARRAY_TASK_ID": "0"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        return done.returncode, PROGRESS.sub("", done.stdout)
+        return done.returncode, TIMES.sub("", done.stdout)
 
     def must_succeed(self, script: str) -> Iterator[str]:
         status, printed = self.shell(script)
@@ -116,7 +117,7 @@ class Page:
         match language, mark:
             case _, "not-run":
                 yield from self.flags(block)
-            case "console", "" | "own-data":
+            case "console", "" | "own-data" | "varies":
                 yield from self.console(block, compares=not mark)
             case "sh", "" | "own-data":
                 yield from self.must_succeed(block)

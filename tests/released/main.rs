@@ -82,7 +82,7 @@ fn assert_holds(current: &Value, released: &Value, place: &str) {
                 let place = format!("{place}.{key}");
                 let current = current.get(key).unwrap_or_else(|| panic!("{place} is gone"));
                 // These describe the machine, the flags and the work done, and are no part of the result.
-                if !["isa", "seconds", "rows", "bos"].contains(&key.as_str()) {
+                if !["isa", "seconds", "rows", "settings"].contains(&key.as_str()) {
                     assert_holds(current, released, &place);
                 }
             }
