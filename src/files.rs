@@ -15,33 +15,18 @@ mod destination;
 mod scratch;
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{BufWriter, Write},
     path::Path,
 };
 
 use safetensors::tensor::TensorView;
 
+pub(crate) use self::destination::{check_writable, file_destination, folder_destination};
+pub use self::{destination::Claim, scratch::abandon_all_and_exit};
 use self::{destination::folder_of, scratch::Scratch};
-// These serve the command line, which checks its outputs before the work and tidies up on a signal.
-#[doc(hidden)]
-pub use self::{
-    destination::{Claim, check_new_folder, check_writable, file_destination, folder_destination},
-    scratch::abandon_all_and_exit,
-};
 pub use crate::read::{check_format, json as read_json, text as read_text};
 use crate::{Error, Result};
-
-/// Removes what this process has written so far of `path`, for when it is told to stop.
-#[doc(hidden)]
-pub fn abandon(path: &Path) {
-    let destination = file_destination(path).unwrap_or_else(|_| path.into());
-    for entry in fs::read_dir(folder_of(&destination)).into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(scratch::prefix().as_bytes()) {
-            scratch::remove(&entry.path());
-        }
-    }
-}
 
 /// Fills a temporary file, and renames it to `path`, or to its target if `path` is a link.
 ///
@@ -118,4 +103,14 @@ pub(crate) fn tensors_header(
     let bytes = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
     let places = offsets.iter().map(|offset| (bytes.len() + offset) as u64).collect();
     (bytes, places)
+}
+
+/// Writes something as JSON, as [`write()`] would.
+///
+/// # Errors
+/// As for that.
+pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    write_with(path, |out| {
+        serde_json::to_writer(out, value).map_err(|error| Error::io(path)(error.into()))
+    })
 }

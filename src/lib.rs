@@ -58,6 +58,8 @@ pub mod files;
 pub mod kernels;
 pub mod limits;
 mod macros;
+#[cfg(feature = "analysis")]
+pub mod methods;
 mod model;
 pub mod random;
 mod read;
@@ -65,9 +67,13 @@ pub mod reference;
 #[cfg(feature = "analysis")]
 pub mod report;
 #[cfg(feature = "analysis")]
+pub mod request;
+#[cfg(feature = "analysis")]
 pub mod tensors;
 #[cfg(feature = "text")]
 pub mod text;
+#[cfg(feature = "analysis")]
+pub mod workspace;
 
 pub use checkpoint::Repo;
 pub use engine::{

@@ -22,7 +22,7 @@ fn load(folder: &str, files: &[(&str, &[u8])]) -> Result<Sae> {
     for (name, bytes) in files {
         fs::write(folder.join(name), bytes).unwrap();
     }
-    Sae::load(folder)
+    Sae::load(folder, None)
 }
 
 /// The second release's files, with some settings of the config replaced.
@@ -68,7 +68,7 @@ fn published_folders_give_the_site_and_the_features_of_saelens() {
             assert_matches(&sae, &case);
             let saved = tempfile::tempdir().unwrap();
             sae.save(saved.path().join("sae")).unwrap();
-            assert_matches(&Sae::load(saved.path().join("sae")).unwrap(), &case);
+            assert_matches(&Sae::load(saved.path().join("sae"), None).unwrap(), &case);
         }
     }
 }

@@ -4,10 +4,7 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 use residuum::{
     Error, Example, Metric, Repo, Result, Source, limits,
-    text::{
-        Keys, Task, TaskFile, TaskOptions, Tokenizer, read_pairs, read_pairs_with, read_vector,
-        read_vectors,
-    },
+    text::{Keys, Task, TaskFile, TaskOptions, Tokenizer, read_pairs, read_vector, read_vectors},
 };
 
 const PAIR: &str = r#"{"clean": "When Mary, John", "corrupt": "When Dan, John", "answer": " Mary", "foil": " John"}"#;
@@ -23,7 +20,7 @@ fn ids(text: &str) -> Vec<u32> {
 fn task_with(text: &str, bos: Option<u32>, single_token_answers: bool) -> Result<Task> {
     let mut options = TaskOptions::default();
     (options.bos, options.single_token_answers) = (bos, single_token_answers);
-    TaskFile::parse(text, "task".as_ref())?.tokenize(Some(&tokenizer()), &options)
+    TaskFile::parse(text, "task".as_ref(), &Keys::new())?.tokenize(Some(&tokenizer()), &options)
 }
 
 fn task(text: &str) -> Task {
@@ -96,7 +93,7 @@ fn csv_gives_lists_and_marks_as_json_and_numbers_as_text() {
 
 #[test]
 fn token_ids_need_no_tokenizer() {
-    let parse = |text| TaskFile::parse(text, "task".as_ref()).unwrap();
+    let parse = |text| TaskFile::parse(text, "task".as_ref(), &Keys::new()).unwrap();
     let (numbers, text) = (parse(r#"{"clean": [1], "foils": [[3], [4, 5]]}"#), parse(PAIR));
     assert!(!numbers.needs_tokenizer() && text.needs_tokenizer());
     let options = TaskOptions::default();
@@ -213,7 +210,7 @@ fn each_limit_is_enforced() {
         (answers(limits::EXAMPLE_ENTRIES + 1), limits::EXAMPLE_ENTRIES),
         (answers(50_000).repeat(limits::TASK_ANSWERS / 50_000 + 1), limits::TASK_ANSWERS),
     ] {
-        let error = TaskFile::parse(&text, "task".as_ref()).unwrap_err();
+        let error = TaskFile::parse(&text, "task".as_ref(), &Keys::new()).unwrap_err();
         assert!(matches!(error, Error::Limit { limit, .. } if limit == expected as u64), "{error}");
     }
 }
@@ -230,14 +227,16 @@ fn deep_nesting_does_not_overflow_the_stack() {
 fn a_file_that_is_not_utf8_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, b"clean\ncaf\xe9").unwrap();
-    assert!(TaskFile::read(&file).unwrap_err().to_string().contains("save it as UTF-8"));
+    assert!(
+        TaskFile::read(&file, &Keys::new()).unwrap_err().to_string().contains("save it as UTF-8")
+    );
 }
 
 /// A task under some renamings, as a metric needs it.
 fn task_for(text: &str, keys: &[(&str, &str)], metric: Metric) -> Result<Task> {
     let keys: Keys = keys.iter().copied().collect();
     let options = TaskOptions::default().for_metric(&metric);
-    let file = TaskFile::parse_with(text, "task.csv".as_ref(), &keys)?;
+    let file = TaskFile::parse(text, "task.csv".as_ref(), &keys)?;
     let mut task = file.tokenize(Some(&tokenizer()), &options)?;
     task.examples.iter_mut().for_each(|example| example.origin = None);
     Ok(task)
@@ -348,7 +347,7 @@ fn a_refusal_lists_the_files_keys_and_names_the_flag() {
 #[test]
 fn a_column_that_nothing_reads_is_never_a_reason_to_refuse() {
     let text = "clean,corrupt,answer,foils\nWhen,When Dan, Mary,[[3]]\nWhen,When, Mary,tensor([3])";
-    let file = TaskFile::parse(text, "task".as_ref()).unwrap();
+    let file = TaskFile::parse(text, "task".as_ref(), &Keys::new()).unwrap();
     let tokenize = |metric, source| {
         let options = TaskOptions::default().for_metric(&metric).for_source(source);
         file.tokenize(Some(&tokenizer()), &options)
@@ -409,15 +408,15 @@ fn pairs_are_read_as_tasks_are() {
         r#"{"name": "capitals", "samples": [{"subject": "Peru", "object": "Lima"}]}"#,
     ] {
         std::fs::write(&file, text).unwrap();
-        assert_eq!(read_pairs(&file).unwrap(), expected, "{text}");
+        assert_eq!(read_pairs(&file, &Keys::new()).unwrap(), expected, "{text}");
     }
     std::fs::write(&file, "country\tcapital\nPeru\tLima").unwrap();
     mentions(
-        &read_pairs(&file).unwrap_err().to_string(),
+        &read_pairs(&file, &Keys::new()).unwrap_err().to_string(),
         &["`country`, `capital`", "--key subject="],
     );
     let keys = Keys::new().rename("subject", "country").rename("attribute", "capital");
-    assert_eq!(read_pairs_with(&file, &keys).unwrap(), expected);
+    assert_eq!(read_pairs(&file, &keys).unwrap(), expected);
 }
 
 #[test]
@@ -474,8 +473,9 @@ fn utf16_with_its_byte_order_mark_reads_as_utf8_does() {
     for bytes_of in [u16::to_le_bytes, u16::to_be_bytes] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text.encode_utf16().flat_map(bytes_of).collect::<Vec<_>>()).unwrap();
-        let task =
-            TaskFile::read(&file).unwrap().tokenize(Some(&tokenizer()), &TaskOptions::default());
+        let task = TaskFile::read(&file, &Keys::new())
+            .unwrap()
+            .tokenize(Some(&tokenizer()), &TaskOptions::default());
         let mut example = task.unwrap().examples.remove(0);
         example.origin = None;
         assert_eq!(example, pair());

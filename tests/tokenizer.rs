@@ -3,7 +3,7 @@
 
 use residuum::{
     Corpus, Repo, Result,
-    text::{TaskFile, TaskOptions, TextCorpus, Tokenizer},
+    text::{Keys, TaskFile, TaskOptions, TextCorpus, Tokenizer},
 };
 use serde_json::{Value, json};
 
@@ -186,7 +186,7 @@ fn a_corpus_starts_each_sequence_as_the_tokenizer_starts_a_prompt_unless_told() 
 #[test]
 fn auto_circuits_marks_skip_the_token_that_a_tokenizer_adds() {
     let text = r#"{"word_idxs": {"second": 1}, "prompts": [{"clean": "a a a"}]}"#;
-    let file = TaskFile::parse(text, "task".as_ref()).unwrap();
+    let file = TaskFile::parse(text, "task".as_ref(), &Keys::new()).unwrap();
     let task = file.tokenize(Some(&sentencepieces()[0]), &TaskOptions::default()).unwrap();
     assert_eq!(task.examples[0].clean, [1, 4, 4, 4]);
     assert_eq!(task.examples[0].marks["second"], 2);

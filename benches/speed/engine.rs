@@ -7,7 +7,7 @@ use std::{
 
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput, measurement::WallTime};
 use residuum::{
-    At, Example, Experiment, Fast, Intervention, Logits, Model, Run, Sampling, SiteKind,
+    At, Example, Experiment, Fast, Intervention, Layout, Logits, Model, Run, Sampling, SiteKind,
 };
 
 use crate::common::{Random, Spec};
@@ -147,7 +147,13 @@ fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy, is_fast: bool) {
         group.bench_function(name, |b| {
             let task = pairs(model, count, differs.clone());
             let experiment = Experiment::new(model, &task);
-            let cells = experiment.grid(SiteKind::Z, at.as_ref()).unwrap().cells;
+            let cells = experiment
+                .grid(
+                    &Layout::sites(SiteKind::Z)
+                        .at(at.clone().map_or(residuum::Columns::Each, Into::into)),
+                )
+                .unwrap()
+                .cells;
             b.iter(|| match is_fast {
                 true => experiment.clone().fast(&Fast::new()).measure(&cells).unwrap(),
                 false => experiment.measure(&cells).unwrap(),

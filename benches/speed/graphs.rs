@@ -28,7 +28,7 @@ pub fn graphs(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
         let (_, transcoders) = loaded.get_or_insert_with(|| {
             let folder = tempfile::tempdir().unwrap();
             stand_ins::write(model, threshold_for(model, &tokens, features), folder.path());
-            let transcoders = Transcoders::load(folder.path(), model).unwrap();
+            let transcoders = Transcoders::load(folder.path(), model, |_, _, _| ()).unwrap();
             (folder, transcoders)
         });
         let settings = Settings::default();

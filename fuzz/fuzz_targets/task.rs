@@ -42,7 +42,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         1 => Keys::new().rename("answer_word", "answers.0"),
         _ => Keys::new(),
     };
-    let file = TaskFile::parse_with(text, Path::new("task"), &keys);
+    let file = TaskFile::parse(text, Path::new("task"), &keys);
     let Ok(task) = file.and_then(|file| file.tokenize(Some(tokenizer), &options)) else { return };
     let sources = [Source::Zero, Source::Mean, Source::Corrupt, Source::CorruptMean, Source::Clean];
     let experiment = Experiment::new(model, &task.examples).source(sources[choice % 5]);

@@ -12,19 +12,33 @@
 from ._base import Config
 from ._cache import Cache, Gradients
 from ._changes import Change, add, knockout, patch, project_out, replace, scale, zero
-from ._circuits import Circuit
-from ._edits import Edit
-from ._graph import Graph
 from ._hooks import HookPoint
+from ._methods import *  # noqa: F403
+from ._methods import __all__ as _without_model
 from ._model import Model
 from ._native import VERSION, InputError, get_num_threads, set_num_threads
 from ._probes import Probe, Probes
 from ._progress import set_progress
-from ._reading import Attention, AttentionShares, Attribution, Direction, Evaluation, Lens, Tracked
-from ._results import Result, heat_map
-from ._sae import Feature, FeatureSweep, Sae, SaeQuality
+from ._results import (
+    Attention,
+    AttentionShares,
+    Attribution,
+    Circuit,
+    Direction,
+    Edit,
+    Evaluation,
+    Feature,
+    FeatureSweep,
+    Graph,
+    Lens,
+    Result,
+    SaeQuality,
+    Sweep,
+    Tracked,
+    heat_map,
+)
+from ._sae import Sae
 from ._sites import get_act_name
-from ._sweeps import Sweep
 from ._task import Example
 from ._trace import Trace
 
@@ -71,3 +85,4 @@ __all__ = [
     "set_progress",
     "zero",
 ]
+__all__ += _without_model

@@ -1,13 +1,12 @@
-"""What every part of `Model` has: the library's model, its sizes, and the settings of calls."""
+"""What every part of `Model` has: the library's model, its sizes and its hooks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _native
 from ._native import InputError
 from ._sites import Sites
-from ._task import measuring_options
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,3 @@ class Base:
                 "remove it with `reset_hooks`, or use `under` for a change that holds in every call"
             )
         return self._handle
-
-    def _start(self, prepend_bos: bool | None) -> dict[str, Any]:
-        asked = None if prepend_bos is None else bool(prepend_bos)
-        return {"prepend_bos": asked, "default_prepend_bos": bool(self.cfg.default_prepend_bos)}
-
-    def _options(self, settings: Mapping[str, Any], known: type, **others: Any) -> dict[str, Any]:
-        """A call's arguments as the library takes them. `known` is the `TypedDict` of its `**settings`."""
-        names = known.__annotations__.keys()
-        if unknown := sorted(settings.keys() - names):
-            raise TypeError(f"there is no keyword {unknown[0]!r}; the settings are {', '.join(names)}")
-        return {**settings, **measuring_options(settings), **self._start(settings.get("prepend_bos")), **others}

@@ -98,7 +98,7 @@ def as_options(change: Changes, sites: Sites, lengths: list[int] | None = None) 
     if not isinstance(change, Change):
         raise TypeError(f"expected a change such as 'zero head 9.9' or residuum.zero(…), not {change!r}")
     site = sites.find(change.site)
-    options = {"verb": change.verb, "site": site, **change.details}
+    options = {"name": str(change), "verb": change.verb, "site": site, **change.details}
     if (vector := options.get("vector")) is not None:
         row = sites.shape(site, 1)[1:]
         if vector.squeeze().ndim > 1 and vector.squeeze().shape != row:

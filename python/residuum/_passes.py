@@ -13,7 +13,8 @@ from ._hooks import Hook, Hooks, by_site, dispatch
 from ._native import InputError
 from ._run import ReturnType, Start, cached_sites, run
 from ._sites import Filter
-from ._tokens import Prompts, Tokens, is_ids, split
+from ._task import Prompts, split
+from ._tokens import Tokens, is_ids
 from ._trace import Trace
 
 # The most memory that is kept for the next call of `run_with_hooks`.

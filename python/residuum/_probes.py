@@ -1,5 +1,6 @@
 """Linear probes."""
 
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -7,10 +8,8 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arrays import ArrayLike, Doubles, Floats, rows_of
-from ._base import Base
 from ._paths import Path, to_read, to_write
 from ._results import Result
-from ._task import Records, records
 
 
 class Probe:
@@ -55,41 +54,9 @@ class Probes(Result):
     best: int
     """The depth with the highest accuracy."""
 
-    def __init__(self, report: _native.Report, held: list[_native.HeldProbe]) -> None:
-        super().__init__(report)
-        self._probes = [Probe(probe) for probe in held]
+    @cached_property
+    def _probes(self) -> list[Probe]:
+        return [Probe(probe) for probe in _native.HeldProbe.each(self._held)]
 
     def __getitem__(self, depth: int) -> Probe:
         return self._probes[depth]
-
-
-class Probing(Base):
-    """`probe`."""
-
-    def probe(
-        self,
-        train: Records,
-        test: Records,
-        label: str = "label",
-        *,
-        penalty: float | None = None,
-        steps: int | None = None,
-        seed: int = 0,
-        keys: dict[str, str] | None = None,
-        prepend_bos: bool | None = None,
-    ) -> Probes:
-        """Train a probe at each depth on labelled sentences, such as `{"text": …, "label": …}` or a CoNLL-U file.
-
-        `penalty` weighs the squared weights in the loss, and `seed` chooses the control task's labels.
-        """
-        options = {
-            "train": records(train),
-            "test": records(test),
-            "label": label,
-            "penalty": penalty,
-            "steps": steps,
-            "seed": seed,
-            "keys": keys,
-            **self._start(prepend_bos),
-        }
-        return Probes(*_native.probe(self._without_hooks(), options))

@@ -1,5 +1,6 @@
 """What a long call says while it runs: its progress, and warnings."""
 
+import logging
 import sys
 import warnings
 from types import FrameType
@@ -69,3 +70,8 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, stacklevel=level)
+
+
+def notice(kind: str, message: str) -> None:
+    """Log what the command would say beside its warnings, such as a default that it has chosen."""
+    logging.getLogger(__package__).info("%s: %s", kind, message)

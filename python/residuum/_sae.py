@@ -1,74 +1,34 @@
 """Sparse autoencoders."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any
 
 from . import _native
-from ._arrays import ArrayLike, Doubles, Floats, Ints, floats, read_only, rows_of
-from ._corpus import Corpus, Cutting, corpus_options
-from ._grammar import Where, indices, where
-from ._native import InputError
-from ._paths import Path, to_read, to_write
-from ._results import Measured, Result
+from ._arrays import ArrayLike, Floats, floats, read_only, rows_of
+from ._keywords import DESCRIBED, Command
+from ._methods import Methods
+from ._paths import Path, to_write
+from ._results import Feature, FeatureSweep, SaeQuality
 from ._sites import Name
-from ._task import Patching, Task, records
-from ._tokens import Tokens
+from ._task import Corpus, Task
 
-
-class SaeQuality(Result):
-    """How well an autoencoder rebuilds its site on some text."""
-
-    positions: int
-    l0: float
-    """The mean number of active features."""
-    dead: int
-    variance_explained: float
-    loss: float
-    """The model's loss with the reconstruction in place of the site."""
-    clean_loss: float
-    zero_loss: float
-    loss_recovered: float
-
-
-class Feature(Result):
-    """What one feature promotes, and what triggers it."""
-
-    top: list[list[float]]
-    """The id and the logit of each token that its direction raises most."""
-    bottom: list[list[float]]
-    contexts: list[dict[str, Any]]
-    """The stretches of text that excite it most: `tokens`, `values`, and the position of the `peak`."""
-
-
-class FeatureSweep(Measured):
-    """A metric with each of some features changed in turn."""
-
-    features: Ints
-    metric: Doubles
-    effect: Doubles
-    """`metric` less `spliced`."""
-    per_prompt: Doubles | None
-    """`[feature, prompt]`"""
-    baseline: float
-    spliced: float
-    """The metric with the autoencoder in place and nothing changed."""
-    together: float
-    """The metric with all those features changed."""
+_OPENING = Command(DESCRIBED["sae eval"], {})
 
 
 class Sae:
     """A sparse autoencoder at one site of a model. `Model.load_sae` and `Model.train_sae` make one."""
 
-    def __init__(self, model: Tokens, held: _native.HeldSae) -> None:
+    def __init__(self, model: Methods, held: _native.Held) -> None:
         self._model = model
         self._held = held
-        self.site, self.d_in, self.d_sae, self.is_centred, self.prepend_bos = held.describe()
+        self._sae = _native.HeldSae(held)
+        self.site, self.d_in, self.d_sae, self.is_centred, self.prepend_bos = self._sae.describe()
 
     @cached_property
     def W_dec(self) -> Floats:
         """Each feature's direction: `[d_sae, d_in]`."""
-        return read_only(self._held.directions()).reshape(self.d_sae, self.d_in)
+        return read_only(self._sae.directions()).reshape(self.d_sae, self.d_in)
 
     def _rows(self, values: ArrayLike) -> tuple[dict[str, Floats], tuple[int, ...]]:
         array = floats(values, "an autoencoder's input")
@@ -81,67 +41,41 @@ class Sae:
     def encode(self, values: ArrayLike) -> Floats:
         """The features of some activations, as in `sae.encode(cache[sae.site])`: `[…, d_in]` to `[…, d_sae]`."""
         rows, shape = self._rows(values)
-        return self._held.encode(rows).reshape(*shape, self.d_sae)
+        return self._sae.encode(rows).reshape(*shape, self.d_sae)
 
     def __call__(self, values: ArrayLike) -> Floats:
         """The reconstruction of some activations, in their shape."""
         array = floats(values, "an autoencoder's input")
-        return self._held.reconstruct(self._rows(array)[0]).reshape(array.shape)
+        return self._sae.reconstruct(self._rows(array)[0]).reshape(array.shape)
 
     def save(self, folder: Path) -> None:
         """Write a new folder, as SAELens does."""
-        self._held.save(to_write(folder))
+        self._sae.save(to_write(folder))
 
-    def _as_trained(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"prepend_bos": self.prepend_bos, **settings}
+    def evaluate(self, corpus: Corpus, **settings: Any) -> SaeQuality:
+        """Measure it on a text that it was not trained on. The settings are those of `Model.sae_eval`."""
+        return self._model.sae_eval(self, corpus, **settings)
 
-    def evaluate(self, corpus: Corpus, **settings: Unpack[Cutting]) -> SaeQuality:
-        """Measure it on a text that it was not trained on."""
-        options = corpus_options(self._model, corpus, self._as_trained(settings))
-        return SaeQuality(self._held.evaluate(self._model._without_hooks(), options))
-
-    def feature(self, feature: int, corpus: Corpus, top: int = 10, **settings: Unpack[Cutting]) -> Feature:
-        """Find a feature's `top` tokens, and its `top` contexts in a text."""
-        options = corpus_options(self._model, corpus, self._as_trained(settings), feature=feature, top=top)
-        return Feature(self._held.feature(self._model._without_hooks(), options))
+    def feature(self, feature: int | Iterable[int], corpus: Corpus, top: int = 10, **settings: Any) -> Feature:
+        """Find a feature's `top` tokens, and its `top` contexts in a text, as `Model.sae_feature` does."""
+        return self._model.sae_feature(self, feature, corpus, top, **settings)
 
     def sweep(
-        self,
-        task: Task,
-        features: int | Iterable[int] | None = None,
-        *,
-        top: int = 10,
-        steps: int = 1,
-        scale: float | None = None,
-        at: Where = "all",
-        keep_error: bool = True,
-        **settings: Unpack[Patching],
+        self, task: Task, features: int | Iterable[int] | None = None, *, keep_error: bool = True, **settings: Any
     ) -> FeatureSweep:
-        """Patch each of some features in turn, or with `scale` multiply it.
+        """Patch each of some features in turn, or with `scale` multiply it, as `Model.sae_sweep` does.
 
-        Without `features`, every feature's effect is estimated in `steps` of integrated gradients, and the `top` are
-        measured. Without `keep_error` the site holds only the reconstruction.
+        Without `features`, every feature's effect is estimated, and the `top` are measured. Without `keep_error` the
+        site holds only the reconstruction.
         """
-        if scale is not None and (features is None or "source" in settings):
-            raise InputError("`scale` needs `features`, and takes no `source`")
-        options = self._model._options(
-            self._as_trained(settings),
-            Patching,
-            task=records(task),
-            features=None if features is None else indices(features),
-            top=top,
-            steps=steps,
-            scale=scale,
-            at=where(at),
-            keep_error=keep_error,
-        )
-        return FeatureSweep(self._held.sweep(self._model._without_hooks(), options))
+        settings.setdefault("drop_error", not keep_error)
+        return self._model.sae_sweep(self, task, features, **settings)
 
     def __repr__(self) -> str:
         return f"<residuum.Sae of {self.d_sae} features at {self.site}>"
 
 
-class Autoencoders(Tokens):
+class Autoencoders(Methods):
     """`load_sae` and `train_sae`."""
 
     def load_sae(
@@ -157,38 +91,11 @@ class Autoencoders(Tokens):
         `site` is needed if its config names none. Each vector's mean is removed if the config implies that it was
         trained on TransformerLens's centred stream, or as `centre` says.
         """
-        options = {
-            "name": to_read(name),
-            "site": None if site is None else self._sites.find(site),
-            "centre": centre,
-            "norm_scaling_factor": norm_scaling_factor,
-        }
-        return Sae(self, _native.HeldSae.load(self._handle, options))
+        centring = {} if centre is None else {"centre" if centre else "no_centre": True}
+        given = {"sae": name, "site": site, "norm_scaling_factor": norm_scaling_factor, **centring}
+        with _OPENING.naming_keywords():
+            return Sae(self, _native.load_sae(self._handle, _OPENING.passed(given, self._sites)))
 
-    def train_sae(
-        self,
-        corpus: Corpus,
-        site: Name,
-        *,
-        features: int | None = None,
-        active: int | None = None,
-        steps: int | None = None,
-        batch: int | None = None,
-        rate: float | None = None,
-        seed: int = 0,
-        **settings: Unpack[Cutting],
-    ) -> Sae:
-        """Train a TopK autoencoder, with `active` features in each row. The defaults are those of `sae train`."""
-        options = corpus_options(
-            self,
-            corpus,
-            settings,
-            site=self._sites.find(site),
-            features=features,
-            active=active,
-            steps=steps,
-            batch=batch,
-            rate=rate,
-            seed=seed,
-        )
-        return Sae(self, _native.HeldSae.train(self._without_hooks(), options))
+    def train_sae(self, corpus: Corpus, site: Name, **settings: Any) -> Sae:
+        """Train a TopK autoencoder. The settings, such as `features` and `steps`, are those of `Model.sae_train`."""
+        return Sae(self, self.sae_train(corpus, site, **settings)._held)

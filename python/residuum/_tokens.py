@@ -1,54 +1,16 @@
 """From text to tokens and back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
 from . import _native
-from ._arrays import Batch, batch_of, is_tensor, to_numpy
+from ._arrays import Batch, batch_of
 from ._base import Base
+from ._keywords import EVALUATING
 from ._native import InputError
-from ._task import records
-
-Prompts: TypeAlias = Any
-"""Text, token ids, or a list of `{"role": …, "content": …}`. Or a batch: a list of those, or a 2-D array of ids."""
-
-Prompt: TypeAlias = str | list[int] | list[Mapping[str, str]]
-
-
-def split(prompts: Prompts) -> tuple[list[Prompt], bool]:
-    """Each prompt, and whether they came as a batch."""
-    if isinstance(prompts, str):
-        return [prompts], False
-    if isinstance(prompts, list | tuple) and prompts:
-        if all(isinstance(prompt, Mapping) for prompt in prompts):
-            return [list(prompts)], False
-        if any(isinstance(prompt, str | list | tuple) or getattr(prompt, "ndim", 0) for prompt in prompts):
-            return [only(split(prompt)[0]) for prompt in prompts], True
-    ids = to_numpy(prompts)
-    if ids.ndim == 1 and ids.dtype.kind in "OU" and all(isinstance(text, str) for text in ids) and ids.size:
-        return ids.tolist(), True
-    if ids.size and ids.dtype.kind not in "iu":
-        kind = f"an array of {ids.dtype}" if ids.ndim or is_tensor(prompts) else type(prompts).__name__
-        raise TypeError(f"a prompt is text, integer token ids or a list of messages, not {kind}")
-    if ids.ndim > 2 or ids.ndim == 2 and not len(ids):
-        raise InputError(f"tokens must be [position] or [batch, position], and have the shape {ids.shape}")
-    for extreme in (ids.min(), ids.max()) if ids.size else ():
-        if not 0 <= int(extreme) < 1 << 32:
-            raise InputError(f"{extreme} is not a token id")
-    return np.atleast_2d(ids).tolist(), ids.ndim == 2
-
-
-def only(prompts: Sequence[Any]) -> Any:
-    if len(prompts) != 1:
-        raise InputError(f"expected one prompt, not {len(prompts)}")
-    return prompts[0]
-
-
-def one_prompt(prompt: Prompts) -> dict[str, Any]:
-    """One prompt, as the records of a task."""
-    return records([only(split(prompt)[0])])
+from ._task import Prompt, Prompts, as_json, only, split
 
 
 def is_ids(prompt: Prompt) -> bool:
@@ -61,12 +23,13 @@ class Tokens(Base):
     def _ids(self, prompts: Prompts, prepend_bos: bool | None) -> list[list[int]]:
         """Each prompt's tokens."""
         each: list[Any] = split(prompts)[0]
-        start = self._start(prepend_bos)
+        start = None if prepend_bos is None else bool(prepend_bos)
         are_chats = [not isinstance(prompt, str) and not is_ids(prompt) for prompt in each]
         chats = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if is_chat]
         plain = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if not is_chat]
-        of_plain = iter(_native.encode(self._handle, plain, start))
-        of_chats = iter(_native.encode_chats(self._handle, {"prompts": records(chats), **start}) if chats else [])
+        with EVALUATING.naming_keywords():
+            of_plain = iter(_native.encode(self._handle, plain, start))
+            of_chats = iter(_native.encode_chats(self._handle, as_json(chats), start) if chats else [])
         return [next(of_chats if is_chat else of_plain) for is_chat in are_chats]
 
     def to_tokens(self, input: Prompts, prepend_bos: bool | None = None) -> Batch:

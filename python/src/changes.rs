@@ -1,22 +1,26 @@
 //! Changes that need no Python function: the text of `--do`, or what `residuum.zero` and its like make.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use residuum::{
-    Activations, At, Example, Intervention, Result, Site, Target, analysis::changes::Instruction,
+    Activations, At, Example, Intervention, Model, Result, Site, Target, Warnings,
+    analysis::changes::Instruction,
+    request::{Argument, Records, Request},
+    workspace::{Manner, Start, only_prompts},
 };
 
 use crate::{
     errors::InputError,
-    model::{Handle, Job},
+    methods::{Held, Keywords, Passed, arguments},
+    model::Handle,
     options::Options,
     tables,
-    task::{Prompting, Records},
 };
 
 pub enum Change {
-    /// It may name a file or every layer, so it is read only once there is a model.
-    Text(Instruction),
-    Targets(Vec<Target>),
+    /// Its text may name a file or every layer, so it is read only once there is a model.
+    Standing(Arc<Instruction>),
     /// The targets take their values from a flat table for each prompt.
     Patch(Vec<Target>, Vec<Vec<f32>>),
 }
@@ -24,7 +28,7 @@ pub enum Change {
 impl Change {
     pub fn of(options: &Options) -> PyResult<Self> {
         if let Some(instruction) = options.parsed_if_any("text")? {
-            return Ok(Self::Text(instruction));
+            return Ok(Self::Standing(Arc::new(instruction)));
         }
         let site: Site = options.parsed("site")?;
         let verb: String = options.get("verb")?;
@@ -53,7 +57,9 @@ impl Change {
             (None, None) => vec![target],
         };
         let tables: Option<Vec<Options>> = options.get("tables")?;
-        let Some(tables) = tables else { return Ok(Self::Targets(targets)) };
+        let Some(tables) = tables else {
+            return Ok(Self::Standing(Arc::new(Instruction::of_targets(&options.get::<String>("name")?, targets))));
+        };
         let tables = tables.iter().map(|table| table.floats("values"));
         Ok(Self::Patch(targets, tables.collect::<PyResult<_>>()?))
     }
@@ -62,35 +68,36 @@ impl Change {
         options.iter().map(Self::of).collect()
     }
 
-    /// A patch has values for only some prompts, so it cannot hold in every run.
-    fn targets(&self, job: &Job) -> Result<Vec<Target>> {
-        match self {
-            Self::Text(instruction) => instruction.targets(&job.model),
-            Self::Targets(targets) => Ok(targets.clone()),
-            Self::Patch(..) => Err(residuum::Error::Input(
-                "a patch goes with `Trace.resume`; on a task, 'corrupt head 9.9' does the same"
-                    .into(),
-            )),
-        }
-    }
-
-    /// This change on each of some prompts, over which any mean is taken.
-    pub fn bind(self, job: &Job, prompts: &[Example], padded_to: Option<usize>) -> Result<Bound> {
+    /// This change on each of some prompts, over which any mean is taken. `weights` has no changes.
+    pub fn bind(
+        self,
+        weights: &Model,
+        prompts: &[Example],
+        padded_to: Option<usize>,
+    ) -> Result<Bound> {
         let reach = |targets: &[Target]| {
             targets.iter().try_for_each(|target| target.check_reaches(prompts, |_| 0))
         };
-        let Self::Patch(targets, tables) = self else {
-            let changed = job.model.unchanged().under(self.targets(job)?)?.on_task(prompts)?;
-            reach(changed.changes())?;
-            let each = prompts.iter().map(|prompt| changed.interventions(prompt));
-            return Ok(Bound::Ready(each.collect::<Result<_>>()?));
+        let (targets, tables) = match self {
+            Self::Patch(targets, tables) => (targets, tables),
+            Self::Standing(instruction) => {
+                let changed = weights
+                    .under(Arc::unwrap_or_clone(instruction).on_task(prompts).targets(weights)?)?
+                    .on_task(prompts)?;
+                reach(changed.changes())?;
+                return prompts
+                    .iter()
+                    .map(|prompt| changed.interventions(prompt))
+                    .collect::<Result<_>>()
+                    .map(Bound::Ready);
+            }
         };
         reach(&targets)?;
         let site = targets[0].site();
         let table = |(values, prompt): (Vec<f32>, &Example)| {
             let width = values.len() / prompt.clean.len();
             let table = Activations::new(values, width)?;
-            tables::resized(table, site, job.model.dims(), padded_to.unwrap_or(prompt.clean.len()))
+            tables::resized(table, site, weights.dims(), padded_to.unwrap_or(prompt.clean.len()))
         };
         Ok(Bound::Patch(
             targets,
@@ -125,37 +132,34 @@ impl Bound {
     }
 }
 
-/// The model in which some changes hold in every run. Any mean is taken over `prompts`.
+/// A change as a method's argument.
+#[pyfunction]
+pub fn change(options: Options) -> PyResult<Held> {
+    match Change::of(&options)? {
+        Change::Standing(instruction) => {
+            Ok(Held { value: instruction, warnings: Warnings::default() })
+        }
+        Change::Patch(..) => Err(InputError::new_err("a patch has values for only some prompts")),
+    }
+}
+
+/// The model in which some changes hold in every run. Any mean is taken over the keyword `task`.
 #[pyfunction]
 pub fn under(
     py: Python<'_>,
     handle: &Handle,
-    changes: Vec<Options>,
-    options: Options,
+    changes: Passed,
+    keywords: Keywords,
 ) -> PyResult<Handle> {
-    let changes = Change::all(&changes)?;
-    let prompts = Records::if_any(&options, "task")?;
-    let prompting = Prompting::of(&options)?;
-    let names_nodes =
-        |change: &Change| matches!(change, Change::Text(text) if !text.features().is_empty());
-    let description: String = options.get("description")?;
-    let mut changed = handle.with(handle.model.clone(), &description);
-    changed.names_nodes |= changes.iter().any(names_nodes);
-    changed.model = changed.work(py, move |job| {
-        let prompts = prompts.map(|prompts| prompting.prompts(job, &prompts)).transpose()?;
-        let mut targets = Vec::new();
-        for change in changes {
-            // Transcoders' features take their activations from the one prompt.
-            let change = match (change, prompts.as_deref()) {
-                (Change::Text(text), Some([only])) => Change::Text(text.on_prompt(&only.clean)),
-                (change, _) => change,
-            };
-            targets.extend(change.targets(job)?);
+    handle.work(py, move |job| {
+        let changes = Vec::<Instruction>::read(changes.given(job.link)?)?;
+        let mut arguments = arguments(keywords, job.link)?;
+        let mut reading = job.workspace.in_manner(&Manner::take(&mut arguments)?)?;
+        if changes.iter().any(Instruction::names_nodes) {
+            reading = reading.starting(Start::AsGraph);
         }
-        if let Some(prompts) = prompts {
-            targets = job.model.unchanged().take_means(&targets, &prompts)?;
-        }
-        job.lasting.under(targets)
-    })?;
-    Ok(changed)
+        let read = |task| reading.examples_of(&Records::read(task)?, "task", only_prompts());
+        let task = arguments.remove("task").map(read).transpose()?;
+        Handle::new(job.workspace.under(&changes, task.as_deref())?)
+    })
 }

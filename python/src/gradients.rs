@@ -3,15 +3,19 @@
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Activations, CustomMetric, Example, Objective, Result, Rule, Scorer, Seed, Site, Source, Trace,
+    Activations, CustomMetric, Example, Model, Objective, Result, Rule, Scorer, Seed, Site, Source,
+    Trace,
+    request::Request,
+    text::TaskOptions,
+    workspace::{Manner, Measuring},
 };
 
 use crate::{
-    model::{Handle, Job},
+    methods::{Keywords, arguments},
+    model::Handle,
     options::Options,
     passes::Recorded,
     tables::{self, Flat},
-    task::Setup,
 };
 
 /// Each prompt's length, its metric, and the gradients of each site.
@@ -29,18 +33,27 @@ fn check_room(
 
 /// The gradient of a metric on each clean prompt of a task.
 #[pyfunction]
-pub fn gradients<'py>(py: Python<'py>, handle: &Handle, options: Options) -> PyResult<Found<'py>> {
+pub fn gradients<'py>(
+    py: Python<'py>,
+    handle: &Handle,
+    options: Options,
+    keywords: Keywords,
+) -> PyResult<Found<'py>> {
     let sites = options.sites("sites")?;
-    let mut setup = Setup::of(&options)?;
-    // Nothing is patched, so the task needs no corrupt prompts.
-    setup.source = Source::Zero;
-    let metric = setup.built_in_metric()?;
-    let task = handle.work(py, move |job| setup.examples(job))?;
+    let (task, metric) = handle.work(py, move |job| {
+        let mut arguments = arguments(keywords, job.link)?;
+        let Measuring { prompts, answers, metric, loss_at, .. } = Measuring::take(&mut arguments)?;
+        let metric = metric.at(loss_at.as_ref())?.named()?;
+        // Nothing is patched, so the task needs no corrupt prompts.
+        let needs = TaskOptions::default().for_source(Source::Zero).for_metric(&metric);
+        let workspace = job.workspace.in_manner(&Manner::take(&mut arguments)?)?;
+        Ok((workspace.examples(&prompts, &answers, needs)?.examples, metric))
+    })?;
     check_room(handle, &sites, task.iter().map(|example| example.clean.len()))?;
     let (lengths, values, tables) = handle.work(py, move |job| {
         let mut values = Vec::new();
         let mut tables = Vec::new();
-        let model = job.ready_for(&task)?;
+        let model = job.workspace.model_for(&task)?;
         for example in &task {
             let gradients = model.gradients(example, &metric, &[], &sites)?;
             values.push(gradients.value);
@@ -67,14 +80,19 @@ impl CustomMetric for GivenGradient<'_> {
 }
 
 /// Where a backward pass starts: at every row of a site, or without one at the last logits.
-fn seeds(job: &Job, trace: &Trace, start: Option<Site>, gradient: Vec<f32>) -> Result<Vec<Seed>> {
+fn seeds(
+    model: &Model,
+    trace: &Trace,
+    start: Option<Site>,
+    gradient: Vec<f32>,
+) -> Result<Vec<Seed>> {
     let Some(site) = start else {
         let example = Example::new(trace.tokens());
         let metric = GivenGradient(&gradient);
-        let scorer = Scorer::custom(&job.model, &metric, &example)?;
-        return Ok(job.model.metric_gradients(&[(trace, &scorer)])?.swap_remove(0).seeds);
+        let scorer = Scorer::custom(model, &metric, &example)?;
+        return Ok(model.metric_gradients(&[(trace, &scorer)])?.swap_remove(0).seeds);
     };
-    let width = site.kind().width(job.model.dims(), trace.tokens().len());
+    let width = site.kind().width(model.dims(), trace.tokens().len());
     let rows = Activations::new(gradient, width)?;
     Ok(rows.rows().enumerate().map(|(position, row)| Seed::new(site, position, row)).collect())
 }
@@ -95,12 +113,13 @@ pub fn backward<'py>(
     let gradients: Vec<_> = gradients.collect::<PyResult<_>>()?;
     let traces: Vec<_> = starts.into_iter().map(|(Recorded(trace), _)| trace).collect();
     let tables = handle.work(py, move |job| {
+        let model = traces.first().map_or_else(|| job.model.clone(), |trace| job.model_of(trace));
         let mut objectives = Vec::new();
         for (trace, gradient) in traces.iter().zip(gradients) {
-            objectives.push(Objective::new(trace, seeds(job, trace, site, gradient)?));
+            objectives.push(Objective::new(trace, seeds(&model, trace, site, gradient)?));
         }
         let mut tables = Vec::new();
-        job.model.backward_each(objectives, &sites, rule, |_, gradients| {
+        model.backward_each(objectives, &sites, rule, |_, gradients| {
             tables.push(gradients.tables().to_vec());
             Ok(())
         })?;

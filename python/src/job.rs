@@ -23,7 +23,11 @@ use std::{
 };
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
-use residuum::{Cancel, Error, Result, Warnings, text::printable};
+use residuum::{
+    Error, Result,
+    text::printable,
+    workspace::{Feedback, Frontend, ProgressLine},
+};
 
 use crate::{errors, pools};
 
@@ -44,13 +48,52 @@ enum Message {
 /// What is being done, how much of it is done, and how much there is in all.
 type Progress = (String, u64, u64);
 
+/// Python, as the library's methods see it.
+#[derive(Clone)]
+struct Caller {
+    messages: Sender<Message>,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl Caller {
+    /// Has Python's thread do something in its turn. After an interruption nobody is listening.
+    fn tell(&self, call: impl FnOnce(Python<'_>) -> PyResult<()> + Send + 'static) {
+        let _ = self.messages.send(Message::Call(Box::new(call)));
+    }
+
+    fn report(&self, what: &str, done: u64, total: u64) {
+        *self.progress.lock().unwrap_or_else(PoisonError::into_inner) = (what.into(), done, total);
+    }
+}
+
+impl Frontend for Caller {
+    fn warning(&self, message: &str) {
+        let message = message.to_owned();
+        self.tell(move |py| errors::warn(py, &message));
+    }
+
+    fn notice(&self, kind: &str, message: &str) {
+        let words = (kind.to_owned(), message.to_owned());
+        self.tell(move |py| {
+            py.import("residuum._progress")?.call_method1("notice", words).map(drop)
+        });
+    }
+
+    fn progress(&self, what: &'static str) -> ProgressLine {
+        let caller = self.clone();
+        Box::new(move |done, total| caller.report(what, done, total))
+    }
+
+    fn download(&self, file: &str, done: u64, total: u64) {
+        self.report(&format!("downloading {}", printable(file)), done, total);
+    }
+}
+
 /// A job's line to the thread that waits for it.
 #[derive(Clone)]
 pub struct Link {
-    pub cancel: Cancel,
-    pub warnings: Warnings,
-    messages: Sender<Message>,
-    progress: Arc<Mutex<Progress>>,
+    pub feedback: Feedback,
+    caller: Arc<Caller>,
 }
 
 impl Link {
@@ -61,41 +104,17 @@ impl Link {
         call: impl FnOnce(Python<'_>) -> PyResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = mpsc::channel();
-        let call: Call = Box::new(move |py| {
+        self.caller.tell(move |py| {
             // The job is blocked on the answer, so it cannot have stopped listening.
             let _ = reply.send(call(py)?);
             Ok(())
         });
-        self.messages.send(Message::Call(call)).map_err(|_| Error::Cancelled)?;
         answer.recv().map_err(|_| Error::Cancelled)
-    }
-
-    /// Issues each as a Python warning.
-    pub fn warn(&self, warnings: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
-        warnings
-            .into_iter()
-            .map(Into::into)
-            .filter(|warning: &String| self.warnings.add(warning))
-            .try_for_each(|warning: String| self.call(move |py| errors::warn(py, &warning)))
     }
 
     /// Notes how far the work has come.
     pub fn report(&self, what: &str, done: u64, total: u64) {
-        let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
-        *progress = (what.into(), done, total);
-    }
-
-    /// [`report`](Self::report), as the library takes it.
-    pub fn progress(&self, what: &'static str) -> impl Fn(u64, u64) + Sync {
-        move |done, total| self.report(what, done, total)
-    }
-
-    /// The same for the files of a download. It may outlive the job.
-    pub fn downloads(&self) -> impl Fn(&str, u64, u64) + Send + Sync + use<> {
-        let link = self.clone();
-        move |file, done, total| {
-            link.report(&format!("downloading {}", printable(file)), done, total)
-        }
+        self.caller.report(what, done, total);
     }
 }
 
@@ -113,23 +132,18 @@ type Work = Box<dyn FnOnce(&Link) -> Result<Output> + Send>;
 fn run_boxed(py: Python<'_>, work: Work) -> PyResult<Output> {
     let (messages, mut inbox) = mpsc::channel();
     let progress = Arc::new(Mutex::new(("running".into(), 0, 0)));
-    let cancel = Cancel::new();
-    let link = Link {
-        cancel: cancel.clone(),
-        warnings: Warnings::default(),
-        messages,
-        progress: progress.clone(),
-    };
-
+    let caller = Arc::new(Caller { messages, progress: progress.clone() });
+    let link = Link { feedback: Feedback::new(caller.clone()), caller };
+    let cancel = link.feedback.cancel.clone();
     let pool = pools::take(py)?;
-    pool.spawn(move || {
+    pool.spawn(link.feedback.clone(), move || {
         // A panic that reached the pool would abort the interpreter.
         let result = match catch_unwind(AssertUnwindSafe(|| work(&link))) {
             Ok(result) => result.map_err(errors::exception),
             Err(panic) => Err(errors::of_panic(panic)),
         };
         // After an interruption nobody is waiting.
-        let _ = link.messages.send(Message::Done(result));
+        let _ = link.caller.messages.send(Message::Done(result));
     });
 
     let mut line = None;
@@ -141,7 +155,6 @@ fn run_boxed(py: Python<'_>, work: Work) -> PyResult<Output> {
     let closed = line.map(|line| line.call_method0("close")).transpose();
     let output = waited??;
     closed?;
-    errors::warn_of_logged(py)?;
     Ok(output)
 }
 
@@ -158,7 +171,7 @@ fn wait<'py>(
         match py.detach(move || inbox.recv_timeout(TICK)) {
             Ok(Message::Done(result)) => return Ok(result),
             Ok(Message::Call(call)) => call(py)?,
-            Err(RecvTimeoutError::Timeout) => errors::warn_of_logged(py)?,
+            Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(PyRuntimeError::new_err("the work ended without a result"));
             }

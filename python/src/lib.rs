@@ -1,29 +1,24 @@
 //! The native part of residuum's Python package. It converts, and the library computes.
 //!
+//! Every method goes through `methods.rs`, which knows none by name. The other files are what only
+//! Python has: arrays, hooks and traces.
+//!
 //! Nothing here is public in Python. `residuum/` gives the calls their names, shapes and docstrings,
 //! and `residuum/_native.pyi` lists what this module exports. `job.rs` says how a call runs.
 
 mod changes;
-mod circuits;
-mod corpus;
-mod edits;
 mod errors;
 mod gradients;
-mod graph;
 mod hooks;
 mod job;
-mod metric;
+mod methods;
 mod model;
 mod options;
+mod outcome;
 mod passes;
 mod pools;
-mod probes;
-mod reading;
-mod report;
-mod sae;
-mod sweeps;
+mod products;
 mod tables;
-mod task;
 mod tokens;
 mod weights;
 
@@ -35,30 +30,24 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        changes::under,
-        circuits::{HeldCircuit, discover, judge},
-        edits::{HeldEdit, edit_facts, save_checkpoint, set_neuron},
+        changes::{change, under},
         errors::InputError,
         gradients::{backward, gradients},
-        graph::{HeldGraph, attribution_graph},
+        methods::{Held, call, commands},
         model::{Handle, check_site, config, load, memory, sites},
+        outcome::{Found, heat_map},
         passes::{Recorded, generate, run, trace, trace_bytes, unembed},
         pools::{get_num_threads, set_num_threads},
-        probes::{HeldProbe, probe},
-        reading::{
-            HeldDirection, attention, attention_between, attribute, direction, evaluate, lens,
-            track,
+        products::{
+            HeldProbe, HeldSae, load_sae, save_checkpoint, save_graph, with_edit, with_neuron,
         },
-        report::{Report, heat_map},
-        sae::HeldSae,
-        sweeps::{paths, sweep},
         tokens::{decode, encode, encode_chats, encode_continuation, token_texts},
         weights::{bias, matrix, norm},
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::errors::collect_logged();
+        crate::pools::take_logged_warnings();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }
 }

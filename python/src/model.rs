@@ -1,19 +1,12 @@
 //! A model with its tokenizer, and what a job on it is given.
 
-use std::{
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::path::PathBuf;
 
 use pyo3::{exceptions::PyMemoryError, prelude::*};
 use residuum::{
-    Error, Example, Model, Repo, Result,
-    analysis::{Progress, graph},
-    limits,
-    text::{TaskOptions, Tokenizer},
+    Example, Model, Result, Trace,
+    request::{Bytes, InputFile},
+    workspace::{Opening, Start, Workspace},
 };
 use serde_json::json;
 
@@ -23,153 +16,60 @@ use crate::{
     options::Options,
 };
 
-/// What a model shares with those that are made from it, by edits or standing changes.
-pub struct Origin {
-    pub name: String,
-    pub repo: Repo,
-    /// A model without one still runs on token ids.
-    tokenizer: Result<Tokenizer>,
-    /// The same for `prepend_bos=False`.
-    bare_tokenizer: Option<Tokenizer>,
-}
-
 #[pyclass(frozen, module = "residuum._native")]
 pub struct Handle {
+    pub workspace: Workspace,
+    /// Its weights.
     pub model: Model,
-    origin: Arc<Origin>,
-    /// The changes and edits that it is under, for the head of a page.
-    changes: Option<String>,
-    /// Whether a change names a graph's nodes, whose positions count a graph's first token.
-    pub names_nodes: bool,
-}
-
-/// What `prepend_bos` comes to.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Start {
-    /// It is not given, and the model has no default.
-    Usual,
-    /// It is not given, and the model's default holds for text.
-    BeforeText,
-    Always,
-    Never,
-}
-
-impl Start {
-    pub fn of(options: &Options) -> PyResult<Self> {
-        Ok(match options.get("prepend_bos")? {
-            Some(true) => Self::Always,
-            Some(false) => Self::Never,
-            None if options.or("default_prepend_bos", false)? => Self::BeforeText,
-            None => Self::Usual,
-        })
-    }
 }
 
 pub struct Job<'a> {
-    /// Its passes stop on Ctrl-C.
+    /// It reports to Python's thread, and its passes stop on Ctrl-C.
+    pub workspace: Workspace,
+    /// Its weights, without its changes.
     pub model: Model,
-    /// The same model for what outlives the job, which a later Ctrl-C must not stop.
-    pub lasting: &'a Model,
-    pub origin: &'a Origin,
-    pub changes: Option<&'a str>,
     pub link: &'a Link,
-    /// Takes the progress through a corpus.
-    pub reading: Progress<'a>,
-    names_nodes: bool,
-    is_bare: AtomicBool,
 }
 
 impl Job<'_> {
-    pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        match &self.origin.bare_tokenizer {
-            Some(bare) if self.is_bare.load(Ordering::Relaxed) => Ok(bare),
-            _ => self.origin.tokenizer.as_ref().map_err(|error| Error::Input(error.to_string())),
-        }
+    /// The model under its changes. One that reaches none of some prompts, or of the tokens `after`
+    /// them, is refused.
+    pub fn changed_for(&self, prompts: &[Example], after: usize) -> Result<Model> {
+        let model = self.workspace.changed_for(prompts)?;
+        model.changes().iter().try_for_each(|target| target.check_reaches(prompts, |_| after))?;
+        Ok(model)
     }
 
-    /// The tokenizer, for results that show ids if there is none.
-    pub fn any_tokenizer(&self) -> Option<&Tokenizer> {
-        self.tokenizer().ok()
-    }
-
-    /// The model, with the means and marks of its changes made ready for a task.
-    pub fn ready_for(&self, task: &[Example]) -> Result<Model> {
-        // A method that runs less of the answers makes the check again.
-        let longest_answer =
-            |example: &Example| example.answers.iter().chain(&example.foils).map(Vec::len).max();
-        for target in self.model.changes() {
-            target.check_reaches(task, |example| longest_answer(example).unwrap_or(0))?;
-        }
-        self.model.on_task(task)
-    }
-
-    /// Refuses a standing change that reaches none of some prompts, or of the tokens `after` them.
-    pub fn check_reach(&self, prompts: &[Example], after: usize) -> Result<()> {
-        self.model.changes().iter().try_for_each(|target| target.check_reaches(prompts, |_| after))
+    /// The model that a trace was recorded on, for this job.
+    pub fn model_of(&self, trace: &Trace) -> Model {
+        trace.model().with_cancel(&self.link.feedback.cancel)
     }
 
     /// What TransformerLens pads with.
     pub fn pad_token(&self) -> u32 {
-        let named = |name| self.any_tokenizer()?.special_token(name);
+        let named = |name| self.workspace.tokenizer().ok()?.special_token(name);
         let token = named("pad_token").or(named("eos_token"));
         let token = token.or(self.model.stop_tokens().first().copied());
         token.filter(|&id| self.model.check_ids(&[id]).is_ok()).unwrap_or(0)
     }
-
-    /// Says how this job's prompts start, and picks its tokenizer to match.
-    pub fn start(&self, start: Start, mut options: TaskOptions) -> Result<TaskOptions> {
-        self.is_bare.store(start == Start::Never, Ordering::Relaxed);
-        if self.names_nodes && matches!(start, Start::Usual | Start::BeforeText) {
-            return Ok(graph::prompt_options(&self.model, self.any_tokenizer(), options));
-        }
-        if matches!(start, Start::Always | Start::BeforeText) {
-            let bos = self.any_tokenizer().and_then(Tokenizer::bos).or(self.model.bos_token());
-            let problem = "`prepend_bos` is set, but this model names no beginning-of-text token";
-            options.bos = Some(bos.ok_or_else(|| Error::Input(problem.into()))?);
-            options.ids_as_given = start == Start::BeforeText;
-        }
-        Ok(options)
-    }
-
-    /// [`start`](Self::start), for a method that takes only plain text.
-    pub fn bos(&self, start: Start) -> Result<Option<u32>> {
-        Ok(self.start(start, TaskOptions::default())?.bos)
-    }
 }
 
 impl Handle {
+    pub fn new(workspace: Workspace) -> Result<Self> {
+        Ok(Self { model: workspace.weights()?.clone(), workspace })
+    }
+
     /// Does some work on this model, without the GIL.
     pub fn work<T: Send + 'static>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&Job) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        let model = self.model.clone();
-        let origin = self.origin.clone();
-        let (changes, names_nodes) = (self.changes.clone(), self.names_nodes);
+        let workspace = self.workspace.clone();
         job::run(py, move |link| {
-            work(&Job {
-                model: model.with_cancel(&link.cancel).with_warnings(&link.warnings),
-                names_nodes,
-                is_bare: AtomicBool::new(false),
-                lasting: &model,
-                origin: &origin,
-                changes: changes.as_deref(),
-                link,
-                reading: &link.progress("reading"),
-            })
+            let workspace = workspace.reporting_to(&link.feedback);
+            work(&Job { model: workspace.weights()?.clone(), workspace, link })
         })
-    }
-
-    /// The model that some change makes of this one, with the same tokenizer.
-    pub fn with(&self, model: Model, change: &str) -> Self {
-        let changes: Vec<_> = self.changes.as_deref().into_iter().chain([change]).collect();
-        Self {
-            model,
-            origin: self.origin.clone(),
-            changes: Some(changes.join("; ")),
-            names_nodes: self.names_nodes,
-        }
     }
 
     /// Refuses a result of so many values that it would pass the model's budget.
@@ -195,23 +95,15 @@ pub fn check_bytes(bytes: usize, budget: usize) -> PyResult<()> {
 #[pyfunction]
 pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle> {
     let memory: Option<usize> = options.get("memory")?;
+    let start = if options.get("default_prepend_bos")? { Start::BeforeText } else { Start::Usual };
+    let opening =
+        Opening { model: Some(InputFile(name)), memory: memory.map(Bytes), ..Opening::default() };
     job::run(py, move |link| {
         link.report("loading", 0, 0);
-        let repo = Repo::open(&name)?.on_progress(link.downloads());
-        let model = Model::from_repo(&repo)?;
-        let tokenizer = Tokenizer::load(&repo);
-        let bare_tokenizer = tokenizer.as_ref().ok().map(Tokenizer::without_added_bos);
-        Ok(Handle {
-            model: model.with_memory(memory.unwrap_or_else(limits::default_memory)),
-            origin: Arc::new(Origin {
-                name: name.display().to_string(),
-                repo,
-                tokenizer,
-                bare_tokenizer,
-            }),
-            names_nodes: false,
-            changes: None,
-        })
+        let workspace = Workspace::open(&opening, &link.feedback)?.starting(start);
+        // Its download and its warnings belong to this call. A model without one still runs on token ids.
+        let _ = workspace.tokenizer();
+        Handle::new(workspace)
     })
 }
 
@@ -226,7 +118,7 @@ pub fn memory(handle: &Handle) -> usize {
 pub fn config(handle: &Handle) -> String {
     let dims = handle.model.dims();
     let config = json!({
-        "model_name": handle.origin.name,
+        "model_name": handle.workspace.name().to_string_lossy(),
         "n_layers": dims.layers,
         "n_heads": dims.heads,
         "n_key_value_heads": dims.kv_heads,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Activations, Example, Keep, Logits, Result, Run, Sampling, Site, SiteKind, Trace,
+    Activations, Example, Keep, Logits, Model, Result, Run, Sampling, Site, SiteKind, Trace,
     analysis::{all_logits, generate_with_hooks, next_token_losses, run_with_hooks},
 };
 
@@ -65,6 +65,7 @@ type Reported = (Vec<f32>, Vec<f64>, Vec<Vec<f32>>);
 /// `lengths` are the runs' prompts' own, without any padding.
 fn report(
     job: &Job,
+    model: &Model,
     runs: Vec<Run>,
     lengths: &[usize],
     hooks: &Hooks,
@@ -78,7 +79,7 @@ fn report(
     let runs: Vec<_> = runs.into_iter().map(|run| run.logits(logits)).collect();
 
     let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
-    let mut outputs = run_with_hooks(&job.model, &runs, &hooks.sites, &reads, hook)?;
+    let mut outputs = run_with_hooks(model, &runs, &hooks.sites, &reads, hook)?;
 
     for (output, &len) in outputs.iter_mut().zip(lengths) {
         for (table, &site) in output.reads.iter_mut().zip(&reads) {
@@ -137,7 +138,10 @@ pub fn run<'py>(
     let variants: Vec<_> = variants.collect::<PyResult<_>>()?;
 
     let (logits, losses, reads) = handle.work(py, move |job| {
-        job.check_reach(&prompts, 0)?;
+        let model = match starts.first() {
+            Some(Start::Trace(Recorded(trace))) => job.model_of(trace),
+            _ => job.changed_for(&prompts, 0)?,
+        };
         let pad = job.pad_token();
         let pad_to = |len| {
             let each = prompts.iter().map(|prompt| prompt.clean.iter().copied());
@@ -145,7 +149,7 @@ pub fn run<'py>(
         };
         let padded: Option<Vec<Vec<u32>>> = padded_to.map(pad_to);
         let bind = |changes: Vec<Change>| -> Result<Vec<_>> {
-            changes.into_iter().map(|change| change.bind(job, &prompts, padded_to)).collect()
+            changes.into_iter().map(|change| change.bind(&job.model, &prompts, padded_to)).collect()
         };
         let variants: Vec<_> = variants.into_iter().map(bind).collect::<Result<_>>()?;
         let mut runs = Vec::new();
@@ -161,7 +165,7 @@ pub fn run<'py>(
                 runs.push(run);
             }
         }
-        report(job, runs, &lengths.repeat(variants.len()), &hooks, wanted)
+        report(job, &model, runs, &lengths.repeat(variants.len()), &hooks, wanted)
     })?;
     Ok((PyArray1::from_vec(py, logits), PyArray1::from_vec(py, losses), tables::arrays(py, reads)))
 }
@@ -177,9 +181,10 @@ pub fn trace(py: Python<'_>, handle: &Handle, prompts: Vec<Vec<u32>>) -> PyResul
     let tokens: usize = prompts.iter().map(Vec::len).sum();
     handle.check_room(tokens.saturating_mul(trace_bytes(handle)) / (2 * size_of::<f32>()))?;
     handle.work(py, move |job| {
-        job.check_reach(&prompts.iter().cloned().map(Example::new).collect::<Vec<_>>(), 0)?;
+        let model =
+            job.changed_for(&prompts.iter().cloned().map(Example::new).collect::<Vec<_>>(), 0)?;
         let runs = prompts.iter().map(|tokens| Run::new(tokens));
-        let traces = job.model.record_all(runs, &Keep::for_resuming())?;
+        let traces = model.record_all(runs, &Keep::for_resuming())?;
         Ok(traces.into_iter().map(|trace| Recorded(Arc::new(trace))).collect())
     })
 }
@@ -210,12 +215,12 @@ pub fn generate(
         .top_k(options.or("top_k", usize::MAX)?)
         .top_p(options.or("top_p", 1.0)?);
     handle.work(py, move |job| {
-        job.check_reach(&[Example::new(prompt.clone())], count)?;
+        let model = job.changed_for(&[Example::new(prompt.clone())], count)?;
         let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
         let steps: Box<dyn Iterator<Item = Result<u32>>> = if hooks.sites.is_empty() {
-            Box::new(job.model.generate(&prompt, count, &[], sampling)?.past_stop_tokens())
+            Box::new(model.generate(&prompt, count, &[], sampling)?.past_stop_tokens())
         } else {
-            Box::new(generate_with_hooks(&job.model, &prompt, count, sampling, &hooks.sites, hook)?)
+            Box::new(generate_with_hooks(&model, &prompt, count, sampling, &hooks.sites, hook)?)
         };
         let mut tokens = Vec::new();
         for token in steps {

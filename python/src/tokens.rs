@@ -2,32 +2,15 @@
 
 use pyo3::prelude::*;
 
-use residuum::text::TaskOptions;
-
-use crate::{
-    model::{Handle, Start},
-    options::Options,
-    task::{self, Prompting, Records},
+use residuum::{
+    request::{Argument, PromptText, Records},
+    workspace::{Manner, Start, Workspace, only_prompts},
 };
 
-#[pyfunction]
-pub fn encode(
-    py: Python<'_>,
-    handle: &Handle,
-    prompts: Vec<Prompt>,
-    options: Options,
-) -> PyResult<Vec<Vec<u32>>> {
-    let start = Start::of(&options)?;
-    handle.work(py, move |job| {
-        let options = job.start(start, TaskOptions::default())?;
-        let tokens = |prompt| match prompt {
-            Prompt::Ids(ids) if options.ids_as_given => Ok(ids),
-            Prompt::Ids(ids) => Ok(options.started(ids)),
-            Prompt::Text(text) => Ok(options.started(job.tokenizer()?.encode(&text, false)?)),
-        };
-        prompts.into_iter().map(tokens).collect()
-    })
-}
+use crate::{
+    methods::Passed,
+    model::{Handle, Job},
+};
 
 #[derive(FromPyObject)]
 pub enum Prompt {
@@ -35,29 +18,61 @@ pub enum Prompt {
     Ids(Vec<u32>),
 }
 
-/// Tokenizes conversations, as a task's prompts would be.
+fn starting(job: &Job, prepend_bos: Option<bool>) -> residuum::Result<Workspace> {
+    let bos = prepend_bos
+        .map_or(Start::Usual, |is_asked| if is_asked { Start::Always } else { Start::Never });
+    job.workspace.in_manner(&Manner { bos, ..Manner::default() })
+}
+
 #[pyfunction]
-pub fn encode_chats(py: Python<'_>, handle: &Handle, options: Options) -> PyResult<Vec<Vec<u32>>> {
-    let prompts = Records::of(&options, "prompts")?;
-    let prompting = Prompting::of(&options)?;
+pub fn encode(
+    py: Python<'_>,
+    handle: &Handle,
+    prompts: Vec<Prompt>,
+    prepend_bos: Option<bool>,
+) -> PyResult<Vec<Vec<u32>>> {
     handle.work(py, move |job| {
-        let mut options = prompting.options(job)?;
-        options.context = None;
-        let examples = task::tokenize(job, &prompting.file(job, &prompts)?, &options)?;
-        Ok(examples.into_iter().map(|example| example.clean).collect())
+        let workspace = starting(job, prepend_bos)?;
+        let tokens = |prompt| match prompt {
+            Prompt::Text(text) => workspace.encode(&PromptText::Text(text)),
+            Prompt::Ids(ids) => workspace.encode(&PromptText::List(ids.into())),
+        };
+        prompts.into_iter().map(tokens).collect()
+    })
+}
+
+/// Tokenizes conversations as a task's prompts would be, however long they are.
+#[pyfunction]
+pub fn encode_chats(
+    py: Python<'_>,
+    handle: &Handle,
+    chats: Passed,
+    prepend_bos: Option<bool>,
+) -> PyResult<Vec<Vec<u32>>> {
+    handle.work(py, move |job| {
+        let workspace = starting(job, prepend_bos)?;
+        let file = workspace.task_file(
+            &Records::read(chats.given(job.link)?)?,
+            "prompts",
+            &workspace.keys(),
+        )?;
+        let task =
+            file.tokenize(Some(workspace.tokenizer()?), &workspace.task_options(only_prompts())?)?;
+        workspace.warn(&task.warnings);
+        Ok(task.examples.into_iter().map(|example| example.clean).collect())
     })
 }
 
 #[pyfunction]
 pub fn encode_continuation(py: Python<'_>, handle: &Handle, text: String) -> PyResult<Vec<u32>> {
-    handle.work(py, move |job| job.tokenizer()?.encode_continuation(&text))
+    handle.work(py, move |job| job.workspace.tokenizer()?.encode_continuation(&text))
 }
 
 #[pyfunction]
 pub fn decode(py: Python<'_>, handle: &Handle, ids: Vec<u32>) -> PyResult<String> {
     handle.work(py, move |job| {
         job.model.check_ids(&ids)?;
-        Ok(job.tokenizer()?.decode(&ids))
+        Ok(job.workspace.tokenizer()?.decode(&ids))
     })
 }
 
@@ -65,7 +80,7 @@ pub fn decode(py: Python<'_>, handle: &Handle, ids: Vec<u32>) -> PyResult<String
 pub fn token_texts(py: Python<'_>, handle: &Handle, ids: Vec<u32>) -> PyResult<Vec<String>> {
     handle.work(py, move |job| {
         job.model.check_ids(&ids)?;
-        let tokenizer = job.tokenizer()?;
+        let tokenizer = job.workspace.tokenizer()?;
         Ok(ids.iter().map(|&id| tokenizer.token(id)).collect())
     })
 }

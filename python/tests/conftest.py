@@ -62,15 +62,15 @@ def checkpoint(request):
     return request.param
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def command(folder):
     """Runs the command line on the tiny model, in its folder, and gives its JSON."""
 
-    def run(*arguments):
+    def run(*arguments, model=".", text=False):
         program = os.environ.get("RESIDUUM_COMMAND", "residuum")
-        line = [program, *map(str, arguments), "--model", ".", "--json"]
+        line = [program, *map(str, arguments), *["--model", model] * (model is not None), "--json"]
         done = subprocess.run(line, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        return done.stdout if text else json.loads(done.stdout)
 
     return run

@@ -1,4 +1,4 @@
-"""Each method gives the figures of its command, to the bit."""
+"""What the methods take and give that only Python has: values in place of files, functions, and what they made."""
 
 import json
 
@@ -84,8 +84,7 @@ def test_attribute(model, command):
     found = model.attribute(TASK, sources=[(1, 2)], neurons=0)
     for key in ("total", "embed", "heads", "mlps", "bias"):
         same(getattr(found, key), expected[key])
-    same(found.sources, [expected["sources"][0]["effects"]])
-    same(found.neurons, [expected["neurons"][0]["effects"]])
+    assert (found.sources, found.neurons) == (expected["sources"], expected["neurons"])
 
 
 def test_lens(model, command):
@@ -136,7 +135,7 @@ def test_discover_and_judge(model, command, tmp_path, goal, size):
     assert found.members
     assert found.whole == expected["whole"]
     assert found.members == [effect["name"] for effect in expected["effects"]]
-    same(found.effects, [effect["exact"] for effect in expected["effects"]])
+    assert found.effects == expected["effects"]
 
     found.save(tmp_path / "circuit.json")
     expected = command("judge", "--task", "task.jsonl", "--circuit", tmp_path / "circuit.json")["judgement"]
@@ -223,5 +222,4 @@ def test_autoencoders(model, command, folder, tmp_path):
     same(sweep.features, expected["features"])
     same(sweep.metric, expected["metric"])
     feature = expected["features"][0]
-    expected = of_ours("feature", feature, "--corpus", text)["features"][0]
-    assert [id for id, _ in sae.feature(feature, text).top] == [entry["id"] for entry in expected["promotes"]["top"]]
+    assert sae.feature(feature, text).features == of_ours("feature", feature, "--corpus", text)["features"]

@@ -16,7 +16,8 @@
 //! | what does an MLP store, and where is a fact? | [`neurons`], [`causal_trace`], [`edit`] |
 //! | what does the stream encode? | [`Direction`], [`probe`], [`sae`], [`save_activations`] |
 //!
-//! Results that the command line prints whole implement serde's `Serialize`, under its JSON keys.
+//! These give numbers, and show nothing. The module `methods` has each as a command does it, with its
+//! checks, its JSON and its page.
 
 mod activations;
 mod adam;
@@ -52,7 +53,6 @@ mod symmetric;
 mod tokens;
 mod top;
 mod track;
-mod views;
 
 pub use activations::{save_activations, save_prompt_activations};
 pub use attention::{AttentionShares, Patterns, attention_between, attention_patterns};
@@ -75,7 +75,6 @@ pub use share::Share;
 pub use tokens::{Embedding, Extremes, Ranked};
 pub use top::{Top, TopCells, top_cells};
 pub use track::{Tracked, track};
-pub use views::view_of_lens;
 
 /// Told now and then how much is done, and how much there is in all. `&|_, _| ()` ignores it.
 ///
@@ -84,7 +83,7 @@ pub use views::view_of_lens;
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let progress: Progress = &|done, total| eprintln!("{done} of {total}");
-/// bigram::strongest(&model, bigram::Path::Bare, 5, progress)?;
+/// bigram::strongest(&model, bigram::DirectPath::Bare, 5, progress)?;
 /// # Ok::<(), residuum::Error>(())
 /// ```
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

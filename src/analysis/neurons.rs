@@ -131,21 +131,6 @@ pub fn agreement(
     sample: usize,
     count: usize,
     seed: u64,
-) -> Result<Vec<f64>> {
-    let shares = agreement_with_errors(model, corpus, sample, count, seed)?;
-    Ok(shares.iter().map(|share| share.mean).collect())
-}
-
-/// [`agreement`], with each layer's standard error over its sample of neurons.
-///
-/// # Errors
-/// As for `agreement`.
-pub fn agreement_with_errors(
-    model: &Model,
-    corpus: &dyn Corpus,
-    sample: usize,
-    count: usize,
-    seed: u64,
 ) -> Result<Vec<Share>> {
     ensure!(sample > 0 && count > 0, "agreement needs at least one neuron and one trigger");
     let dims = model.dims();

@@ -62,10 +62,7 @@ fn cells_of_share(experiment: &Experiment, grid: &Grid, index: usize, count: usi
     // A change reaches the rows from its first position on. The first prompt stands for all.
     let rows_reached = |positions: &At| {
         let example = experiment.task().first()?;
-        let first = match positions.resolve(example).ok()? {
-            Some(positions) => *positions.first()?,
-            None => 0,
-        };
+        let first = *positions.positions(example, example.clean.len()).ok()?.first()?;
         Some(example.clean.len() - first)
     };
     let cost = |cell: usize| {
@@ -141,9 +138,7 @@ pub fn compute(
         errors: measured.cells.iter().map(|cell| [cell.error, cell.effect_error]).collect(),
         warnings: experiment.model().warnings().clone(),
     };
-    files::write_with(path, |out| {
-        serde_json::to_writer(out, &share).map_err(|error| Error::io(path)(error.into()))
-    })?;
+    files::write_json(path, &share)?;
     Ok(true)
 }
 

@@ -55,14 +55,6 @@ pub fn folder_destination(path: &Path) -> Result<PathBuf> {
     Ok(destination)
 }
 
-/// Refuses a path that holds anything but an empty folder.
-///
-/// # Errors
-/// If it does.
-pub fn check_new_folder(path: &Path) -> Result<()> {
-    if is_new_or_empty(path) { Ok(()) } else { Err(occupied(path)) }
-}
-
 fn is_new_or_empty(path: &Path) -> bool {
     !path.exists() || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
 }

@@ -4,6 +4,7 @@ use super::{
     Column, Figures, Values, View,
     csv::text_field,
     figures::LabelledAxis,
+    layout::Diagram,
     section::{Chart, Download, Heat, Section, Series, Stretch},
 };
 use crate::{Error, Result, error::ensure, limits, text::printable};
@@ -251,6 +252,40 @@ impl View {
             csv: Download::of(figures),
         });
         Ok(())
+    }
+
+    /// Writes out some stretches of text, each from figures with the value `token`. Each token is shaded
+    /// by another value, and the terminal marks only the one at the stretch's peak.
+    ///
+    /// # Errors
+    /// If some figures lack either value, or have no cell at their peak.
+    pub fn contexts(
+        &mut self,
+        title: impl AsRef<str>,
+        stretches: Vec<(Figures, usize)>,
+        value: &str,
+    ) -> Result<()> {
+        let stretch = |&(ref figures, peak): &(Figures, usize)| match figures.get("token") {
+            Some(Values::Text(tokens)) if peak < tokens.len() => {
+                let tokens = tokens.iter().map(|token| printable(token)).collect();
+                Ok(Stretch { tokens, values: figures.numbers(value)?, peak })
+            }
+            _ => Err(Error::Input("a stretch of text needs a `token` at its peak".into())),
+        };
+        self.sections.push(Section::Contexts {
+            title: printable(title.as_ref()),
+            name: printable(value),
+            contexts: stretches.iter().map(stretch).collect::<Result<_>>()?,
+            csv: Download(stretches.into_iter().map(|(figures, _)| figures).collect()),
+        });
+        Ok(())
+    }
+
+    /// Draws some of a model's parts by layer, on the page only. Each is a head such as `9.6` or an
+    /// edge such as `a8.h6->a9.h9<q>`, with the number that colours it. The page offers `figures` as CSV.
+    pub fn diagram(&mut self, parts: Vec<(String, f64)>, figures: Vec<Figures>) {
+        let parts = parts.into_iter().map(|(name, change)| (printable(&name), change)).collect();
+        self.sections.push(Section::Graph { diagram: Diagram(parts), csv: Download(figures) });
     }
 
     /// The most weights that [`attention`](Self::attention) takes, which make a page of about 60 MB.

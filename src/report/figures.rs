@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Values;
-use crate::{Axis, Error, Result, error::ensure};
+use crate::{Axis, Error, Figure, Result, error::ensure};
 
 /// A name and its values: an axis's ticks, their labels, or one figure for each cell.
 ///
@@ -142,6 +142,19 @@ impl Figures {
         );
         self.values.push(column);
         Ok(self)
+    }
+
+    /// Adds each cell's mean under one name, and its standard error under the other.
+    ///
+    /// # Errors
+    /// As for [`value`](Self::value).
+    pub fn means<'a>(
+        self,
+        [name, error_name]: [&str; 2],
+        cells: impl Iterator<Item = &'a Figure> + Clone,
+    ) -> Result<Self> {
+        self.value(name, cells.clone().map(|cell| cell.mean))?
+            .value(error_name, cells.map(|cell| cell.error))
     }
 
     /// The length of each axis.

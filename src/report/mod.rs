@@ -1,7 +1,7 @@
 //! Results that describe themselves: figures on named axes, as CSV and as a page.
 //!
 //! [`Figures`] holds the numbers. A [`View`] says how they are shown, as text, tables and drawings.
-//! [`SweepReport`] and [`CircuitReport`] make both from the results of those methods.
+//! An [`Outcome`] is a view with the fields of a result's JSON. Nothing here knows any method.
 //!
 //! ```
 //! use residuum::report::{Figures, View};
@@ -22,24 +22,26 @@
 //! # Ok::<(), residuum::Error>(())
 //! ```
 
-mod circuit;
 mod csv;
 mod drawings;
 mod fast;
+mod field;
 mod figures;
 mod layout;
+mod outcome;
 mod page;
 mod positions;
-mod probes;
 mod section;
 mod sweep;
 mod terminal;
-mod tokens;
+pub mod tokens;
 mod values;
 mod view;
+pub mod words;
 
-pub use circuit::CircuitReport;
+pub use field::{Field, JsonWriter};
 pub use figures::{Column, Figures};
+pub use outcome::Outcome;
 pub use page::{PAGE_SCRIPT, embed};
 pub use positions::PromptLabels;
 pub use sweep::SweepReport;

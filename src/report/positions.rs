@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Figures, View, tokens::text_of};
+use super::{Figures, View, tokens::piece_of, words::with_error};
 use crate::{
-    Error, Example, Experiment, Figure, Place, Result, Source,
+    Error, Example, Experiment, Place, Result, Source,
     text::{Need, TaskOptions, Tokenizer, printable},
 };
 
@@ -47,13 +47,8 @@ struct ExperimentLabels {
 }
 
 fn decoded(tokenizer: Option<&Tokenizer>, tokens: &[u32]) -> String {
-    let ids = || tokens.iter().map(|&id| text_of(None, id)).collect();
+    let ids = || tokens.iter().map(|&id| piece_of(None, id)).collect();
     tokenizer.map_or_else(ids, |tokenizer| tokenizer.decode(tokens))
-}
-
-/// A mean, with any standard error.
-pub(super) fn with_error(Figure { mean, error, .. }: &Figure) -> String {
-    error.map_or_else(|| format!("{mean:.4}"), |error| format!("{mean:.4} ± {error:.4}"))
 }
 
 impl PromptLabels {
@@ -72,7 +67,7 @@ impl PromptLabels {
         Self {
             prompts: task.len(),
             text: decoded(tokenizer, &first.clean),
-            tokens: first.clean.iter().map(|&id| text_of(tokenizer, id)).collect(),
+            tokens: first.clean.iter().map(|&id| piece_of(tokenizer, id)).collect(),
             fixed_marks: marks.keys().filter(is_fixed).cloned().collect(),
             marks,
             experiment: None,

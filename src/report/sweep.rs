@@ -3,10 +3,10 @@
 use super::{
     Figures, PromptLabels, View,
     drawings::by_magnitude,
-    positions::with_error,
     section::{Download, Heat, Section},
+    words::with_error,
 };
-use crate::{Axis, Figure, Result, Sweep, analysis::TopCells, error::ensure};
+use crate::{Axis, Figure, Result, Sweep, error::ensure};
 
 /// The neurons that a map shows in each layer.
 const NEURONS_IN_A_LAYER: usize = 5;
@@ -35,7 +35,14 @@ pub struct SweepReport<'a> {
     sweep: &'a Sweep,
     title: &'a str,
     prompts: Option<&'a PromptLabels>,
-    top: Option<&'a TopCells>,
+    top: Option<Partly<'a>>,
+}
+
+/// Which cells were measured and not estimated, and the largest of those in order.
+#[derive(Clone, Copy, Debug)]
+struct Partly<'a> {
+    measured: &'a [bool],
+    ranking: &'a [usize],
 }
 
 impl<'a> SweepReport<'a> {
@@ -49,16 +56,21 @@ impl<'a> SweepReport<'a> {
         Self { prompts: Some(prompts), ..self }
     }
 
-    /// Says which cells [`top_cells`](crate::analysis::top_cells) measured, if it made the figures.
-    pub fn top(self, top: Option<&'a TopCells>) -> Self {
-        Self { top, ..self }
+    /// Says that only some cells were `measured`, and the others estimated. Those of the `ranking` are listed.
+    pub fn partly_measured(self, measured: &'a [bool], ranking: &'a [usize]) -> Self {
+        Self { top: Some(Partly { measured, ranking }), ..self }
+    }
+
+    /// The sweep.
+    pub fn sweep(&self) -> &'a Sweep {
+        self.sweep
     }
 
     /// For each cell: the `metric` and its `error`, the `effect` and its `effect_error`, the
-    /// `baseline` and its `baseline_error`, and after [`top`](Self::top) whether it was `measured`.
+    /// `baseline` and its `baseline_error`, and if only [some were](Self::partly_measured), whether it was `measured`.
     ///
     /// # Errors
-    /// If the sweep's axes, or the flags of `top`, do not fit its cells.
+    /// If the sweep's axes, or those flags, do not fit its cells.
     pub fn figures(&self) -> Result<Figures> {
         let measurements = &self.sweep.measurements;
         let (baseline, cells) = (&measurements.baseline, &measurements.cells);
@@ -147,7 +159,7 @@ impl View {
         self.baseline(report);
         self.effects(report.title, &figures, report)?;
         if let Some(top) = report.top {
-            self.list_cells("The largest measured changes", &figures, &top.ranking)?;
+            self.list_cells("The largest measured changes", &figures, top.ranking)?;
         } else if report.has_axis("neuron") {
             let mut largest = by_magnitude(&figures.numbers("effect")?);
             largest.truncate(LISTED_CELLS);
@@ -161,9 +173,6 @@ impl View {
         }
         if !baseline.per_prompt.is_empty() {
             self.add_figures(report.figures_by_prompt()?);
-        }
-        if let Some(top) = report.top {
-            self.describe_top(top);
         }
         Ok(())
     }
@@ -195,7 +204,7 @@ impl View {
         } else {
             self.heat_map(title, figures, "effect")?;
         }
-        // After `top_cells`, a table of the measured cells takes this line's place.
+        // Where some cells are estimates, a table of the measured cells takes this line's place.
         if report.top.is_none() { self.largest(figures, "effect") } else { Ok(()) }
     }
 
@@ -245,22 +254,5 @@ impl View {
         };
         self.table_of(&figures.listed(cells), title, ["cell", "change"], cells.iter().map(row));
         Ok(())
-    }
-
-    fn describe_top(&mut self, top: &TopCells) {
-        let estimated = top.measured.iter().filter(|&&is_measured| !is_measured).count();
-        self.text(format!(
-            "{} cells were measured. The other {estimated} are estimates, marked ~ where they are printed.",
-            top.measured.len() - estimated
-        ));
-        if estimated > 0 {
-            self.text(format!(
-                "Of {} unpromising cells that were measured at random, {} belonged in the top. From that alone, with 95% \
-                 confidence, at most {:.0}% of such cells do; a larger --sample tightens this.",
-                top.sampled,
-                top.surprises,
-                100.0 * top.miss_bound()
-            ));
-        }
     }
 }

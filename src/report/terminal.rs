@@ -15,8 +15,10 @@ use super::{
 };
 
 impl View {
-    /// Writes the view for the command line's standard output.
-    #[doc(hidden)]
+    /// Writes the view for standard output, in colour if that is a terminal.
+    ///
+    /// # Errors
+    /// If `out` fails.
     pub fn print(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut first = true;
         let mut start = |out: &mut dyn Write, title: &str| {

@@ -61,6 +61,16 @@ impl View {
         }
     }
 
+    /// What has been [stated](Self::about) under a name.
+    pub fn stated(&self, name: &str) -> Option<&str> {
+        self.about.iter().find(|(known, _)| known == name).map(|(_, text)| &**text)
+    }
+
+    /// The [warnings](Self::warnings) so far.
+    pub fn warned(&self) -> &[String] {
+        &self.warnings
+    }
+
     /// Adds warnings that the page shows at its top, each once. The terminal's form leaves them out,
     /// since there they belong on standard error.
     pub fn warnings(&mut self, warnings: &[String]) {
@@ -76,10 +86,9 @@ impl View {
         self.sections.push(Section::Text { text: printable_lines(text.as_ref()) });
     }
 
-    /// Adds a paragraph that the command line has printed already, piece by piece.
-    #[doc(hidden)]
-    pub fn streamed(&mut self, text: String) {
-        self.sections.push(Section::Streamed { text });
+    /// Adds a paragraph that a terminal has been given already, piece by piece.
+    pub fn streamed(&mut self, text: impl AsRef<str>) {
+        self.sections.push(Section::Streamed { text: printable_lines(text.as_ref()) });
     }
 
     /// Adds a table of text. The title may be empty. Each row is cut or padded to the columns.

@@ -91,21 +91,13 @@ impl Fact {
     }
 
     /// Reads the records of CounterFact or zsRE, or flat ones with a `prompt`, a `subject` and a
-    /// `target_new`, from a JSON list, JSON Lines or CSV.
-    ///
-    /// # Errors
-    /// If the file is unreadable, or a record is malformed.
-    pub fn read_all(path: impl AsRef<Path>) -> Result<Vec<Self>> {
-        Self::read_with(path, &Keys::new(), ..)
-    }
-
-    /// [`read_all`](Self::read_all), for a file with other names for some keys, and for only a range
-    /// of its records, counted from 0. The range may end past the last record.
+    /// `target_new`, from a JSON list, JSON Lines or CSV. Only a range of them is taken, which counts
+    /// from 0 and may end past the last.
     ///
     /// # Errors
     /// If the file is unreadable, `keys` does not fit it, or the range holds no record or a
     /// malformed one.
-    pub fn read_with(
+    pub fn read(
         path: impl AsRef<Path>,
         keys: &Keys,
         range: impl RangeBounds<usize>,

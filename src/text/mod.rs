@@ -21,7 +21,7 @@ pub use chat::Message;
 pub use corpus::TextCorpus;
 pub use facts::Fact;
 pub use labelled::Labelled;
-pub use pairs::{read_pairs, read_pairs_with};
+pub use pairs::{pairs_from_values, read_pairs};
 pub use printable::printable;
 pub use prompt::read_prompt;
 pub use records::Keys;

@@ -17,19 +17,27 @@ const SCHEMA: Schema = Schema {
 /// Reads pairs of a `subject` and an `attribute` from JSON Lines, a JSON list or CSV.
 ///
 /// # Errors
-/// If the file is unreadable or malformed, or a record lacks either.
-pub fn read_pairs(path: impl AsRef<Path>) -> Result<Vec<(String, String)>> {
-    read_pairs_with(path, &Keys::new())
+/// If the file is unreadable or malformed, a record lacks either, or `keys` does not fit the file.
+pub fn read_pairs(path: impl AsRef<Path>, keys: &Keys) -> Result<Vec<(String, String)>> {
+    let path = path.as_ref();
+    parse(&records::read_text(path)?, path, keys)
 }
 
-/// [`read_pairs`], for a file with other names for `subject` or `attribute`.
+/// Pairs from objects in memory, with the keys of a file's records. Messages call them `name`.
 ///
 /// # Errors
-/// As for `read_pairs`, and if `keys` does not fit the file.
-pub fn read_pairs_with(path: impl AsRef<Path>, keys: &Keys) -> Result<Vec<(String, String)>> {
-    let path = path.as_ref();
+/// As for [`read_pairs`].
+pub fn pairs_from_values(
+    values: &[serde_json::Value],
+    name: &Path,
+    keys: &Keys,
+) -> Result<Vec<(String, String)>> {
+    parse(&records::lines_of(values)?, name, keys)
+}
+
+fn parse(text: &str, path: &Path, keys: &Keys) -> Result<Vec<(String, String)>> {
     let mut pairs = Vec::new();
-    records::for_each(path, &records::read_text(path)?, &SCHEMA, keys, |record| {
+    records::for_each(path, text, &SCHEMA, keys, |record| {
         let subject = word(record, "subject", &["subject"])?;
         let attribute = word(record, "attribute", &["attribute", "object"])?;
         pairs.push((subject, attribute));

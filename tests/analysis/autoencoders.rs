@@ -44,7 +44,7 @@ fn with_config(mut settings: Value) -> Sae {
     settings["d_in"] = 48.into();
     settings["d_sae"] = 96.into();
     fs::write(folder.path().join("cfg.json"), settings.to_string()).unwrap();
-    Sae::load(folder.path()).unwrap()
+    Sae::load(folder.path(), None).unwrap()
 }
 
 fn assert_matches(sae: &Sae, kind: &str) {
@@ -62,10 +62,11 @@ fn assert_matches(sae: &Sae, kind: &str) {
 #[test]
 fn each_kind_matches_saelens_before_and_after_saving() {
     for kind in KINDS {
-        let (sae, folder) = (Sae::load(reference(kind)).unwrap(), tempfile::tempdir().unwrap());
+        let (sae, folder) =
+            (Sae::load(reference(kind), None).unwrap(), tempfile::tempdir().unwrap());
         assert_matches(&sae, kind);
         sae.save(folder.path().join("own")).unwrap();
-        assert_matches(&Sae::load(folder.path().join("own")).unwrap(), kind);
+        assert_matches(&Sae::load(folder.path().join("own"), None).unwrap(), kind);
     }
 }
 
@@ -106,11 +107,11 @@ fn sparsifys_layout_gives_the_same_features_at_the_site_that_its_folder_names() 
         ("layers.1.mlp.down_proj", None),
     ] {
         write_as_sparsify(&run.path().join(name), json!({}));
-        let sae = Sae::load(run.path().join(name)).unwrap();
+        let sae = Sae::load(run.path().join(name), None).unwrap();
         assert_matches(&sae, "topk");
         assert_eq!((sae.site(), sae.prepends_bos()), (site, None));
     }
-    let of_mlp = Sae::load(run.path().join("h.1.mlp")).unwrap();
+    let of_mlp = Sae::load(run.path().join("h.1.mlp"), None).unwrap();
     for (family, kind) in [("gpt2", SiteKind::MlpOut), ("gemma2", SiteKind::MlpRaw)] {
         let fitted = of_mlp.clone().for_model(&Spec::tiny(family).model()).unwrap();
         assert_eq!(fitted.site(), Some(kind.at(1)));
@@ -122,15 +123,15 @@ fn an_early_sparsify_transcoder_is_refused_by_its_runs_config_or_by_its_decoder(
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("run/layers.1.mlp");
     write_as_sparsify(&folder, json!({"normalize_decoder": true}));
-    assert_mentions(&refusal(Sae::load(&folder)), &["may be", "config.json"]);
+    assert_mentions(&refusal(Sae::load(&folder, None)), &["may be", "config.json"]);
 
     let run_config = root.path().join("run/config.json");
     fs::write(&run_config, r#"{"sae": {"k": 4}, "transcode": false}"#).unwrap();
-    assert_matches(&Sae::load(&folder).unwrap(), "topk");
+    assert_matches(&Sae::load(&folder, None).unwrap(), "topk");
     fs::write(&run_config, r#"{"sae": {"k": 4}, "transcode": true}"#).unwrap();
-    assert_mentions(&refusal(Sae::load(&folder)), &["this is a transcoder"]);
+    assert_mentions(&refusal(Sae::load(&folder, None)), &["this is a transcoder"]);
     let within = format!("{}:run/layers.1.mlp", root.path().display());
-    assert_mentions(&refusal(Sae::load(within)), &["this is a transcoder"]);
+    assert_mentions(&refusal(Sae::load(within, None)), &["this is a transcoder"]);
 }
 
 #[test]
@@ -138,7 +139,7 @@ fn an_autoencoder_of_z_takes_a_row_for_each_head() {
     let rows = read_vectors(reference("hook-z").join("input.json")).unwrap();
     let by_head = Activations::new(rows.as_slice().to_vec(), 12).unwrap();
     let widths = ["hook-z", "gated"]
-        .map(|kind| Sae::load(reference(kind)).unwrap().join_heads(by_head.clone()).width());
+        .map(|kind| Sae::load(reference(kind), None).unwrap().join_heads(by_head.clone()).width());
     assert_eq!(widths, [48, 12]);
 }
 
@@ -154,10 +155,10 @@ fn a_config_from_before_version_6_prepends_the_token_unless_it_says_otherwise() 
 #[test]
 fn a_scaling_factor_that_no_file_holds_is_asked_for_and_then_used_as_saelens_does() {
     let folder = reference("expected-average");
-    assert_mentions(&refusal(Sae::load(&folder)), &["expected_average_only_in", "factor"]);
-    assert_matches(&Sae::load_scaled(&folder, 0.25).unwrap(), "expected-average");
-    assert_mentions(&refusal(Sae::load_scaled(&folder, 0.0)), &["above 0"]);
-    assert_mentions(&refusal(Sae::load_scaled(reference("topk"), 2.0)), &["takes no"]);
+    assert_mentions(&refusal(Sae::load(&folder, None)), &["expected_average_only_in", "factor"]);
+    assert_matches(&Sae::load(&folder, Some(0.25)).unwrap(), "expected-average");
+    assert_mentions(&refusal(Sae::load(&folder, Some(0.0))), &["above 0"]);
+    assert_mentions(&refusal(Sae::load(reference("topk"), Some(2.0))), &["takes no"]);
 }
 
 #[test]
@@ -179,7 +180,7 @@ fn the_stream_is_centred_where_saelens_had_it_centred_in_training() {
         let folder = tempfile::tempdir().unwrap();
         let sae = with_config(config.clone());
         sae.save(folder.path().join("copy")).unwrap();
-        for sae in [sae, Sae::load(folder.path().join("copy")).unwrap()] {
+        for sae in [sae, Sae::load(folder.path().join("copy"), None).unwrap()] {
             let centres = |model: &Model, kind: SiteKind| {
                 sae.clone().at(kind.at(1)).for_model(model).unwrap().is_centred()
             };
@@ -225,7 +226,7 @@ fn under_normalisation_a_feature_is_changed_at_the_size_of_its_row() {
     let task = task(&model, 1);
     let experiment = Experiment::new(&model, &task).source(Source::Zero);
     for kind in ["gated-constant-norm", "topk-layer-norm"] {
-        let sae = Sae::load(reference(kind)).unwrap();
+        let sae = Sae::load(reference(kind), None).unwrap();
         let splice = sae.splice(&model).unwrap();
         let site = sae.site().unwrap();
         let trace = model.trace(&task[0].clean).unwrap();
@@ -269,7 +270,7 @@ fn another_kind_or_setting_is_refused_by_name() {
             (tempfile::tempdir().unwrap(), read_json(reference("topk").join("cfg.json")));
         config[key] = value.clone();
         fs::write(folder.path().join("cfg.json"), config.to_string()).unwrap();
-        assert_mentions(&refusal(Sae::load(folder.path())), &[key, &value.to_string()]);
+        assert_mentions(&refusal(Sae::load(folder.path(), None)), &[key, &value.to_string()]);
     }
 }
 
@@ -285,7 +286,7 @@ fn rescaling_counts_a_feature_in_lengths_of_its_direction() {
     let [(plain, (old, before)), (_, (new, after))] = [false, true].map(|rescales| {
         config["rescale_acts_by_decoder_norm"] = rescales.into();
         fs::write(folder.path().join("cfg.json"), config.to_string()).unwrap();
-        let sae = Sae::load(folder.path()).unwrap();
+        let sae = Sae::load(folder.path(), None).unwrap();
         let found = sae.reconstruct(&rows).unwrap();
         (sae, found)
     });
@@ -297,7 +298,7 @@ fn rescaling_counts_a_feature_in_lengths_of_its_direction() {
 fn spliced() -> (Model, Sae) {
     (
         Checkpoint::tiny("gpt2-relu").load().unwrap(),
-        Sae::load(reference("standard")).unwrap().at(SiteKind::ResidPre.at(1)),
+        Sae::load(reference("standard"), None).unwrap().at(SiteKind::ResidPre.at(1)),
     )
 }
 

@@ -3,7 +3,7 @@
 use residuum::{
     Intervention, Model, Run, SiteKind,
     analysis::{
-        bigram::{self, Counts, Fitting, Path},
+        bigram::{self, Counts, DirectPath, Fitting},
         perplexity,
     },
 };
@@ -21,7 +21,7 @@ fn the_normed_row_is_the_model_without_its_layers_and_positions() {
         let dropped = model.sites().into_iter().filter(|site| kinds.contains(&site.kind()));
         let exact = model.run(Run::new(&[7]).with_all(dropped.map(Intervention::zero))).unwrap();
         assert_near(
-            &bigram::row(&model, 7, Path::Normed).unwrap(),
+            &bigram::row(&model, 7, DirectPath::Normed).unwrap(),
             exact.logits().as_slice(),
             1e-5,
         );
@@ -33,12 +33,12 @@ fn the_strongest_pairs_are_the_top_of_the_whole_table() {
     let model = Spec { vocab: 700, ..Spec::tiny("gpt_neox") }.model();
     let row = |first| {
         (0..)
-            .zip(bigram::row(&model, first, Path::Bare).unwrap())
+            .zip(bigram::row(&model, first, DirectPath::Bare).unwrap())
             .map(move |(next, x)| (first, next, x))
     };
     let mut all: Vec<_> = (0..700).flat_map(row).filter(|pair| pair.0 != pair.1).collect();
     all.sort_by(|a, b| b.2.total_cmp(&a.2));
-    assert_eq!(bigram::strongest(&model, Path::Bare, 9, &quiet).unwrap(), all[..9]);
+    assert_eq!(bigram::strongest(&model, DirectPath::Bare, 9, &quiet).unwrap(), all[..9]);
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn neurons_that_are_estimated_a_layer_at_a_time_get_what_each_gets_in_a_cell_of_
     for source in [Source::Corrupt, Source::Zero, Source::Mean] {
         let experiment = Experiment::new(&model, &task).source(source);
         let layout = Layout::neurons().at("each:1,-1".parse::<Columns>().unwrap());
-        let cells = experiment.grid_of(&layout).unwrap().cells;
+        let cells = experiment.grid(&layout).unwrap().cells;
         // A second target, which changes nothing, keeps a cell from being taken with its layer.
         let idle = [Target::new(Z.at(0)).scale(1.0)];
         let apart: Vec<_> = cells.iter().map(|cell| [cell, &idle[..]].concat()).collect();

@@ -7,7 +7,7 @@ use residuum::{
     analysis::{
         Detail, Embedding, Tracing, attribute, bigram, causal_trace,
         circuit::{Circuit, Judging, Level, rank},
-        edit::{Edit, Editing, Editor, Method, save_checkpoint, scores},
+        edit::{Algorithm, Edit, Editing, Editor, save_checkpoint, scores},
         estimate, heads, lens, neurons, paths,
         sae::{Training, train},
     },
@@ -83,7 +83,7 @@ fn the_normed_bigram_path_has_the_unembeddings_bias_and_cap() {
         let kinds = [PosEmbed, AttnOut, MlpOut];
         let dropped = model.sites().into_iter().filter(|site| kinds.contains(&site.kind()));
         let run = Run::new(&[7]).with_all(dropped.map(residuum::Intervention::zero));
-        let row = bigram::row(&model, 7, bigram::Path::Normed).unwrap();
+        let row = bigram::row(&model, 7, bigram::DirectPath::Normed).unwrap();
         assert_near(&row, model.run(run).unwrap().logits().as_slice(), 1e-5);
     }
 }
@@ -194,7 +194,7 @@ fn facts_are_edited_in_and_saved_in_every_family_that_has_mlps() {
     for family in LATER_FAMILIES {
         let (source, model, tokenizer) = with_tokenizer(family);
         let corpus = corpus(&model, 30);
-        for (method, layers) in [(Method::Rome, vec![1]), (Method::Memit, vec![0, 1])] {
+        for (method, layers) in [(Algorithm::Rome, vec![1]), (Algorithm::Memit, vec![0, 1])] {
             let mut settings = Editing::new(&model, method);
             // Random weights hold no facts, and need a harder push than trained ones.
             (settings.reach, settings.caution, settings.layers) = (4.0, 1.0, layers);

@@ -9,7 +9,7 @@ use residuum::{
     SiteKind::*,
     analysis::{
         Tracing, causal_trace,
-        edit::{Edit, Editing, Editor, Method, save_checkpoint, scores},
+        edit::{Algorithm, Edit, Editing, Editor, save_checkpoint, scores},
         neurons,
     },
     reference,
@@ -51,7 +51,7 @@ fn a_neurons_triggers_are_its_highest_activations_after_the_first_position() {
     }
     let shares = neurons::agreement(&model, &corpus, 70, 25, 0).unwrap();
     assert!(
-        shares.len() == 3 && shares.iter().all(|share| (0.001..0.1).contains(share)),
+        shares.len() == 3 && shares.iter().all(|share| (0.001..0.1).contains(&share.mean)),
         "{shares:?}"
     );
 }
@@ -121,7 +121,7 @@ fn scaling_a_value_is_scaling_its_neuron_and_a_saved_edit_gives_the_same_bits() 
 #[test]
 fn both_methods_make_the_new_targets_likelier_than_the_old() {
     for (family, method) in
-        [("gpt2", Method::Memit), ("llama", Method::Rome), ("gpt_neox", Method::Memit)]
+        [("gpt2", Algorithm::Memit), ("llama", Algorithm::Rome), ("gpt_neox", Algorithm::Memit)]
     {
         let ((_source, model, tokenizer), cache) =
             (with_tokenizer(family), tempfile::tempdir().unwrap());
@@ -137,7 +137,7 @@ fn both_methods_make_the_new_targets_likelier_than_the_old() {
         let mut settings = Editing::new(&model, method);
         // Random weights hold no facts, and need a harder push than trained ones.
         (settings.reach, settings.caution, settings.cache) = (4.0, 1.0, Some(cache.path().into()));
-        settings.layers = if method == Method::Rome { vec![1] } else { vec![0, 1] };
+        settings.layers = if method == Algorithm::Rome { vec![1] } else { vec![0, 1] };
         let edited = |sequences| {
             let editor = Editor::new(&model, &corpus(&model, sequences), &settings).unwrap();
             editor.edit(&tokenizer, &facts, &quiet).unwrap().apply(&model).unwrap()
@@ -156,7 +156,7 @@ fn counterfact_records_are_read_with_a_space_before_each_target() {
     let folder = tempfile::tempdir().unwrap();
     let read = |text: &str| {
         std::fs::write(folder.path().join("facts.json"), text).unwrap();
-        Fact::read_all(folder.path().join("facts.json"))
+        Fact::read(folder.path().join("facts.json"), &Keys::new(), ..)
     };
     let record = r#"{"requested_rewrite": {"prompt": "The home of {} is", "subject": "Ann", "target_new": {"str": "New York"}, "target_true": {"str": "Oslo"}}, "paraphrase_prompts": ["Ann lives in"]}"#;
     let fact = read(&format!("\u{feff}[\r\n{record}]")).unwrap().remove(0);
@@ -173,7 +173,8 @@ fn counterfact_records_are_read_with_a_space_before_each_target() {
 
 #[test]
 fn zsres_records_and_plain_tables_are_facts_and_a_range_skips_the_others() {
-    let fact = Fact::read_all("tests/fixtures/published/questions.json").unwrap().remove(0);
+    let fact =
+        Fact::read("tests/fixtures/published/questions.json", &Keys::new(), ..).unwrap().remove(0);
     assert_eq!(fact.prompt(), "Which town is Harbour Lantern in?");
     assert_eq!((&*fact.new, fact.old.as_deref()), (" Leeds", Some(" Dover")));
     assert_eq!(fact.paraphrases, ["In what town is Harbour Lantern?"]);
@@ -184,10 +185,13 @@ fn zsres_records_and_plain_tables_are_facts_and_a_range_skips_the_others() {
     std::fs::write(&file, table).unwrap();
     let keys = Keys::new().rename("target_new", "city");
     let second = Fact::new("Bo is in", "Bo", "Oslo", None).unwrap();
-    assert_eq!(Fact::read_with(&file, &keys, 1..2).unwrap(), [second]);
-    assert_mentions(&refusal(Fact::read_with(&file, &keys, 1..)), &["line 5", "Cy"]);
-    assert_mentions(&refusal(Fact::read_with(&file, &keys, 3..9)), &["3 records", "starts at 3"]);
-    assert_mentions(&refusal(Fact::read_all(&file)), &["`city`", "--key target_new="]);
+    assert_eq!(Fact::read(&file, &keys, 1..2).unwrap(), [second]);
+    assert_mentions(&refusal(Fact::read(&file, &keys, 1..)), &["line 5", "Cy"]);
+    assert_mentions(&refusal(Fact::read(&file, &keys, 3..9)), &["3 records", "starts at 3"]);
+    assert_mentions(
+        &refusal(Fact::read(&file, &Keys::new(), ..)),
+        &["`city`", "--key target_new="],
+    );
 }
 
 /// The log probability of each token of `answer` after `prompt`, by the plain `f64` model, whose
@@ -363,7 +367,7 @@ fn romes_update_is_the_papers_formula_on_the_plain_models_numbers() {
     let shift: Vec<f64> =
         (0..width).map(|column| step.copysign(likelihood(column, 1e-6) - unchanged)).collect();
 
-    let mut settings = Editing::new(&model, Method::Rome);
+    let mut settings = Editing::new(&model, Algorithm::Rome);
     settings.layers = vec![layer];
     settings.steps = 1;
     let fact = Fact::new("When {} went", "Mary", "to", None).unwrap();

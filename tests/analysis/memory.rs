@@ -9,7 +9,7 @@ use residuum::{
     analysis::{
         Detail, Top, Tracing, attribute, bigram, causal_trace,
         circuit::{Level, rank},
-        edit::{Editing, Editor, Method},
+        edit::{Algorithm, Editing, Editor},
         estimate, heads, lens, paths, top_cells,
     },
     text::Fact,
@@ -93,7 +93,7 @@ fn sweeps_and_estimates_keep_their_bits_in_the_least_memory() {
         let task = long_task(&model);
         let steered = Target::new(ResidPre.at(3)).steer(Random::new(1).floats(48, 1.0));
         for model in [model.clone(), model.under([steered]).unwrap()] {
-            let cells = Experiment::new(&model, &task).grid(Z, Some(&At::All)).unwrap().cells;
+            let cells = Experiment::new(&model, &task).grid(&Layout::sites(Z)).unwrap().cells;
             let cells: Vec<_> = cells.into_iter().step_by(5).collect();
             for source in [Source::Corrupt, Source::Mean] {
                 assert_fits(&model, &format!("{family}: a sweep with {source:?}"), |model| {
@@ -132,7 +132,7 @@ fn the_other_methods_keep_their_bits_in_the_least_memory() {
         });
         assert_fits(&model, &name("the top neurons"), |model| {
             let experiment = Experiment::new(model, &task);
-            let cells = experiment.grid_of(&Layout::neurons())?.cells;
+            let cells = experiment.grid(&Layout::neurons())?.cells;
             let top = top_cells(&experiment, &cells, &Top::new(3))?;
             Ok((top.ranking, top.measurements.cells))
         });
@@ -151,7 +151,7 @@ fn an_edit_keeps_its_bits_when_the_statistics_wait_in_the_cache() {
     let corpus = corpus(&model, 30);
     let facts = [Fact::new("When {}", "Mary", "to", None).unwrap()];
     let edited_logits = |model: &Model, cache: Option<&std::path::Path>| {
-        let mut settings = Editing::new(model, Method::Memit);
+        let mut settings = Editing::new(model, Algorithm::Memit);
         (settings.layers, settings.cache) = (vec![0, 1], cache.map(Into::into));
         settings.check(model, &tokenizer, &facts)?;
         let edit = Editor::new(model, &corpus, &settings)?.edit(&tokenizer, &facts, &quiet)?;

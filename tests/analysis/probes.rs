@@ -20,7 +20,10 @@ fn read(name: &str, text: &str, label: &str) -> residuum::Result<Vec<(String, St
             .map(|(span, label)| (own.text.clone(), own.text[span.clone()].into(), label.clone()))
             .collect()
     };
-    Ok(Labelled::read_all(folder.path().join(name), label)?.iter().flat_map(parts).collect())
+    Ok(Labelled::read(folder.path().join(name), label, &Keys::new())?
+        .iter()
+        .flat_map(parts)
+        .collect())
 }
 
 #[test]
@@ -129,15 +132,14 @@ fn other_names_are_listed_in_a_refusal_and_read_under_keys() {
         std::fs::write(&file, text).unwrap();
         let keys = Keys::new().rename("text", "claim");
         assert_mentions(
-            &refusal(Labelled::read_all(&file, "truth")),
+            &refusal(Labelled::read(&file, "truth", &Keys::new())),
             &["`claim`, `truth`", "--key text="],
         );
         assert_mentions(
-            &refusal(Labelled::read_with(&file, "kind", &keys)),
+            &refusal(Labelled::read(&file, "kind", &keys)),
             &["`kind`", "`claim`, `truth`"],
         );
-        let sentences =
-            Labelled::read_with(&file, "label", &keys.rename("label", "truth")).unwrap();
+        let sentences = Labelled::read(&file, "label", &keys.rename("label", "truth")).unwrap();
         assert_eq!(sentences[0].spans, [(0..10, "no".to_owned())]);
     }
 }

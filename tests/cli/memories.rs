@@ -5,7 +5,7 @@ use std::fs;
 use residuum::{
     Example, Repo,
     analysis::{Tracing, average_causal_trace, edit},
-    text::{TaskFile, TaskOptions, Tokenizer},
+    text::{Keys, TaskFile, TaskOptions, Tokenizer},
 };
 use serde_json::json;
 
@@ -23,7 +23,7 @@ fn tokenizer(folder: &Folder) -> Tokenizer {
 }
 
 fn facts(folder: &Folder) -> Vec<Example> {
-    let file = TaskFile::read(folder.path("facts.csv")).unwrap();
+    let file = TaskFile::read(folder.path("facts.csv"), &Keys::new()).unwrap();
     file.tokenize(Some(&tokenizer(folder)), &TaskOptions::default()).unwrap().examples
 }
 

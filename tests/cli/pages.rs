@@ -8,7 +8,8 @@ use residuum::{
         circuit::{Circuit, Judging, Level},
         graph::{self, Settings},
     },
-    report::{CircuitReport, Figures, View, embed},
+    methods::{graph::GraphPage, shared::CircuitReport},
+    report::{Figures, View, embed},
 };
 use serde_json::{Value, json};
 
@@ -300,8 +301,10 @@ fn a_graphs_page_gives_the_true_share_and_every_input_and_finds_exactly() {
     let settings = Settings::default().max_features(200);
     let graph = graph::attribute(&model, &[5, 17, 42, 8], None, &settings, &|_, _| ()).unwrap();
     let mut browser = Browser::start();
-    let page = graph.page("", None, None).unwrap().warnings(&["<i>Mind</i> this".into()]);
-    browser.show(&page.to_string());
+    let (graph, mut view, mut page) = (std::sync::Arc::new(graph), View::default(), Vec::new());
+    view.warnings(&["<i>Mind</i> this".into()]);
+    GraphPage::new(graph.clone(), None, None).unwrap().write(&view, &mut page).unwrap();
+    browser.show(std::str::from_utf8(&page).unwrap());
     assert_eq!(browser.text("$('warnings').innerText"), "Warning: <i>Mind</i> this");
 
     let address = browser.text("location.href");

@@ -214,7 +214,7 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
     .into_iter()
     .enumerate()
     {
-        let grid = experiment.grid_of(&layout).unwrap();
+        let grid = experiment.grid(&layout).unwrap();
         let paths = [0, 1].map(|share| folder.path(&format!("{index}-{share}")));
         for (share, path) in paths.iter().enumerate() {
             shards::compute(&experiment, &grid, (share, 2), "", path).unwrap();
@@ -235,11 +235,12 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
 fn the_strongest_neurons_are_named_and_estimates_are_marked() {
     let (model, task) = (Folder::new().model(), prompts_of_several_lengths());
     let experiment = Experiment::new(&model, &task);
-    let grid = experiment.grid_of(&Layout::neurons()).unwrap();
+    let grid = experiment.grid(&Layout::neurons()).unwrap();
     let top = top_cells(&experiment, &grid.cells, &Top::new(2)).unwrap();
     let sweep = grid.fill(|_| Ok(top.measurements.clone())).unwrap();
     let mut view = View::default();
-    view.sweep(&SweepReport::new(&sweep, "Title").top(Some(&top))).unwrap();
+    view.sweep(&SweepReport::new(&sweep, "Title").partly_measured(&top.measured, &top.ranking))
+        .unwrap();
 
     let row = &rows(&view.to_csv())[top.ranking[0]];
     assert_eq!(row["measured"], "true");

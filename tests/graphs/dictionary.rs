@@ -93,7 +93,7 @@ impl Dictionary {
     pub fn load(&self, model: &Model) -> (tempfile::TempDir, Transcoders) {
         let folder = tempfile::tempdir().unwrap();
         self.write(folder.path());
-        let transcoders = Transcoders::load(folder.path(), model).unwrap();
+        let transcoders = Transcoders::load(folder.path(), model, |_, _, _| ()).unwrap();
         (folder, transcoders)
     }
 }

@@ -77,7 +77,7 @@ fn write_gemma_scope_2(path: &Path, number: usize, layer: &Layer, crosses_layers
 fn assert_same_graph(model: &Model, name: &Path, dictionary: &Dictionary) {
     let (_folder, expected) = dictionary.load(model);
     assert!(Transcoders::are_at(name).unwrap());
-    let found = Transcoders::load(name, model).unwrap();
+    let found = Transcoders::load(name, model, |_, _, _| ()).unwrap();
     let [found, expected] = [found, expected].map(|set| graph_of(model, Some(&set), &whole()));
     assert_eq!(found.nodes(), expected.nodes());
     assert_eq!(weights(&found), weights(&expected));
@@ -140,7 +140,7 @@ fn the_first_gemma_scope_reads_inside_the_norm_and_has_the_features_of_saelens()
         fs::copy(fixtures.join("params.npz"), set.join(name).join("params.npz")).unwrap();
     };
     add("layer_1/width_16k/average_l0_76");
-    let transcoders = Transcoders::load(&set, &model).unwrap();
+    let transcoders = Transcoders::load(&set, &model, |_, _, _| ()).unwrap();
     let transcoder = transcoders.layer(1).unwrap();
     assert_eq!(
         [transcoder.input(), transcoder.output()],
@@ -155,7 +155,7 @@ fn the_first_gemma_scope_reads_inside_the_norm_and_has_the_features_of_saelens()
     let graph = graph_of(&model, Some(&transcoders), &whole());
     assert!(graph.nodes()[graph.find("error_0_3").unwrap()].influence > 0.0);
     add("layer_1/width_16k/average_l0_9");
-    assert_mentions(&refusal(Transcoders::load(&set, &model)), &["layer 1 has two"]);
+    assert_mentions(&refusal(Transcoders::load(&set, &model, |_, _, _| ())), &["layer 1 has two"]);
 }
 
 /// The output of a TopK skip transcoder that chooses its features by `value · lengths[feature]`.
@@ -185,7 +185,7 @@ fn top_k_transcoders_follow_their_libraries_formulas() {
     let rows: Activations =
         model.trace(&TOKENS).unwrap().activations(SiteKind::MlpNormed.at(1)).unwrap().clone();
     let check = |folder: &Path, output: SiteKind, shift: &[f32], lengths: &[f64]| {
-        let transcoders = Transcoders::load(folder, &model).unwrap();
+        let transcoders = Transcoders::load(folder, &model, |_, _, _| ()).unwrap();
         assert_eq!(transcoders.output(), output);
         let features = [Vec::new(), transcoders.require(1).unwrap().encode(&rows).unwrap()];
         let expected: Vec<f64> =
@@ -225,7 +225,7 @@ fn top_k_transcoders_follow_their_libraries_formulas() {
     write_saelens(root.path(), 1, layer, &settings);
     let lengths: Vec<_> = layer.decoders[0].iter().map(|row| dot(row, row).sqrt()).collect();
     check(root.path(), SiteKind::MlpOut, &zeros, &lengths);
-    assert_mentions(&refusal(Sae::load(root.path())), &["this is a transcoder"]);
+    assert_mentions(&refusal(Sae::load(root.path(), None)), &["this is a transcoder"]);
 }
 
 #[test]
@@ -233,7 +233,7 @@ fn a_set_that_does_not_fit_is_refused_with_the_cause() {
     let model = model();
     let dictionary = Dictionary::random(&model, HOOKS, false, false);
     let (folder, transcoders) = dictionary.load(&model);
-    let refused = |model: &Model| refusal(Transcoders::load(folder.path(), model));
+    let refused = |model: &Model| refusal(Transcoders::load(folder.path(), model, |_, _, _| ()));
     let other = |layers, d_model| Spec { layers, d_model, ..Spec::tiny("gemma2") }.model();
     let width = model.dims().d_model;
     assert_mentions(&refused(&other(1, width)), &["not for a model of 1 layers"]);
@@ -265,10 +265,22 @@ fn a_set_that_does_not_fit_is_refused_with_the_cause() {
         assert_mentions(&refused(&model), &["config.yaml", cause]);
     }
     let config = folder.path().join("config.yaml");
-    assert_mentions(&refusal(Transcoders::load(config, &model)), &["give the folder"]);
-    assert_mentions(&refusal(Transcoders::load("org/name/folder", &model)), &["org/name:folder"]);
+    assert_mentions(
+        &refusal(Transcoders::load(config, &model, |_, _, _| ())),
+        &["give the folder"],
+    );
+    assert_mentions(
+        &refusal(Transcoders::load("org/name/folder", &model, |_, _, _| ())),
+        &["org/name:folder"],
+    );
     let autoencoder = "tests/reference/sae/topk";
     assert!(!Transcoders::are_at(autoencoder).unwrap());
-    assert_mentions(&refusal(Transcoders::load(autoencoder, &model)), &["an autoencoder"]);
-    assert_mentions(&refusal(Transcoders::load("tasks", &model)), &["config.yaml", "{layer}"]);
+    assert_mentions(
+        &refusal(Transcoders::load(autoencoder, &model, |_, _, _| ())),
+        &["an autoencoder"],
+    );
+    assert_mentions(
+        &refusal(Transcoders::load("tasks", &model, |_, _, _| ())),
+        &["config.yaml", "{layer}"],
+    );
 }

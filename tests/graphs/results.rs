@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use residuum::{
     Error, Intervention, Model, Run, SiteKind, Target,
     analysis::graph::{self, Feature, Graph, Kind, Node, Settings},
+    methods::graph::GraphPage,
+    report::View,
 };
 use serde_json::json;
 
@@ -337,13 +339,17 @@ fn the_file_has_the_fields_and_the_names_of_circuit_tracer() {
 fn a_page_keeps_text_as_text_and_has_contexts_only_from_a_corpus() {
     let graph = graph_of(&model(), None, &Settings::default().max_features(20));
     let corpus = vec![TOKENS.to_vec()];
-    let page = graph.page("</script><b>", None, Some(&corpus)).unwrap();
-    let page = page.warnings(&["</script><b>".into()]).to_string();
+    let (graph, mut view) = (std::sync::Arc::new(graph), View::default());
+    view.about("command", "</script><b>");
+    view.warnings(&["</script><b>".into()]);
+    let page = |corpus| {
+        let mut page = Vec::new();
+        GraphPage::new(graph.clone(), None, corpus).unwrap().write(&view, &mut page).unwrap();
+        String::from_utf8(page).unwrap()
+    };
+    let (bare, page) = (page(None), page(Some(&corpus)));
     assert!(!page.contains("<b>") && page.matches("</script>").count() == 2);
-    assert!(
-        page.contains("\"peak\":")
-            && !graph.page("", None, None).unwrap().to_string().contains("\"peak\":")
-    );
+    assert!(page.contains("\"peak\":") && !bare.contains("\"peak\":"));
 }
 
 #[test]

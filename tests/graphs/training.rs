@@ -52,7 +52,7 @@ fn transcoders_learn_their_mlps_and_are_the_same_once_saved() {
 
     let folder = tempfile::tempdir().unwrap();
     trained.save(folder.path().join("set")).unwrap();
-    let loaded = Transcoders::load(folder.path().join("set"), &model).unwrap();
+    let loaded = Transcoders::load(folder.path().join("set"), &model, |_, _, _| ()).unwrap();
     assert_eq!(weights(&graph_of(&model, Some(&loaded), &whole())), weights(&graph));
 }
 

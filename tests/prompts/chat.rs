@@ -45,7 +45,7 @@ fn compare(path: &str) -> [usize; 2] {
             let mut options = TaskOptions::default();
             options.template_variables.clone_from(&case.variables);
             let line = format!(r#"{{"clean": {}}}"#, case.messages);
-            let file = TaskFile::parse(&line, "case".as_ref()).unwrap();
+            let file = TaskFile::parse(&line, "case".as_ref(), &Keys::new()).unwrap();
             let task = file.tokenize(Some(&tokenizer), &options);
             let ids = task.map(|mut task| task.examples.remove(0).clean);
             if ids.as_ref().ok() != case.ids.as_ref() {

@@ -14,7 +14,7 @@ use std::fs;
 
 use residuum::{
     Repo, Result,
-    text::{Task, TaskFile, TaskOptions, Tokenizer},
+    text::{Keys, Task, TaskFile, TaskOptions, Tokenizer},
 };
 use tempfile::TempDir;
 
@@ -39,7 +39,7 @@ fn folder_with(files: &[(&str, &str)]) -> TempDir {
 }
 
 fn task(name: &str, text: &str, options: &TaskOptions) -> Result<Task> {
-    TaskFile::parse(text, name.as_ref())?.tokenize(Some(&load(CHAT)), options)
+    TaskFile::parse(text, name.as_ref(), &Keys::new())?.tokenize(Some(&load(CHAT)), options)
 }
 
 #[track_caller]

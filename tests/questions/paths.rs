@@ -1,9 +1,9 @@
 //! Path patching from and to MLPs, against two full passes for each cell.
 
 use residuum::{
-    Activations, Example, Experiment, Intervention as I, Model, Run, Site,
+    Activations, At, Example, Experiment, Intervention as I, Model, Run, Site,
     SiteKind::*,
-    analysis::{PathPatching, Senders},
+    analysis::{PathPatching, Senders, paths},
 };
 
 use crate::{assert_figure, logit_diff, logits, model, task};
@@ -60,8 +60,8 @@ fn every_mix_of_senders_and_receivers_is_its_definition() {
         ] {
             let patching = PathPatching::new(to.split(' ').map(|text| text.parse().unwrap()));
             let patching = patching.direct(direct);
-            let of_heads = patching.sweep(&experiment).unwrap();
-            let of_mlps = patching.from(Senders::Mlps).sweep(&experiment).unwrap();
+            let of_heads = paths(&experiment, patching.clone(), At::All).unwrap();
+            let of_mlps = paths(&experiment, patching.from(Senders::Mlps), At::All).unwrap();
             for layer in 0..3 {
                 for (found, sender) in [
                     (of_heads.get(&[layer, 1]), (Z.at(layer), Some(1))),

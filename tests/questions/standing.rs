@@ -16,7 +16,7 @@ use crate::{
 
 fn sweep(model: &Model, task: &[Example], source: Source, layout: &Layout) -> residuum::Sweep {
     let experiment = Experiment::new(model, task).source(source);
-    experiment.grid_of(layout).unwrap().fill(|cells| experiment.measure(cells)).unwrap()
+    experiment.grid(layout).unwrap().fill(|cells| experiment.measure(cells)).unwrap()
 }
 
 fn knockout(example: &Example, layer: usize) -> I<'static> {

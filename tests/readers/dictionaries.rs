@@ -96,8 +96,9 @@ fn a_short_name_and_a_checkpoint_give_the_hubs_id() {
 fn positions_that_training_left_out_are_neither_counted_nor_changed() {
     let model = Checkpoint::tiny("gpt2-relu").load().unwrap();
     let tokenizer = Tokenizer::load(&Repo::open("tests/fixtures/tokenizer").unwrap()).unwrap();
-    let load =
-        |metadata: &Value| Sae::load(standard(&json!({"metadata": metadata})).path()).unwrap();
+    let load = |metadata: &Value| {
+        Sae::load(standard(&json!({"metadata": metadata})).path(), None).unwrap()
+    };
     // The tokenizer's special token is 0. A later token changes no earlier row, so leaving out the
     // last three positions is to give the figures of the first four alone.
     let tokens = vec![5, 17, 42, 8, 0, 0, 0];
@@ -112,7 +113,7 @@ fn positions_that_training_left_out_are_neither_counted_nor_changed() {
     ] {
         let copy = tempfile::tempdir().unwrap();
         load(&metadata).save(copy.path().join("sae")).unwrap();
-        let sae = Sae::load(copy.path().join("sae")).unwrap().for_tokenizer(&tokenizer);
+        let sae = Sae::load(copy.path().join("sae"), None).unwrap().for_tokenizer(&tokenizer);
         let found = sae.evaluate(&model, &corpus, None).unwrap();
         assert_eq!((found.positions, found.l0), (3, expected.l0), "{metadata}");
         assert_eq!(found.sae.variance_explained, expected.sae.variance_explained);
@@ -153,7 +154,8 @@ fn sparsifys_run_names_the_model_and_the_tokens_that_it_left_out() {
     fs::write(root.path().join("config.json"), run.to_string()).unwrap();
     assert_eq!(model_of(&folder).unwrap(), Some("org/own".into()));
     let model = Model::load(case("gemma2")).unwrap();
-    let found = Sae::load(&folder).unwrap().evaluate(&model, &vec![vec![1, 2, 7, 3, 4]], None);
+    let found =
+        Sae::load(&folder, None).unwrap().evaluate(&model, &vec![vec![1, 2, 7, 3, 4]], None);
     assert_eq!(found.unwrap().positions, 3);
 }
 
@@ -163,7 +165,7 @@ fn an_unknown_key_is_refused_by_name_and_those_of_training_pass() {
         "l1_coefficient": 8e-5, "lr": 4e-4, "b_dec_init_method": "mean", "use_ghost_grads": false,
         "wandb_project": "a", "tokens_per_buffer": 64, "hook_point_layer": 1, "metadata": {"my_note": "b"},
     });
-    assert_eq!(Sae::load(standard(&of_training).path()).unwrap().features(), 96);
+    assert_eq!(Sae::load(standard(&of_training).path(), None).unwrap().features(), 96);
     let options = "model_from_pretrained_kwargs";
     for (settings, culprit) in [
         (json!({"input_scale": 2}), "input_scale"),
@@ -178,15 +180,18 @@ fn an_unknown_key_is_refused_by_name_and_those_of_training_pass() {
         (json!({"metadata": {options: {"refactor_factored_attn_matrices": true}}}), "refactor"),
         (json!({"metadata": {options: {"quantize": 4}}}), "quantize"),
     ] {
-        assert_mentions(&refusal(Sae::load(standard(&settings).path())), &["cfg.json", culprit]);
+        assert_mentions(
+            &refusal(Sae::load(standard(&settings).path(), None)),
+            &["cfg.json", culprit],
+        );
     }
     let model = Model::load(case("gemma2")).unwrap();
     let elsewhere =
-        Sae::load(standard(&json!({"metadata": {"hf_hook_name": "layers.1.lora"}})).path());
+        Sae::load(standard(&json!({"metadata": {"hf_hook_name": "layers.1.lora"}})).path(), None);
     assert_mentions(&refusal(elsewhere.unwrap().for_model(&model)), &["hf_hook_name", "lora"]);
     let fork =
         altered(&case("sparsify-gemma2/layers.1.self_attn"), "cfg.json", &json!({"n_targets": 2}));
-    assert_mentions(&refusal(Sae::load(fork.path())), &["n_targets"]);
+    assert_mentions(&refusal(Sae::load(fork.path(), None)), &["n_targets"]);
     for (settings, culprit) in [
         (json!({"input_scale": 2}), "input_scale"),
         (json!({"architecture": "transcoder"}), "`threshold` has no place"),
@@ -194,7 +199,10 @@ fn an_unknown_key_is_refused_by_name_and_those_of_training_pass() {
         (json!({"d_sae": 47}), "other sizes"),
     ] {
         let folder = altered(&case("scope2-saved-by-saelens"), "cfg.json", &settings);
-        assert_mentions(&refusal(Transcoders::load(folder.path(), &model)), &[culprit]);
+        assert_mentions(
+            &refusal(Transcoders::load(folder.path(), &model, |_, _, _| ())),
+            &[culprit],
+        );
     }
 }
 
@@ -209,7 +217,7 @@ fn circuit_tracers_top_k_keeps_negative_values() {
     let config = fs::read_to_string(case("topk-set/config.yaml")).unwrap();
     let load = |old: &str, new: &str| {
         fs::write(folder.path().join("config.yaml"), config.replace(old, new)).unwrap();
-        Transcoders::load(folder.path(), &model)
+        Transcoders::load(folder.path(), &model, |_, _, _| ())
     };
     let row = Activations::new(vec![0.5; 16], 16).unwrap();
     let encode =
@@ -235,7 +243,7 @@ fn circuit_tracers_top_k_keeps_negative_values() {
 #[test]
 fn a_trained_transcoder_is_written_as_saelens_opens_it() {
     let model = Model::load(case("qwen3")).unwrap();
-    let set = Transcoders::load(case("trained-transcoder"), &model).unwrap();
+    let set = Transcoders::load(case("trained-transcoder"), &model, |_, _, _| ()).unwrap();
     let expected = read_json(case("trained-transcoder/expected.json"));
     let input = numbers(&expected["input"]).into_iter().map(|value| value as f32).collect();
     let input = Activations::new(input, 16).unwrap();

@@ -23,7 +23,7 @@ fn with_stand_in_transcoders_the_graph_is_circuit_tracers() {
     let (model, tokenizer) = open(MODELS[0].0);
     let folder = tempfile::tempdir().unwrap();
     stand_ins::write(&model, 1.0, folder.path());
-    let transcoders = Transcoders::load(folder.path(), &model).unwrap();
+    let transcoders = Transcoders::load(folder.path(), &model, |_, _, _| ()).unwrap();
     let tokens = tokenizer.encode(expected["prompt"].as_str().unwrap(), true).unwrap();
     let graph =
         graph::attribute(&model, &tokens, Some(&transcoders), &Settings::default(), &|_, _| ());

@@ -24,7 +24,7 @@ fn published_task_files_give_transformers_baselines() {
         ("minimal-pairs.jsonl", Keys::new(), Metric::LogitDiff, 3.0381),
         ("known.json", Keys::new(), Metric::LogProb, -6.2466),
     ] {
-        let file = TaskFile::read_with(format!("tests/fixtures/published/{name}"), &keys).unwrap();
+        let file = TaskFile::read(format!("tests/fixtures/published/{name}"), &keys).unwrap();
         let options = TaskOptions::default().for_metric(&metric);
         let task = file.tokenize(Some(&tokenizer), &options).unwrap();
         assert_eq!(task.warnings, [""; 0]);
@@ -39,7 +39,7 @@ fn published_task_files_give_transformers_baselines() {
 #[ignore = "downloads GPT-2"]
 fn a_head_is_patched_at_one_of_auto_circuits_marks() {
     let (model, tokenizer) = open("openai-community/gpt2");
-    let file = TaskFile::read("tests/fixtures/published/word-idxs.json").unwrap();
+    let file = TaskFile::read("tests/fixtures/published/word-idxs.json", &Keys::new()).unwrap();
     let task = file.tokenize(Some(&tokenizer), &TaskOptions::default()).unwrap();
     let mark: At = "S2".parse().unwrap();
     let sweep =
@@ -57,7 +57,7 @@ fn an_autoencoder_runs_on_its_own_model_without_the_tokens_that_it_never_saw() {
     let (model, tokenizer) = crate::open(id.to_str().unwrap());
     let text = std::fs::read_to_string(format!("{folder}/corpus.txt")).unwrap();
     let corpus = vec![tokenizer.encode(&text, true).unwrap()];
-    let found = Sae::load(folder).unwrap().evaluate(&model, &corpus, None).unwrap();
+    let found = Sae::load(folder, None).unwrap().evaluate(&model, &corpus, None).unwrap();
     assert_eq!(found.positions, 23);
     assert!((found.sae.variance_explained - 0.6485).abs() < 1e-3, "{found:?}");
 }

@@ -8,7 +8,7 @@ use residuum::{
         heads::{self, Head, Lookup},
         paths,
     },
-    text::{BuiltIn, TaskFile, TaskOptions, read_pairs},
+    text::{BuiltIn, Keys, TaskFile, TaskOptions, read_pairs},
     top_tokens,
 };
 
@@ -48,7 +48,8 @@ fn check_methods((id, folder, _, tolerance): (&str, &str, f64, f64)) {
 
     let expected = rows.as_array().unwrap().iter().find(|row| row["model"] == id).unwrap();
     let token = tokenizer.encode_continuation(expected["token"].as_str().unwrap()).unwrap()[0];
-    let top = top_tokens(&bigram::row(&model, token, bigram::Path::Bare).unwrap(), 5).unwrap();
+    let top =
+        top_tokens(&bigram::row(&model, token, bigram::DirectPath::Bare).unwrap(), 5).unwrap();
     let (tokens, logits): (Vec<_>, Vec<_>) = top.into_iter().unzip();
     assert!(
         tokens == ids(&expected["ids"]) && distance(&logits, &numbers(&expected["logits"])) < 1e-4
@@ -162,7 +163,7 @@ fn each_built_in_task_is_one_that_gpt2_does_better_on_the_clean_prompts() {
             text == kind.generate(&tokenizer, 12, 0).unwrap()
                 && text != kind.generate(&tokenizer, 12, 1).unwrap()
         );
-        let task = TaskFile::parse(&text, "task".as_ref())
+        let task = TaskFile::parse(&text, "task".as_ref(), &Keys::new())
             .unwrap()
             .tokenize(Some(&tokenizer), &TaskOptions::default());
         let task = task.unwrap().examples;
@@ -188,7 +189,7 @@ fn head_9_8_of_gpt2_looks_capitals_up() {
         )
     };
     let prompts: Vec<_> =
-        read_pairs("tasks/capitals.csv").unwrap().into_iter().map(prompt).collect();
+        read_pairs("tasks/capitals.csv", &Keys::new()).unwrap().into_iter().map(prompt).collect();
     let scores = heads::lookup(&model, &prompts).unwrap();
     assert!(scores.concat().iter().filter(|own| own.score > scores[9][8].score).count() < 2);
 }

@@ -2,7 +2,7 @@
 
 use residuum::{
     At, Example, Experiment, Figure, Layout, Metric, Sampling, SiteKind, Source, Sweep, Target,
-    analysis::{Direction, PathPatching, Senders},
+    analysis::{Direction, PathPatching, Senders, paths},
     text::{Keys, TaskFile, TaskOptions, Tokenizer},
 };
 
@@ -13,7 +13,7 @@ use crate::{
 };
 
 fn task(name: &str, keys: &Keys, tokenizer: &Tokenizer, options: &TaskOptions) -> Vec<Example> {
-    let file = TaskFile::read_with(format!("tasks/{name}"), keys).unwrap();
+    let file = TaskFile::read(format!("tasks/{name}"), keys).unwrap();
     file.tokenize(Some(tokenizer), options).unwrap().examples
 }
 
@@ -36,7 +36,7 @@ fn gpt2_reads_a_fact_from_its_subject_in_the_late_layers() {
     let experiment =
         Experiment::new(&model, &facts).source(Source::Zero).metric(Metric::Prob).per_prompt(true);
     let layout = Layout::knockout("subject".parse().unwrap()).at(At::last()).window(5);
-    let sweep = experiment.grid_of(&layout).unwrap().fill(|cells| experiment.measure(cells));
+    let sweep = experiment.grid(&layout).unwrap().fill(|cells| experiment.measure(cells));
     let found = sweep.unwrap().measurements;
 
     let reference = read_json("tests/reference/gpt2/knockout.json");
@@ -65,7 +65,7 @@ fn years(tokenizer: &Tokenizer, count: usize) -> Vec<Example> {
 }
 
 fn direct_paths_to(receivers: &str) -> PathPatching {
-    PathPatching::new([receivers.parse().unwrap()]).direct(true).at(At::last().into())
+    PathPatching::new([receivers.parse().unwrap()]).direct(true)
 }
 
 /// The reference is from `scripts/greater_than_reference.py`.
@@ -82,7 +82,7 @@ fn paths_through_the_mlps_of_gpt2_are_those_of_transformers() {
         ("heads_of_layer_8_to_late_mlps", Senders::Heads, "8", "mlp:8..12"),
     ] {
         let patching = direct_paths_to(receivers).from(senders).layers(layers.parse().unwrap());
-        let found = patching.sweep(&experiment).unwrap().measurements;
+        let found = paths(&experiment, patching, At::last()).unwrap().measurements;
         let cells: Vec<f64> = found.cells.iter().map(|cell| cell.mean).collect();
         let baseline = found.baseline.mean - reference["baseline"].as_f64().unwrap();
         let error = distance(&cells, &numbers(&reference[name])).max(baseline.abs());
@@ -98,17 +98,19 @@ fn gpt2_computes_greater_than_in_its_late_mlps() {
     let years = years(&tokenizer, 32);
     let experiment = Experiment::new(&model, &years).metric(Metric::ProbDiff);
 
-    let mlps = direct_paths_to("logits").from(Senders::Mlps).sweep(&experiment).unwrap();
+    let mlps =
+        paths(&experiment, direct_paths_to("logits").from(Senders::Mlps), At::last()).unwrap();
     assert!((0.75..0.9).contains(&mlps.measurements.baseline.mean));
     assert_eq!(most_harmful(&mlps, 4), [8, 9, 10, 11]);
     assert_eq!(most_harmful(&mlps, 1), [10]);
-    let to_mlp_10 = direct_paths_to("mlp:10").from(Senders::Mlps).sweep(&experiment).unwrap();
+    let to_mlp_10 =
+        paths(&experiment, direct_paths_to("mlp:10").from(Senders::Mlps), At::last()).unwrap();
     assert_eq!(most_harmful(&to_mlp_10, 2), [8, 9]);
 
     // These are the heads of the circuit in the authors' code, which has none above layer 9.
     let published = [(5, 1), (5, 5), (6, 9), (7, 10), (8, 8), (8, 11), (9, 1)];
     let up_to_9 = direct_paths_to("mlp:8,9,10,11").layers("..10".parse().unwrap());
-    let heads = up_to_9.sweep(&experiment).unwrap();
+    let heads = paths(&experiment, up_to_9, At::last()).unwrap();
     let found: Vec<_> = most_harmful(&heads, 7).iter().map(|at| (at / 12, at % 12)).collect();
     assert_eq!(found, published);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Counts, Path, map_rows};
+use super::{Counts, DirectPath, map_rows};
 use crate::{Corpus, Model, Result, SiteKind, analysis::tokens, top_tokens};
 
 /// How well one way of predicting does on a corpus.
@@ -102,7 +102,7 @@ pub fn compare(model: &Model, corpus: &dyn Corpus) -> Result<Comparison> {
 
     for ids in commonest.keys().copied().collect::<Vec<_>>().chunks(tokens::logit_rows(model)) {
         for (path, sum) in
-            [(Path::Bare, &mut comparison.bare), (Path::Normed, &mut comparison.normed)]
+            [(DirectPath::Bare, &mut comparison.bare), (DirectPath::Normed, &mut comparison.normed)]
         {
             for (&first, (choice, losses)) in ids.iter().zip(map_rows(model, ids, path, predict)?) {
                 for ((&second, &count), loss) in counts.next[&first].iter().zip(losses) {

@@ -15,15 +15,15 @@ use crate::{Model, Result, limits, top_tokens};
 /// How the embedding reaches the unembedding.
 ///
 /// ```
-/// use residuum::analysis::bigram::{self, Path};
+/// use residuum::analysis::bigram::{self, DirectPath};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// assert_eq!(bigram::row(&model, 17, Path::Normed)?.len(), model.dims().vocab);
+/// assert_eq!(bigram::row(&model, 17, DirectPath::Normed)?.len(), model.dims().vocab);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Path {
+pub enum DirectPath {
     /// As it is: `W_E · W_U`.
     Bare,
     /// As the model would have it without its layers: through the final norm, and with the
@@ -35,11 +35,11 @@ pub enum Path {
 fn map_rows<T: Send>(
     model: &Model,
     ids: &[u32],
-    path: Path,
+    path: DirectPath,
     each: impl Fn(u32, &[f32]) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let embeddings = tokens::embeddings(model, ids)?;
-    if path == Path::Normed {
+    if path == DirectPath::Normed {
         let rows: Vec<_> = embeddings.iter().collect();
         return model.unembed(&rows, |row, logits| each(ids[row], logits))?.into_iter().collect();
     }
@@ -51,7 +51,7 @@ fn map_rows<T: Send>(
 ///
 /// # Errors
 /// If the token is past the vocabulary.
-pub fn row(model: &Model, token: u32, path: Path) -> Result<Vec<f32>> {
+pub fn row(model: &Model, token: u32, path: DirectPath) -> Result<Vec<f32>> {
     model.check_ids(&[token])?;
     model.check_memory("a row of the direct path", 2 * model.dims().vocab * size_of::<f32>())?;
     Ok(map_rows(model, &[token], path, |_, logits| Ok(logits.to_vec()))?.swap_remove(0))
@@ -64,7 +64,7 @@ pub fn row(model: &Model, token: u32, path: Path) -> Result<Vec<f32>> {
 /// If a logit is not finite, or `count` is past [`limits::CELLS`].
 pub fn strongest(
     model: &Model,
-    path: Path,
+    path: DirectPath,
     count: usize,
     progress: Progress,
 ) -> Result<Vec<(u32, u32, f32)>> {

@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(super) struct Features {
     pub nodes: Vec<Feature>,
     /// Without them the nodes are neurons.
@@ -41,7 +41,7 @@ impl Features {
         };
         let problem = "a transcoder's feature is scaled on one prompt, that of its graph";
         let prompt = self.prompt.as_ref().ok_or_else(|| Error::Input(problem.into()))?;
-        let transcoders = Transcoders::load(name, &model)?;
+        let transcoders = Transcoders::load(name, &model, |_, _, _| ())?;
         let targets_at = |&factor: &f32| {
             let scaled: Vec<_> = self.nodes.iter().map(|&node| (node, factor)).collect();
             Ok(graph::scale(&model, prompt, Some(&transcoders), &scaled)?.changes().to_vec())

@@ -7,7 +7,7 @@ use std::{
 
 use super::{SiteName, Vectors, features::Features};
 use crate::{
-    At, Error, Model, Result, Selection, Site, SiteKind, Target, analysis::graph::Feature,
+    At, Error, Example, Model, Result, Selection, Site, SiteKind, Target, analysis::graph::Feature,
     error::ensure,
 };
 
@@ -25,11 +25,12 @@ use crate::{
 ///
 /// The site is a [`SiteName`] and the parts are a [`Selection`]; or the site is [`Sites`](super::Sites),
 /// which name their own layers. Every verb takes `at`, which like `keys` is an [`At`]. `file` holds
-/// [`Vectors`], and `from` takes a direction's vector from one layer for all. `by` may list several
+/// [`Vectors`], `from` takes a direction's vector from one layer for all, and `label` a probe's
+/// direction toward that label. `by` may list several
 /// factors: see [`doses`](super::doses).
 ///
 /// `zero` and `scale` also take the site `feature`, whose parts are the nodes of an attribution graph,
-/// such as `8_430_10`. They are neurons, unless `transcoders` names a set: see [`on_prompt`](Self::on_prompt).
+/// such as `8_430_10`. They are neurons, unless `transcoders` names a set: see [`on_task`](Self::on_task).
 ///
 /// ```
 /// use residuum::{Verb, analysis::changes::Instruction};
@@ -39,7 +40,7 @@ use crate::{
 /// assert_eq!((targets.len(), targets[0].verb()), (4, &Verb::Scale(2.0)));
 /// # Ok::<(), residuum::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Instruction {
     /// As it was typed, for messages.
     pub(super) text: String,
@@ -50,9 +51,11 @@ pub struct Instruction {
     pub(super) at: At,
     /// At least one. A verb that takes none has the factor 1.
     pub(super) factors: Vec<f32>,
+    /// What it came to, once it has been [settled](Self::settled).
+    pub(super) targets: Option<Vec<Target>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(super) enum Action {
     Zero,
     Mean,
@@ -63,16 +66,71 @@ pub(super) enum Action {
     Knockout(At),
     /// Scales the nodes of an attribution graph.
     Features(Features),
+    /// Whatever some targets do that were made without words.
+    Given,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(super) struct VectorFile {
     pub path: PathBuf,
     /// The layer whose vector serves every part. Without it, each takes its own layer's.
     pub layer: Option<usize>,
+    /// If the file is a probe, the label whose direction is taken.
+    pub label: Option<String>,
+    /// The file's contents, if they have been read already.
+    pub vectors: Option<Vectors>,
 }
 
 impl Instruction {
+    /// Some targets under a name, for a caller whose vectors are in memory and not in files.
+    pub fn of_targets(name: &str, targets: Vec<Target>) -> Self {
+        let (action, site, at) = (Action::Given, SiteName::default(), At::All);
+        Self {
+            text: name.into(),
+            action,
+            site,
+            parts: None,
+            at,
+            factors: vec![1.0],
+            targets: Some(targets),
+        }
+    }
+
+    /// Parses the words of `add` or `project-out` but for `file` and `label`, which are those of some
+    /// vectors. Their file is not read again, since it may be a pipe.
+    ///
+    /// # Errors
+    /// If the words are no such instruction.
+    pub fn with_vectors(words: &str, vectors: &Vectors) -> Result<Self> {
+        let mut instruction: Self = format!("{words} file=-").parse()?;
+        if let Action::Add(file) | Action::ProjectOut(file) = &mut instruction.action {
+            file.path = vectors.path().into();
+            file.vectors = Some(vectors.clone());
+        }
+        Ok(Self { text: format!("{words} {vectors}"), ..instruction })
+    }
+
+    /// The same change with its targets found, so that no file is read again. With a task, its means are
+    /// taken too. A graph's nodes wait for their prompt unless that is the task.
+    ///
+    /// # Errors
+    /// As for [`targets`](Self::targets) and [`Model::take_means`].
+    pub fn settled(&self, model: &Model, task: Option<&[Example]>) -> Result<Self> {
+        let targets = match task {
+            None if self.names_nodes() => return Ok(self.clone()),
+            None => self.targets(model)?,
+            Some(task) => {
+                model.unchanged().take_means(&self.clone().on_task(task).targets(model)?, task)?
+            }
+        };
+        Ok(Self { targets: Some(targets), ..self.clone() })
+    }
+
+    /// Whether its targets have been found.
+    pub fn is_settled(&self) -> bool {
+        self.targets.is_some()
+    }
+
     /// What `by` lists, or else just 1.
     pub fn factors(&self) -> &[f32] {
         &self.factors
@@ -89,25 +147,36 @@ impl Instruction {
         if let Action::Features(features) = &self.action { &features.nodes } else { &[] }
     }
 
+    /// Whether it has any such [`features`](Self::features).
+    pub fn names_nodes(&self) -> bool {
+        matches!(self.action, Action::Features(_))
+    }
+
     /// The transcoders whose features those nodes are, unless they are neurons.
     pub fn transcoders(&self) -> Option<&Path> {
         let Action::Features(features) = &self.action else { return None };
         features.transcoders.as_deref()
     }
 
-    /// The same change, for the prompt of a graph. Transcoders' features need it before they have
-    /// [`targets`](Self::targets), since the unchanged model's run on it gives their activations.
+    /// The same change, for a task that may be the one prompt of a graph. Transcoders' features need that
+    /// before they have [`targets`](Self::targets), since the unchanged model's run on it gives their
+    /// activations.
     #[must_use]
-    pub fn on_prompt(mut self, tokens: &[u32]) -> Self {
-        if let Action::Features(features) = &mut self.action {
-            features.prompt = Some(tokens.to_vec());
+    pub fn on_task(mut self, task: &[Example]) -> Self {
+        if let (Action::Features(features), [only]) = (&mut self.action, task) {
+            features.prompt = Some(only.clean.clone());
         }
         self
     }
 
     /// Whether it takes values from each example's corrupt prompt.
     pub fn needs_corrupt(&self) -> bool {
-        self.action == Action::Corrupt
+        matches!(self.action, Action::Corrupt)
+    }
+
+    /// Whether it takes a mean over some prompts.
+    pub fn takes_mean(&self) -> bool {
+        matches!(self.action, Action::Mean)
     }
 
     /// One target for each part that is named.
@@ -125,11 +194,14 @@ impl Instruction {
 
     pub(super) fn targets_by_factor(&self, model: &Model) -> Result<Vec<Vec<Target>>> {
         let find = || {
+            if let Some(targets) = &self.targets {
+                return Ok(vec![targets.clone()]);
+            }
             if let Action::Features(features) = &self.action {
                 return features.targets_by_factor(model, &self.factors);
             }
             let parts = self.parts_in(model)?;
-            let vectors = self.file().map(|path| Vectors::read(path, model)).transpose()?;
+            let vectors = self.vector_file().map(|file| file.read(model)).transpose()?;
             if let Some((file, vectors)) = self.vector_file().zip(vectors.as_ref()) {
                 vectors.check_length(&parts, file.layer)?;
             }
@@ -204,7 +276,7 @@ impl Instruction {
         let whole = match &self.action {
             Action::Zero => Target::new(site).zero(),
             Action::Mean => Target::new(site).mean(),
-            Action::Corrupt => Target::new(site),
+            Action::Corrupt | Action::Given => Target::new(site),
             Action::Scale | Action::Features(_) => Target::new(site).scale(factor),
             Action::Add(_) => {
                 let scaled: Vec<f32> = vector()?.iter().map(|x| x * factor).collect();
@@ -223,6 +295,14 @@ impl Instruction {
             None => whole,
         };
         Ok(target.at(self.at.clone()))
+    }
+}
+
+impl VectorFile {
+    fn read(&self, model: &Model) -> Result<Vectors> {
+        self.vectors
+            .clone()
+            .map_or_else(|| Vectors::read(&self.path, self.label.as_deref(), model), Ok)
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{At, Error, Result, Selection, SiteKind, error::ensure, limits};
 
-const KEYS: [&str; 6] = ["at", "keys", "by", "file", "from", "transcoders"];
+const KEYS: [&str; 7] = ["at", "keys", "by", "file", "from", "label", "transcoders"];
 const EXAMPLE: &str = "such as \"zero head 9.9,9.6 at=-1\"";
 
 impl FromStr for Instruction {
@@ -45,7 +45,7 @@ impl FromStr for Instruction {
             return Err(Error::Input(format!("`{verb}` takes no `{key}`")));
         }
         let factors = parse_factors(factors)?;
-        Ok(Self { text: text.trim().into(), action, site, parts, at, factors })
+        Ok(Self { text: text.trim().into(), action, site, parts, at, factors, targets: None })
     }
 }
 
@@ -67,6 +67,7 @@ fn of_features(text: &str, verb: &str, nodes: &str, mut values: Values) -> Resul
         parts: None,
         at: At::All,
         factors: parse_factors(factors)?,
+        targets: None,
     })
 }
 
@@ -94,7 +95,8 @@ fn vector_file(verb: &str, values: &mut Values) -> Result<VectorFile> {
         let refusal = || format!("`from` takes one layer, counted from 0, not {layer:?}");
         layer.parse().map_err(|_| Error::Input(refusal()))
     });
-    Ok(VectorFile { path, layer: layer.transpose()? })
+    let label = values.take("label").map(String::from);
+    Ok(VectorFile { path, layer: layer.transpose()?, label, vectors: None })
 }
 
 /// The file that a value names. No shell has expanded a `~`, since it stood inside quotes.
@@ -180,10 +182,10 @@ fn split_keys(text: &str) -> Result<(&str, Values<'_>)> {
         ensure!(values.insert(key, value).is_none(), "`{key}` is given twice");
         rest = start;
     }
-    // Only a file's name may hold an `=` that belongs to no key.
+    // Only a file's name or a label may hold an `=` that belongs to no key.
     let others = values
         .iter()
-        .filter(|&(&key, _)| !matches!(key, "file" | "transcoders"))
+        .filter(|&(&key, _)| !matches!(key, "file" | "label" | "transcoders"))
         .map(|(_, &value)| value);
     if let Some((before, _)) = others.chain([rest]).find_map(|words| words.split_once('=')) {
         return Err(unknown_key(before.split_whitespace().next_back().unwrap_or_default()));

@@ -141,3 +141,14 @@ impl FromStr for Sites {
         Ok(Self { kind, layers: Some(layers) })
     }
 }
+
+impl fmt::Display for Sites {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let first = self.kind.at(0).to_string();
+        match self.layers.as_ref().zip(first.strip_prefix("blocks.0.")) {
+            Some((layers, name)) if *layers == Indices::all() => write!(f, "blocks.*.{name}"),
+            Some((layers, name)) => write!(f, "blocks.{layers}.{name}"),
+            None => f.pad(&first),
+        }
+    }
+}

@@ -1,16 +1,20 @@
 //! The file from which a change takes its vector.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use serde_json::Value;
 
-use super::super::Direction;
+use super::super::{Direction, probe::Probe};
 use crate::{
     Activations, Dims, Error, Model, Result, Site, SiteKind, error::ensure, files, limits,
     text::read_vectors,
 };
 
-/// What a file offers to steer with: a saved [`Direction`], or as [`read_vectors`] takes them, one
+/// What a file offers to steer with: a saved [`Direction`], one label's direction in a saved
+/// [`Probe`], or as [`read_vectors`] takes them, one
 /// plain vector or one for each layer.
 ///
 /// ```
@@ -20,7 +24,7 @@ use crate::{
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let path = folder.path().join("vector.json");
 /// std::fs::write(&path, "[0.5]").unwrap();
-/// let vectors = Vectors::read(&path, &model)?;
+/// let vectors = Vectors::read(&path, None, &model)?;
 /// assert_eq!(vectors.for_site(SiteKind::MlpPost.at(1), Some(7), None)?, [0.5]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -37,21 +41,31 @@ pub struct Vectors {
 enum Contents {
     Plain(Activations),
     Direction(Direction),
+    Probe { site: Site, label: String, direction: Vec<f32> },
 }
 
 impl Vectors {
-    /// Reads the file once.
+    /// Reads the file once. With a `label`, it is a probe.
     ///
     /// # Errors
     /// If it holds none of those, or a direction that was found in another model.
-    pub fn read(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>, label: Option<&str>, model: &Model) -> Result<Self> {
         let path = path.as_ref();
         let dims = *model.dims();
         // A pipe can be read only once, so it is taken for plain vectors.
-        let json = path.is_file().then(|| files::read_json::<Value>(path, limits::TASK_BYTES).ok());
-        let contents = match json.flatten().filter(|json| json.get("format").is_some()) {
-            Some(json) => Contents::Direction(Direction::from_json(model, path, json)?),
-            None => Contents::Plain(read_vectors(path)?),
+        let json =
+            || path.is_file().then(|| files::read_json::<Value>(path, limits::TASK_BYTES).ok())?;
+        let contents = if let Some(label) = label {
+            let probe = Probe::load(path)?;
+            Contents::Probe {
+                site: probe.site(),
+                label: label.into(),
+                direction: probe.direction(label)?,
+            }
+        } else if let Some(json) = json().filter(|json| json.get("format").is_some()) {
+            Contents::Direction(Direction::from_json(model, path, json)?)
+        } else {
+            Contents::Plain(read_vectors(path)?)
         };
         // transformers' hidden states have one more, for the stream after the last layer.
         if let Contents::Plain(rows) = &contents
@@ -74,7 +88,17 @@ impl Vectors {
                 (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre)
             }
             Contents::Direction(direction) => Some(direction.site()),
+            Contents::Probe { site, .. } => Some(site.kind()),
         }
+    }
+
+    /// The one site that they were found at, if they are a probe's.
+    pub fn site_of_probe(&self) -> Option<Site> {
+        if let Contents::Probe { site, .. } = self.contents { Some(site) } else { None }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The vector for a site, or for one head or neuron of it. It is that of the site's own layer,
@@ -96,13 +120,8 @@ impl Vectors {
         let at_the_end = if kind == SiteKind::Final { self.dims.layers } else { 0 };
         let layer = from.or(site.layer());
         let vector = match &self.contents {
-            Contents::Plain(rows) if rows.positions() == 1 => {
-                ensure!(
-                    from.is_none(),
-                    "`from` chooses a layer's vector, and this file has only one"
-                );
-                return Ok(rows.as_slice());
-            }
+            Contents::Plain(rows) if rows.positions() == 1 => return only(rows.as_slice(), from),
+            Contents::Probe { direction, .. } => return only(direction, from),
             Contents::Plain(rows) => {
                 let layer = layer.unwrap_or(at_the_end.min(rows.positions() - 1));
                 rows.get(layer).ok_or_else(|| Error::Input(format!("has no layer {layer}")))?
@@ -134,5 +153,23 @@ impl Vectors {
         }
         let problem = "the vector has a length of 0 there, so it would change nothing";
         Err(Error::file(&self.path, problem))
+    }
+}
+
+/// The one vector of a file that has no others to choose `from`.
+fn only(vector: &[f32], from: Option<usize>) -> Result<&[f32]> {
+    ensure!(from.is_none(), "`from` chooses a layer's vector, and this file has only one");
+    Ok(vector)
+}
+
+/// The keys that name them in an instruction.
+impl fmt::Display for Vectors {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "file={}", self.path.display())?;
+        if let Contents::Probe { label, .. } = &self.contents {
+            write!(f, " label={label}")
+        } else {
+            Ok(())
+        }
     }
 }

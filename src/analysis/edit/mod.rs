@@ -13,7 +13,7 @@ pub use fluency::{continuation, fluency};
 use overlay::Update;
 pub use overlay::{Edit, save_checkpoint};
 use prompts::Request;
-pub use scores::{Scores, likeliest_target, scores};
+pub use scores::{EditScores, likeliest_target, scores};
 use statistics::Statistics;
 
 use super::{Progress, linalg};
@@ -32,29 +32,47 @@ const USUAL_FACTS: usize = 100;
 /// How facts are written into the weights.
 ///
 /// ```
-/// use residuum::analysis::edit::{Editing, Method};
+/// use residuum::analysis::edit::{Editing, Algorithm};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// assert_eq!(Editing::new(&model, Method::Rome).layers.len(), 1);
+/// assert_eq!(Editing::new(&model, Algorithm::Rome).layers.len(), 1);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Method {
+pub enum Algorithm {
     /// One fact after another, each a rank-one update of one layer that maps its key exactly.
     Rome,
     /// All facts at once, spread over several layers.
     Memit,
 }
 
+impl std::str::FromStr for Algorithm {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim() {
+            "rome" => Ok(Self::Rome),
+            "memit" => Ok(Self::Memit),
+            _ => Err(crate::Error::Input(format!("expected rome or memit, not {text:?}"))),
+        }
+    }
+}
+
+impl std::fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(if *self == Self::Rome { "rome" } else { "memit" })
+    }
+}
+
 /// How [`Editor`] works.
 ///
 /// ```
-/// use residuum::{analysis::edit::{Editing, Method}, text::Fact};
+/// use residuum::{analysis::edit::{Editing, Algorithm}, text::Fact};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// # let tokenizer = residuum::text::Tokenizer::load(&residuum::Repo::open("tests/fixtures/tokenizer")?)?;
-/// let settings = Editing::new(&model, Method::Memit).layers(vec![0]).steps(10);
+/// let settings = Editing::new(&model, Algorithm::Memit).layers(vec![0]).steps(10);
 /// settings.check(&model, &tokenizer, &[Fact::new("When {} went to", "Mary", "John", None)?])?;
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -62,7 +80,7 @@ pub enum Method {
 #[non_exhaustive]
 pub struct Editing {
     /// ROME or MEMIT.
-    pub method: Method,
+    pub algorithm: Algorithm,
     /// The layers whose MLPs change, rising. ROME takes one.
     pub layers: Vec<usize>,
     /// The most steps in which a value is optimised.
@@ -83,17 +101,17 @@ impl Editing {
     builder_methods!(layers: Vec<usize>, steps: usize, reach: f32, caution: f32, bos: bool, seed: u64, cache: PathBuf);
 
     /// The defaults for a model. They edit at about a sixth of its depth.
-    pub fn new(model: &Model, method: Method) -> Self {
+    pub fn new(model: &Model, algorithm: Algorithm) -> Self {
         let depth = model.dims().layers;
-        let layers = match method {
-            Method::Rome => vec![depth / 6],
-            Method::Memit => (depth / 12..=depth / 4).take(5).collect(),
+        let layers = match algorithm {
+            Algorithm::Rome => vec![depth / 6],
+            Algorithm::Memit => (depth / 12..=depth / 4).take(5).collect(),
         };
         Self {
-            method,
+            algorithm,
             layers,
             steps: 25,
-            reach: if method == Method::Rome { 1.5 } else { 0.6 },
+            reach: if algorithm == Algorithm::Rome { 1.5 } else { 0.6 },
             caution: 1000.0,
             bos: false,
             seed: 0,
@@ -127,8 +145,9 @@ impl Editing {
     fn bytes_beside_statistics(&self, model: &Model, facts: usize) -> usize {
         let Dims { d_mlp, d_model, .. } = *model.dims();
         // When ROME edits its layer again, the old matrix is held until the new one is complete.
-        let matrices = self.layers.len() + usize::from(self.method == Method::Rome && facts > 1);
-        let together = if self.method == Method::Rome { 1 } else { facts };
+        let matrices =
+            self.layers.len() + usize::from(self.algorithm == Algorithm::Rome && facts > 1);
+        let together = if self.algorithm == Algorithm::Rome { 1 } else { facts };
         // Solving holds its right side in `f32` and `f64`, and its matrix twice more in `f64`.
         let solving = together * (4 * (d_mlp + d_model) + 5 * together);
         let updates = facts * self.layers.len() * (d_mlp + d_model);
@@ -137,13 +156,13 @@ impl Editing {
     }
 
     fn check_settings(&self, model: &Model) -> Result<()> {
-        let Self { method, layers, steps, reach, caution, .. } = self;
+        let Self { algorithm, layers, steps, reach, caution, .. } = self;
         ensure!(
             !layers.is_empty() && layers.is_sorted_by(|a, b| a < b),
             "give the layers in rising order, each once"
         );
         ensure!(
-            *method != Method::Rome || layers.len() == 1,
+            *algorithm != Algorithm::Rome || layers.len() == 1,
             "ROME edits one layer, not {}",
             layers.len()
         );
@@ -174,13 +193,13 @@ impl Editing {
 /// A model with the statistics that editing it needs.
 ///
 /// ```
-/// use residuum::{analysis::edit::{Editing, Editor, Method}, text::Fact};
+/// use residuum::{analysis::edit::{Editing, Editor, Algorithm}, text::Fact};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// # let tokenizer = residuum::text::Tokenizer::load(&residuum::Repo::open("tests/fixtures/tokenizer")?)?;
 /// # let corpus: Vec<Vec<u32>> = (0..8).map(|row| (0..24).map(|column| (row * 31 + column * 7) % 97).collect()).collect();
 /// let facts = [Fact::new("When {} went to", "Mary", "John", None)?];
-/// let settings = Editing::new(&model, Method::Rome).steps(3);
+/// let settings = Editing::new(&model, Algorithm::Rome).steps(3);
 /// let edit = Editor::new(&model, &corpus, &settings)?.edit(&tokenizer, &facts, &|_, _| ())?;
 /// assert_ne!(edit.apply(&model)?.fingerprint(), model.fingerprint());
 /// # Ok::<(), residuum::Error>(())
@@ -220,7 +239,7 @@ impl<'a> Editor<'a> {
         let requests = prompts::requests(self.model, tokenizer, facts, self.settings)?;
         let mut edit = Edit::none(self.model);
         let mut model = self.model.clone();
-        let together = if self.settings.method == Method::Rome { 1 } else { requests.len() };
+        let together = if self.settings.algorithm == Algorithm::Rome { 1 } else { requests.len() };
         for (index, requests) in requests.chunks(together).enumerate() {
             let report =
                 |done: usize| progress((index * together + done) as u64, facts.len() as u64);
@@ -264,7 +283,7 @@ impl<'a> Editor<'a> {
     ) -> Result<Model> {
         let layers = &self.settings.layers[group.clone()];
         let caution =
-            if self.settings.method == Method::Rome { 0.0 } else { self.settings.caution };
+            if self.settings.algorithm == Algorithm::Rome { 0.0 } else { self.settings.caution };
         // Where each subject's stream should end up: where it is now, plus its shift.
         let mut goals = values::optimise(&model, requests, site, self.settings, progress)?;
         for (done, (&layer, statistics)) in layers.iter().zip(&self.statistics[group]).enumerate() {

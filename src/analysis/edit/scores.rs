@@ -25,7 +25,7 @@ use crate::{
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Scores {
+pub struct EditScores {
     /// The facts' own prompts on which the new target is likelier than the old.
     pub efficacy: f64,
     /// The same for their paraphrases.
@@ -40,11 +40,16 @@ pub struct Scores {
     pub neighborhood_error: Option<f64>,
 }
 
-/// Scores a model, edited or not, on some facts.
+/// EditScores a model, edited or not, on some facts.
 ///
 /// # Errors
 /// If a prompt does not fit the model, or a probability is not finite.
-pub fn scores(model: &Model, tokenizer: &Tokenizer, facts: &[Fact], bos: bool) -> Result<Scores> {
+pub fn scores(
+    model: &Model,
+    tokenizer: &Tokenizer,
+    facts: &[Fact],
+    bos: bool,
+) -> Result<EditScores> {
     // The share of some prompts on which the new target wins, or with a `sign` of -1 the old one.
     let share = |prompts_of: &dyn Fn(&Fact) -> Vec<String>, sign: f64| -> Result<Share> {
         let mut with_new = Vec::new();
@@ -68,7 +73,7 @@ pub fn scores(model: &Model, tokenizer: &Tokenizer, facts: &[Fact], bos: bool) -
     let efficacy = share(&|fact| vec![fact.prompt()], 1.0)?;
     let paraphrase = share(&|fact| fact.paraphrases.clone(), 1.0)?;
     let neighborhood = share(&|fact| fact.neighbors.clone(), -1.0)?;
-    Ok(Scores {
+    Ok(EditScores {
         efficacy: efficacy.mean,
         paraphrase: paraphrase.mean,
         neighborhood: neighborhood.mean,

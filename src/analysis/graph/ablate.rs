@@ -3,11 +3,8 @@
 //! The graph holds attention, the norms' scales and the errors constant, and takes each feature to
 //! be in proportion to its value. The model does none of that, so the two can disagree.
 
-use super::{Feature, Node, basis::Basis, influence::Weights, prompt::Prompt};
-use crate::{
-    Example, Keep, Logits, Model, Result, Run, SiteKind::Final, analysis::sae::Transcoders,
-    error::ensure,
-};
+use super::{influence::Weights, node::Node, prompt::Prompt, scaling::is_changed_after_features};
+use crate::{Example, Logits, Result, Run, SiteKind::Final};
 
 /// What removing one feature does to the graph's first logit, less the mean logit.
 ///
@@ -73,12 +70,6 @@ pub(super) fn verify(
     Ok(ablations)
 }
 
-/// Whether the model changes the site at which transcoders' features write in a layer.
-fn is_changed_after_features(basis: &Basis, layer: usize) -> bool {
-    let changes = basis.model.changes();
-    basis.transcoders.is_some() && changes.iter().any(|any| any.site() == basis.output.at(layer))
-}
-
 /// What each node adds to a logit, directly and through later features.
 ///
 /// A feature that loses a tenth of its value loses a tenth of each link out of it. So a link into
@@ -123,66 +114,4 @@ pub(super) fn ranks(values: Vec<f64>) -> Vec<f64> {
         (below + up_to) as f64 / 2.0
     };
     values.into_iter().map(rank).collect()
-}
-
-/// The same model, in which each of some features of one prompt's graph is multiplied by a factor.
-///
-/// A transcoder's feature is changed by adding its decoder's rows, times its activation on `tokens`
-/// after the changes in earlier layers. So the result is for that prompt and what follows it.
-///
-/// ```
-/// use residuum::analysis::graph::{self, Settings};
-///
-/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// let tokens = [5, 17, 42];
-/// let graph = graph::attribute(&model, &tokens, None, &Settings::default(), &|_, _| ())?;
-/// let strongest = graph.nodes()[graph.ablations()[0].node].feature().unwrap();
-/// let louder = graph::scale(&model, &tokens, None, &[(strongest, 2.0)])?;
-/// assert_ne!(louder.logits(&tokens)?, model.logits(&tokens)?);
-/// # Ok::<(), residuum::Error>(())
-/// ```
-///
-/// # Errors
-/// If there is no such feature or position, a transcoder's feature is not active there, or the model
-/// already changes a site at which that writes.
-pub fn scale(
-    model: &Model,
-    tokens: &[u32],
-    transcoders: Option<&Transcoders>,
-    features: &[(Feature, f32)],
-) -> Result<Model> {
-    under_scaled(&Basis::new(model, transcoders)?, tokens, features)
-}
-
-pub(super) fn under_scaled(
-    basis: &Basis,
-    tokens: &[u32],
-    features: &[(Feature, f32)],
-) -> Result<Model> {
-    let mut in_order = features.to_vec();
-    in_order.sort_by_key(|(feature, _)| feature.layer);
-    let mut model = basis.model.clone();
-    for (nth, &(feature, factor)) in in_order.iter().enumerate() {
-        let Feature { layer, index, position } = feature;
-        let len = tokens.len();
-        ensure!(position < len, "{feature} is at position {position}, past the {len} tokens");
-        ensure!(factor.is_finite(), "{feature} cannot be scaled by {factor}");
-        let Some(transcoders) = &basis.transcoders else {
-            model = model.under([feature.scaled_neuron(factor)])?;
-            continue;
-        };
-        transcoders.require(layer)?.encoder_rows([index])?;
-        ensure!(
-            !basis.written_layers(layer).any(|at| is_changed_after_features(basis, at)),
-            "{feature} cannot be scaled while the output of an MLP that it writes to is changed"
-        );
-        let trace = model.record(Run::new(tokens), &Keep::only(basis.sites(layer)))?;
-        let active = basis.encode(&trace, layer)?.swap_remove(position);
-        let encoded = active.iter().find(|(active, _)| *active == index).map_or(0.0, |pair| pair.1);
-        ensure!(encoded != 0.0, "{feature} is not active on this prompt, so it cannot be scaled");
-        let earlier = in_order[..nth].iter().filter(|(other, _)| *other == feature);
-        let activation = earlier.fold(encoded, |activation, (_, factor)| activation * factor);
-        model = model.under(feature.shifted(transcoders, (factor - 1.0) * activation)?)?;
-    }
-    Ok(model)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Feature;
+use super::node::Feature;
 use crate::{
     Intervention, Model, Result, Seed, Site,
     SiteKind::{self, *},

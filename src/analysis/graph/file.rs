@@ -5,8 +5,12 @@ use std::path::Path;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::{Graph, Kind, Node, Scores};
-use crate::{Error, Result, files, text::Tokenizer};
+use super::{
+    build::Graph,
+    influence::GraphScores,
+    node::{Kind, Node},
+};
+use crate::{Result, files, text::Tokenizer};
 
 /// A pruned graph in the field's format, with our scores and ablations under keys of their own.
 /// Serialize it, or [`save`](Self::save) it.
@@ -26,9 +30,10 @@ pub struct GraphFile<'a> {
     #[serde(rename = "qParams")]
     view: Value,
     nodes: Vec<FileNode<'a>>,
-    links: FileLinks<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    links: Option<FileLinks<'a>>,
     #[serde(flatten)]
-    scores: Scores,
+    scores: GraphScores,
     active_features: usize,
     ablations: Vec<Value>,
     correlation: Option<f64>,
@@ -76,7 +81,7 @@ impl Serialize for FileLinks<'_> {
 }
 
 /// A token's text, or without a tokenizer its id.
-pub(super) fn text_of(tokenizer: Option<&Tokenizer>, token: u32) -> String {
+fn text_of(tokenizer: Option<&Tokenizer>, token: u32) -> String {
     tokenizer.map_or_else(|| format!("#{token}"), |tokenizer| tokenizer.token(token))
 }
 
@@ -117,13 +122,18 @@ impl Graph {
                 "pinnedIds": [], "supernodes": [], "linkType": "both", "clickedId": "", "sg_pos": "",
             }),
             nodes: nodes.collect(),
-            links: FileLinks(self),
+            links: Some(FileLinks(self)),
             scores: self.scores,
             active_features: self.active_features,
             ablations: ablations.collect(),
             correlation: self.correlation(),
             rank_correlation: self.rank_correlation(),
         }
+    }
+
+    /// The [file](Self::file)'s `links` alone.
+    pub fn named_links(&self) -> impl Serialize {
+        FileLinks(self)
     }
 
     fn file_node<'a>(
@@ -174,6 +184,12 @@ impl Graph {
 }
 
 impl GraphFile<'_> {
+    /// Leaves out the `links`, of which there may be millions.
+    #[must_use]
+    pub fn without_links(self) -> Self {
+        Self { links: None, ..self }
+    }
+
     /// Sets `metadata.scan`, unless given `None`. Neuronpedia needs one of its model ids there, such
     /// as `gemma-2-2b`. Otherwise it names the transcoders, by which circuit-tracer's viewer finds
     /// their features' examples.
@@ -190,9 +206,6 @@ impl GraphFile<'_> {
     /// # Errors
     /// If it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        files::write_with(path, |out| {
-            serde_json::to_writer(out, self).map_err(|error| Error::io(path)(error.into()))
-        })
+        files::write_json(path.as_ref(), self)
     }
 }

@@ -3,8 +3,35 @@
 //! Nodes are in the order of their layers, so every link goes from a lower number to a higher one,
 //! and a sum over all paths is one sweep down the numbers.
 
-use super::{Link, Node, Scores, Settings, links::Sources};
+use super::{
+    links::Sources,
+    node::{Link, Node},
+    settings::Settings,
+};
 use crate::{Error, Result, analysis::Progress};
+
+/// How much of the model a graph explains, before pruning.
+///
+/// ```
+/// use residuum::analysis::graph::{self, Settings};
+///
+/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
+/// // Neurons leave no error.
+/// let graph = graph::attribute(&model, &[5, 17, 42], None, &Settings::default(), &|_, _| ())?;
+/// assert_eq!(graph.scores().replacement, 1.0);
+/// # Ok::<(), residuum::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct GraphScores {
+    /// The tokens' influence, over that of tokens and errors together.
+    pub replacement: f64,
+    /// The share of a node's incoming weight that is not from errors, averaged by influence.
+    pub completeness: f64,
+    /// The share of the logits' incoming weight that is from nodes, and not from active features
+    /// that were left out. The other two scores do not count those.
+    pub coverage: f64,
+}
 
 /// For each node, the weights of the links into it from the nodes of earlier layers.
 #[derive(Debug)]
@@ -45,7 +72,7 @@ impl Weights {
     }
 
     /// Sets each node's influence and running share, and gives the scores.
-    pub fn rank(&self, nodes: &mut [Node], coverage: f64) -> Scores {
+    pub fn rank(&self, nodes: &mut [Node], coverage: f64) -> GraphScores {
         let errors: Vec<usize> = (0..nodes.len()).filter(|&node| nodes[node].is_error()).collect();
         let mut influence = vec![0.0; nodes.len()];
         let mut all_weight = 0.0;
@@ -74,7 +101,7 @@ impl Weights {
             nodes.iter().filter(|node| is_counted(node)).map(|node| node.influence).sum()
         };
         let of_tokens = influence_of(Node::is_token);
-        Scores {
+        GraphScores {
             replacement: of_tokens / (of_tokens + influence_of(Node::is_error)),
             completeness: 1.0 - weight_of_errors / all_weight,
             coverage,

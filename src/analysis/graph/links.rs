@@ -14,7 +14,10 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{Feature, Kind, Node, prompt::Prompt};
+use super::{
+    node::{Feature, Kind, Node},
+    prompt::Prompt,
+};
 use crate::{
     BatchGradient, GradientHook, Model, Objective, Result, Rule, Seed,
     SiteKind::{Embed, Final, Pattern},

@@ -4,10 +4,12 @@
 //! counts here with the least that it can work in, and takes more only if more is free.
 
 use super::{
-    Link, Settings, ablate,
     basis::Basis,
     links,
+    node::Link,
     prompt::{self, ACTIVE_BYTES},
+    scaling,
+    settings::{CONTEXTS, Settings},
 };
 use crate::{Error, Keep, Result, Run, analysis::tokens};
 
@@ -51,7 +53,7 @@ pub(super) fn check(basis: &Basis, tokens: &[u32], settings: &Settings) -> Resul
 
 /// The number of active features at each position, over all layers.
 fn count_active(basis: &Basis, tokens: &[u32], settings: &Settings) -> Result<Vec<usize>> {
-    let model = ablate::under_scaled(basis, tokens, &settings.scaled)?;
+    let model = scaling::under_scaled(basis, tokens, &settings.scaled)?;
     let keep = Keep::only(basis.layers().flat_map(|layer| basis.sites(layer)));
     let trace = model.record(Run::new(tokens), &keep)?;
     let mut counts = vec![0; tokens.len()];
@@ -98,6 +100,6 @@ fn encoding(basis: &Basis, len: usize) -> usize {
 fn finding_contexts(basis: &Basis, len: usize, features: usize) -> usize {
     let model = &basis.model;
     let read = Keep::only(basis.layers().filter_map(|layer| basis.sites(layer).pop()));
-    let contexts = features * super::page::CONTEXTS * CONTEXT_BYTES;
+    let contexts = features * CONTEXTS * CONTEXT_BYTES;
     model.memory_for_pass(len) + read.bytes(model, len) + encoding(basis, len) + contexts
 }

@@ -158,7 +158,8 @@ impl Node {
         if let Kind::Feature(feature) = self.kind { Some(feature) } else { None }
     }
 
-    pub(super) fn is_logit(&self) -> bool {
+    /// Whether it is one of the tokens that are explained.
+    pub fn is_logit(&self) -> bool {
         matches!(self.kind, Kind::Logit(_))
     }
 

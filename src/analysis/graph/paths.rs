@@ -1,6 +1,6 @@
 //! The strongest paths from the tokens to the first logit.
 
-use super::{Graph, influence::absolute_sum};
+use super::{build::Graph, influence::absolute_sum};
 
 /// A chain of kept links from a token, through one feature or more, to the graph's first logit.
 ///

@@ -1,6 +1,6 @@
 //! The run that a graph explains: its active features, its errors and its likeliest tokens.
 
-use super::{Feature, Settings, ablate, basis::Basis};
+use super::{basis::Basis, node::Feature, scaling, settings::Settings};
 use crate::{
     Activations, Error, Example, Keep, Logits, Model, Reservation, Result, Run, Seed,
     SiteKind::{Final, MlpIn, Pattern},
@@ -42,7 +42,7 @@ pub(super) struct Logit {
 impl<'a> Prompt<'a> {
     pub fn run(basis: &'a Basis, tokens: &[u32], settings: &'a Settings) -> Result<Self> {
         let first_position = settings.first_position_in(basis, tokens);
-        let model = ablate::under_scaled(basis, tokens, &settings.scaled)?;
+        let model = scaling::under_scaled(basis, tokens, &settings.scaled)?;
         let trace = model.record(Run::new(tokens), &keep(basis))?;
 
         let mut active = Vec::new();

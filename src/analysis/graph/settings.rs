@@ -1,12 +1,14 @@
 //! What is asked of a graph.
 
-use super::{Feature, basis::Basis};
+use super::{basis::Basis, node::Feature};
 use crate::{Corpus, Result, error::ensure, limits, macros::builder_methods};
 
 /// All neurons are active, so only the most influential can be nodes.
 const USUAL_NEURONS: usize = 1000;
 /// This is enough for every active feature of most prompts.
 const USUAL_FEATURES: usize = 16_384;
+/// The contexts that are found for each feature.
+pub(super) const CONTEXTS: usize = 5;
 /// `<bos><start_of_turn>user\n` in the vocabulary of Gemma 3.
 const GEMMA_3_OPENING: [u32; 4] = [2, 105, 2364, 107];
 
@@ -41,7 +43,7 @@ pub struct Settings {
     pub first_position: Option<usize>,
     /// Features whose activations are multiplied by a factor, in the model and so in the graph.
     pub scaled: Vec<(Feature, f32)>,
-    /// The longest sequence of the corpus that the page will read.
+    /// The longest sequence of the corpus in which contexts will be found.
     pub(super) corpus_len: Option<usize>,
 }
 
@@ -75,7 +77,7 @@ impl Settings {
         scaled: Vec<(Feature, f32)>,
     );
 
-    /// Says that the graph's [page](super::Graph::page) will read this corpus, if there is one. A
+    /// Says that [`Graph::triggers`](super::Graph::triggers) will read this corpus, if there is one. A
     /// budget that is too small for that is then refused before the graph is built.
     ///
     /// # Errors

@@ -98,7 +98,7 @@ pub fn qk(model: &Model, head: Head, offset: usize) -> Result<Factored> {
 /// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Direction {
+pub struct SingularDirection {
     /// The singular value.
     pub value: f64,
     /// The embeddings that lie along the input.
@@ -116,7 +116,7 @@ pub fn ov_directions(
     head: Head,
     directions: usize,
     count: usize,
-) -> Result<Vec<Direction>> {
+) -> Result<Vec<SingularDirection>> {
     let svd = ov(model, head)?.svd()?;
     let bytes = 2 * Matrix::bytes_for(directions.min(svd.values.len()), model.dims().vocab);
     model.check_memory("this many directions", bytes)?;
@@ -124,7 +124,7 @@ pub fn ov_directions(
         model.kernels().multiply(&svd.left.first_rows(directions), model.embedding().weights())?;
     let writes = tokens::promoted(model, svd.right.first_rows(directions))?;
     let direction = |((reads, writes), &value)| {
-        Ok(Direction {
+        Ok(SingularDirection {
             value,
             reads: Extremes::of(reads, count)?,
             writes: Extremes::of(writes, count)?,

@@ -133,7 +133,7 @@ pub struct LookupScore {
     pub accuracy_error: f64,
 }
 
-/// Scores every head on some prompts.
+/// HeadScores every head on some prompts.
 ///
 /// # Errors
 /// If there are fewer than two different attributes, or a prompt does not fit the model.

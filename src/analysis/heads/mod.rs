@@ -8,11 +8,11 @@ mod lookup;
 mod scores;
 mod vocabulary;
 
-pub use circuits::{Direction, copying, ov, ov_directions, qk};
+pub use circuits::{SingularDirection, copying, ov, ov_directions, qk};
 pub use compose::{Composition, compose, compose_into};
 pub use lookup::{Lookup, LookupScore, Lookups, lookup};
 use rayon::prelude::*;
-pub use scores::{Scores, answer_attention, attention_to_answer, repeated_tokens, scores};
+pub use scores::{HeadScores, answer_attention, repeated_tokens, scores};
 pub use vocabulary::{Trigram, looks_for, trigrams, writes};
 
 use crate::{Dims, Model, Result, SiteKind};

@@ -23,7 +23,7 @@ const LARGE_SCORE: f32 = 512.0;
 /// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Scores {
+pub struct HeadScores {
     /// To the position before.
     pub previous_token: Vec<Vec<f64>>,
     /// To earlier copies of the query's token.
@@ -53,11 +53,11 @@ pub fn repeated_tokens(model: &Model, count: usize, seed: u64) -> Result<Vec<u32
     Ok(chosen.iter().map(|index| (ids.start + index) as u32).collect::<Vec<_>>().repeat(2))
 }
 
-/// Scores every head on one prompt, which should repeat itself.
+/// HeadScores every head on one prompt, which should repeat itself.
 ///
 /// # Errors
 /// If the prompt does not fit the model, or the attention is not finite.
-pub fn scores(model: &Model, tokens: &[u32]) -> Result<Scores> {
+pub fn scores(model: &Model, tokens: &[u32]) -> Result<HeadScores> {
     model.check_tokens(tokens)?;
     let len = tokens.len();
     // A layer's pattern is held by the pass, as what that reports, and in `f64`.
@@ -68,7 +68,7 @@ pub fn scores(model: &Model, tokens: &[u32]) -> Result<Scores> {
     let left_for_patterns = model.count_memory(pattern_bytes);
     let trace = model.trace(tokens)?;
     drop(left_for_patterns);
-    let mut scores = Scores::default();
+    let mut scores = HeadScores::default();
     // For each query, the earlier positions that hold the same token.
     let copies: Vec<Vec<usize>> = (0..len)
         .map(|query| (0..query).filter(|&key| tokens[key] == tokens[query]).collect())
@@ -127,20 +127,11 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
     sum / count
 }
 
-/// The mean attention from each clean prompt's last token to wherever an answer's first token
-/// stands in that prompt. A name mover has much of it, and writes toward the answer.
+/// The attention from each clean prompt's last token to wherever an answer's first token stands in
+/// that prompt. A name mover has much of it, and writes toward the answer.
 ///
 /// # Errors
 /// If the task is empty, or a prompt does not fit the model.
-pub fn attention_to_answer(model: &Model, task: &[Example]) -> Result<Vec<Vec<f64>>> {
-    let means = |layer: Vec<Figure>| layer.into_iter().map(|head| head.mean).collect();
-    Ok(answer_attention(model, task)?.into_iter().map(means).collect())
-}
-
-/// [`attention_to_answer`], with each prompt's figure and the standard error.
-///
-/// # Errors
-/// As for that.
 pub fn answer_attention(model: &Model, task: &[Example]) -> Result<Vec<Vec<Figure>>> {
     ensure!(!task.is_empty(), "the task has no prompts");
     let mut totals = table(model.dims(), |_| Vec::new());

@@ -4,18 +4,29 @@ mod ends;
 
 pub use self::ends::{Receivers, Senders};
 use crate::{
-    Activations, At, Columns, Experiment, Indices, Intervention, Keep, Layout, Logits, Model,
-    Needs, Output, Result, Run, Scores, Site, SiteKind, Sweep, Target, TracedPrompt, error::ensure,
+    Activations, Columns, Experiment, Indices, Intervention, Keep, Layout, Logits, Model, Needs,
+    Output, Result, Run, Scores, Site, SiteKind, Sweep, Target, TracedPrompt, error::ensure,
     macros::builder_methods,
 };
 
-/// For each head in turn, the metric when only its paths to the receivers carry the source's values.
-/// It is short for a [`PathPatching`] from heads.
+/// For each sender in turn, the metric when only its paths to the receivers carry the source's values
+/// at some positions. Given just the [`Receivers`], every head is a sender.
 ///
 /// # Errors
-/// As for [`Experiment::measure`], and if a receiver does not exist.
-pub fn paths(experiment: &Experiment, receivers: &Receivers, positions: &At) -> Result<Sweep> {
-    PathPatching::new([receivers.clone()]).at(positions.clone().into()).sweep(experiment)
+/// As for [`Experiment::measure`], and if there is no receiver or one does not exist.
+pub fn paths(
+    experiment: &Experiment,
+    patching: impl Into<PathPatching>,
+    at: impl Into<Columns>,
+) -> Result<Sweep> {
+    patching.into().sweep(experiment, at.into())
+}
+
+/// From every head to these receivers.
+impl From<&Receivers> for PathPatching {
+    fn from(to: &Receivers) -> Self {
+        Self::new([to.clone()])
+    }
 }
 
 /// Patches only the paths from each head or MLP in turn to some receivers.
@@ -24,13 +35,13 @@ pub fn paths(experiment: &Experiment, receivers: &Receivers, positions: &At) -> 
 /// receivers then get is patched into an otherwise unchanged run.
 ///
 /// ```
-/// use residuum::analysis::{PathPatching, Senders};
+/// use residuum::{At, analysis::{PathPatching, Senders, paths}};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// # let task = [residuum::Example::new([5, 17, 42]).corrupt([5, 18, 42]).answer([8]).foil([9])];
 /// # let experiment = residuum::Experiment::new(&model, &task);
 /// let patching = PathPatching::new(["mlp:1".parse()?, "v:1.2".parse()?]).from(Senders::Mlps);
-/// assert_eq!(patching.sweep(&experiment)?.shape, [2]);
+/// assert_eq!(paths(&experiment, patching, At::All)?.shape, [2]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,36 +53,29 @@ pub struct PathPatching {
     pub from: Senders,
     /// The layers that have senders.
     pub layers: Indices,
-    /// The positions at which each sender is patched.
-    pub at: Columns,
     /// Freezes the MLPs as well, so that a path goes along the residual stream and through nothing else.
     pub direct: bool,
 }
 
 impl PathPatching {
-    /// From every head, at every position.
+    /// From every head.
     pub fn new(to: impl IntoIterator<Item = Receivers>) -> Self {
         Self {
             to: to.into_iter().collect(),
             from: Senders::Heads,
             layers: Indices::all(),
-            at: At::All.into(),
             direct: false,
         }
     }
 
-    builder_methods!(from: Senders, layers: Indices, at: Columns, direct: bool);
+    builder_methods!(from: Senders, layers: Indices, direct: bool);
 
-    /// The metric with each sender's paths patched.
-    ///
-    /// # Errors
-    /// As for [`Experiment::measure`], and if there is no receiver or one does not exist.
-    pub fn sweep(&self, experiment: &Experiment) -> Result<Sweep> {
+    fn sweep(&self, experiment: &Experiment, at: Columns) -> Result<Sweep> {
         let model = experiment.model();
         let ends = Ends::new(self, model)?;
         let kind = if self.from == Senders::Heads { SiteKind::Z } else { SiteKind::MlpOut };
-        let layout = Layout::sites(kind).layers(self.layers.clone()).at(self.at.clone());
-        let mut grid = experiment.grid_of(&layout)?;
+        let layout = Layout::sites(kind).layers(self.layers.clone()).at(at);
+        let mut grid = experiment.grid(&layout)?;
         for cell in &mut grid.cells {
             let frozen = self.frozen_after(sender_of(cell), ends.layers_before(model), model);
             cell.splice(..0, frozen);

@@ -45,7 +45,7 @@ pub struct Quality {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Evaluation {
+pub struct SaeEvaluation {
     /// The positions that were counted.
     pub positions: usize,
     /// The mean number of active features.
@@ -163,7 +163,7 @@ impl Sae {
         model: &Model,
         corpus: &dyn Corpus,
         training: Option<&dyn Corpus>,
-    ) -> Result<Evaluation> {
+    ) -> Result<SaeEvaluation> {
         let (site, coder) = self.coder_in(model)?;
         // Reading a text is quick beside running the model on it, so its faults are found first.
         let len = longest(corpus)?;
@@ -226,7 +226,7 @@ impl Sae {
             loss: mean_loss(cost),
             loss_recovered: (zero_loss - mean_loss(cost)) / (zero_loss - clean_loss),
         };
-        Ok(Evaluation {
+        Ok(SaeEvaluation {
             positions,
             l0,
             dead: uses.iter().filter(|&&count| count == 0).count(),

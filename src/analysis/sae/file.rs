@@ -70,24 +70,17 @@ impl Sae {
     /// `google/gemma-scope-2b-pt-res:layer_20/width_16k/average_l0_71`. Unless it has a
     /// `config.json`, the names of the folders around it give its site.
     ///
-    /// # Errors
-    /// If a file is missing or damaged. Any other kind, key or tensor is refused by name.
-    pub fn load(folder_or_id: impl AsRef<Path>) -> Result<Self> {
-        Self::read(folder_or_id.as_ref(), None)
-    }
-
-    /// Opens an autoencoder whose `normalize_activations` is `expected_average_only_in`. It was
-    /// trained on rows that were all multiplied by one `factor`, which its files do not hold. SAELens
-    /// lists it as `norm_scaling_factor`.
+    /// One whose `normalize_activations` is `expected_average_only_in` was trained on rows that were
+    /// all multiplied by one `factor`, which its files do not hold. SAELens lists it as
+    /// `norm_scaling_factor`. Any other takes `None`.
     ///
     /// # Errors
-    /// As for [`load`](Self::load), and if the factor is not above 0 or the config has no use for it.
-    pub fn load_scaled(folder_or_id: impl AsRef<Path>, factor: f32) -> Result<Self> {
-        ensure!(factor.is_normal() && factor > 0.0, "the scaling factor must be above 0");
-        Self::read(folder_or_id.as_ref(), Some(factor))
-    }
-
-    fn read(given: &Path, factor: Option<f32>) -> Result<Self> {
+    /// If a file is missing or damaged, or the factor is missing, of no use or not above 0. Any other
+    /// kind, key or tensor is refused by name.
+    pub fn load(folder_or_id: impl AsRef<Path>, factor: Option<f32>) -> Result<Self> {
+        let is_positive = |factor: f32| factor.is_normal() && factor > 0.0;
+        ensure!(factor.is_none_or(is_positive), "the scaling factor must be above 0");
+        let given = folder_or_id.as_ref();
         let location = Location::open(given)?;
         let description = Description::read(&location)?;
         // A config that is refused costs no download.

@@ -16,7 +16,7 @@ mod splice;
 mod train;
 mod transcoder;
 
-pub use evaluate::{Evaluation, Quality};
+pub use evaluate::{Quality, SaeEvaluation};
 pub use model_name::model_of;
 use rayon::prelude::*;
 pub use splice::{Change, FeatureSweep, Splice};

@@ -1,88 +1,87 @@
-//! The command line: arguments in, tables and JSON out. The mathematics is in the library.
+//! The command line: flags in, and tables or JSON out. Each command is a method of the library.
 
-mod args;
-mod commands;
-mod context;
-mod output;
-mod preflight;
+mod flags;
+mod shell;
+mod signals;
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, BufWriter, Write},
+    process::ExitCode,
+    sync::Arc,
+};
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, FromArgMatches, Parser};
-use residuum::Repo;
+use residuum::{
+    methods::{Call, Forms},
+    report::Outcome,
+    workspace::Feedback,
+};
 
-use crate::{args::Global, commands::Command, context::Context};
+use crate::{
+    flags::Asked,
+    shell::{Shell, notice},
+};
 
-/// Take transformers apart on a CPU.
-#[derive(Parser)]
-#[command(version, long_version = format!("{} ({})", env!("CARGO_PKG_VERSION"), residuum::BUILD))]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    global: Global,
-    #[command(flatten)]
-    downloads: Downloads,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Options of every command")]
-struct Downloads {
-    /// First move the model's cached branch on to the hub's newest commit
-    #[arg(long, global = true)]
-    refresh: bool,
-}
-
-impl output::Reporting for Context {
-    fn options(&self) -> output::Options<'_> {
-        output::Options {
-            model: self.name(),
-            isa: self.isa(),
-            fast: self.fast().map(|fast| fast.report()),
-            json: self.global.json,
-            html: self.global.html.as_deref(),
-            csv: self.global.csv.as_deref(),
-            settings: &self.global.settings,
-            prompts: self.experiment_labels.get().or(self.prompt_labels.get()),
-        }
-    }
-}
+/// The status after bad input, or a file that could not be written.
+const FAILED: u8 = 2;
 
 fn main() -> ExitCode {
-    output::show_library_warnings();
-    let status = match run() {
-        Ok(status) => status,
-        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
-        Err(error) => {
-            // The library's errors have a type of their own, so a bare one is from standard output.
-            let cause = if error.is::<io::Error>() { "cannot write the result: " } else { "" };
-            output::notice("error", &format!("{cause}{error}"));
-            ExitCode::from(2)
-        }
-    };
-    if output::any_save_failed() { ExitCode::from(2) } else { status }
+    ExitCode::from(run().unwrap_or_else(|error| {
+        // The library's errors have a type of their own, so a bare one is from standard output.
+        let cause = if error.is::<io::Error>() { "cannot write the result: " } else { "" };
+        notice("error", &format!("{cause}{error}"));
+        FAILED
+    }))
 }
 
-fn run() -> Result<ExitCode> {
-    let mut parser = commands::with_grouped_commands(Cli::command());
-    let matches = parser.get_matches_mut();
-    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let _claims = preflight::check(&parser, &matches)?;
-    cli.global.settings = preflight::settings(&parser, &matches);
-    let of_changes = || cli.global.changes.iter().find_map(|change| change.transcoders());
-    if matches.value_source("model") == Some(clap::parser::ValueSource::DefaultValue)
-        && let Some(dictionary) = cli.command.dictionary().or_else(of_changes)
-        && let Some(model) = residuum::analysis::sae::model_of(dictionary)?
-    {
-        let note = format!("running on {}, the model that it was trained on", model.display());
-        output::notice("note", &note);
-        cli.global.settings.resolve("model", model.to_string_lossy());
-        cli.global.model = model;
+fn run() -> Result<u8> {
+    match flags::parse() {
+        Asked::Method(command, arguments) => run_method(&command.call(arguments)?),
+        Asked::Completions(script) => {
+            Ok(unless_closed(io::stdout().write_all(&script)).map(|()| 0)?)
+        }
     }
-    if cli.downloads.refresh {
-        // The cache remembers the new commit, so the context finds it there.
-        Repo::open(&cli.global.model)?.refresh()?;
+}
+
+fn run_method(call: &Call) -> Result<u8> {
+    let shell = Arc::new(Shell::new(&call.forms));
+    let feedback = Feedback::new(shell.clone());
+    shell::take_logged_warnings(&feedback);
+    if call.may_write() {
+        signals::clean_up_when_stopped()?;
     }
-    cli.command.run(&Context::open(cli.global)?)
+    let _claims = call.claim()?;
+    if let Some(threads) = call.forms.threads {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+    }
+    let mut outcome = call.run(&call.open(&feedback)?)?;
+
+    // Files come first, so that they are written even if the reader of standard output has gone.
+    let Forms { html, csv, json, .. } = &call.forms;
+    let saves = [
+        html.as_ref().map(|path| outcome.save_html(path)),
+        csv.as_ref().map(|path| outcome.save_csv(path)),
+    ];
+    outcome.failures.extend(saves.into_iter().flatten().filter_map(Result::err));
+    outcome.failures.iter().for_each(|failure| notice("error", &failure.to_string()));
+    unless_closed(shell.streamed().and_then(|()| print(&outcome, *json)))?;
+    Ok(if outcome.failures.is_empty() { outcome.status } else { FAILED })
+}
+
+fn print(outcome: &Outcome, as_json: bool) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    if as_json {
+        outcome.write_json(&mut out)?;
+        writeln!(out)?;
+    } else {
+        outcome.view.print(&mut out)?;
+    }
+    out.flush()
+}
+
+/// It is no error that the reader of standard output has gone, as `head` does.
+fn unless_closed(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(
+        |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
+    )
 }

@@ -154,16 +154,6 @@ impl Target {
         &self.at
     }
 
-    /// The vector that is added, after [`steer`](Self::steer).
-    pub fn steering_vector(&self) -> Option<&[f32]> {
-        if let Verb::Add(vector) = &self.verb { Some(vector) } else { None }
-    }
-
-    /// The direction that is removed, after [`project_out`](Self::project_out).
-    pub fn removed_direction(&self) -> Option<&[f32]> {
-        if let Verb::ProjectOut(direction) = &self.verb { Some(direction) } else { None }
-    }
-
     /// Whether this holds its values, as after [`freeze`](Self::freeze).
     pub fn is_frozen(&self) -> bool {
         self.verb == Verb::Freeze

@@ -43,20 +43,11 @@ impl Labelled {
     }
 
     /// Reads the sentences that have `label`: a column or a morphological feature of CoNLL-U, or
-    /// else a key or a column.
+    /// else a key or a column. `keys` may rename `label` only if that is the name asked for.
     ///
     /// # Errors
-    /// If the file is unreadable or malformed, or nothing in it has that label.
-    pub fn read_all(path: impl AsRef<Path>, label: &str) -> Result<Vec<Self>> {
-        Self::read_with(path, label, &Keys::new())
-    }
-
-    /// [`read_all`](Self::read_all), for a file with other names for some keys. `keys` may rename
-    /// `label` only if that is the name asked for.
-    ///
-    /// # Errors
-    /// As for `read_all`, and if `keys` does not fit the file.
-    pub fn read_with(path: impl AsRef<Path>, label: &str, keys: &Keys) -> Result<Vec<Self>> {
+    /// If the file is unreadable or malformed, nothing in it has that label, or `keys` does not fit it.
+    pub fn read(path: impl AsRef<Path>, label: &str, keys: &Keys) -> Result<Vec<Self>> {
         let path = path.as_ref();
         Self::parse(&records::read_text(path)?, path, label, keys)
     }

@@ -12,7 +12,7 @@ use crate::{Result, error::ensure, text::printable::excerpt};
 ///
 /// let keys = Keys::new().rename("clean", "input").rename("correct_idx", "choices.0");
 /// let text = r#"{"input": [5, 6], "choices": [7, 8]}"#;
-/// let file = TaskFile::parse_with(text, "ids.jsonl".as_ref(), &keys)?;
+/// let file = TaskFile::parse(text, "ids.jsonl".as_ref(), &keys)?;
 /// let task = file.tokenize(None, &TaskOptions::default())?;
 /// assert_eq!(task.examples[0].answers, [[7]]);
 /// # Ok::<(), residuum::Error>(())

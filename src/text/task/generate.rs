@@ -14,11 +14,12 @@ use crate::{Error, Result, error::ensure, limits, random::Random, text::Tokenize
 /// assert_eq!("greater-than".parse::<BuiltIn>()?, BuiltIn::GreaterThan);
 /// # Ok::<(), residuum::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BuiltIn {
     /// Indirect object identification (Wang et al. 2022), with the marks `IO`, `S1`, `S1+1` and `S2`.
     /// The corrupt prompt has three other names.
+    #[default]
     Ioi,
     /// Random words, and then the start of them again. The corrupt prompt has other words first.
     Induction,
@@ -27,18 +28,23 @@ pub enum BuiltIn {
     GreaterThan,
 }
 
+const BUILT_IN: [(&str, BuiltIn); 3] = [
+    ("ioi", BuiltIn::Ioi),
+    ("induction", BuiltIn::Induction),
+    ("greater-than", BuiltIn::GreaterThan),
+];
+
 impl FromStr for BuiltIn {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "ioi" => Ok(Self::Ioi),
-            "induction" => Ok(Self::Induction),
-            "greater-than" => Ok(Self::GreaterThan),
-            _ => Err(Error::Input(format!(
-                "{name:?} is not a built-in task; those are ioi, induction and greater-than"
-            ))),
-        }
+        crate::error::by_name("built-in task", name, BUILT_IN)
+    }
+}
+
+impl std::fmt::Display for BuiltIn {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(BUILT_IN.iter().find(|(_, task)| task == self).map_or("", |(name, _)| name))
     }
 }
 

@@ -40,9 +40,10 @@ const LONG_ROW_BYTES: usize = 1 << 16;
 /// JSON, CSV, or a `.txt` file with a prompt on each line.
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{TaskFile, TaskOptions};
 ///
-/// let file = TaskFile::parse(r#"{"clean": [5, 6], "answer": [7]}"#, "ids.jsonl".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": [5, 6], "answer": [7]}"#, "ids.jsonl".as_ref(), &Keys::new())?;
 /// assert!(!file.needs_tokenizer());
 /// let task = file.tokenize(None, &TaskOptions::default())?;
 /// assert_eq!(task.examples[0].clean, [5, 6]);
@@ -61,10 +62,11 @@ pub struct TaskFile {
 /// The examples of a task file.
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{TaskFile, TaskOptions};
 ///
 /// # let tokenizer = residuum::text::Tokenizer::load(&residuum::Repo::open("tests/fixtures/tokenizer")?)?;
-/// let file = TaskFile::parse(r#"{"clean": "When Mary went", "answer": " to"}"#, "task".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": "When Mary went", "answer": " to"}"#, "task".as_ref(), &Keys::new())?;
 /// let task = file.tokenize(Some(&tokenizer), &TaskOptions::default())?;
 /// assert_eq!(tokenizer.decode(&task.examples[0].clean), "When Mary went");
 /// # Ok::<(), residuum::Error>(())
@@ -82,22 +84,15 @@ impl TaskFile {
     /// Reads a UTF-8 task file.
     ///
     /// # Errors
-    /// If the file is unreadable, empty, malformed, ambiguous or past a [limit](limits). A fault in
-    /// a corrupt prompt, an answer or a foil is left for [`tokenize`](Self::tokenize) to report.
-    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read_with(path, &Keys::new())
-    }
-
-    /// [`read`](Self::read), for a file with other names for some keys.
-    ///
-    /// # Errors
-    /// As for `read`, and if `keys` does not fit the file.
-    pub fn read_with(path: impl AsRef<Path>, keys: &Keys) -> Result<Self> {
+    /// If the file is unreadable, empty, malformed, ambiguous or past a [limit](limits), or `keys` does
+    /// not fit it. A fault in a corrupt prompt, an answer or a foil is left for
+    /// [`tokenize`](Self::tokenize) to report.
+    pub fn read(path: impl AsRef<Path>, keys: &Keys) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse_with(&read::text(path, limits::TASK_BYTES)?, path, keys)
+        Self::parse(&read::text(path, limits::TASK_BYTES)?, path, keys)
     }
 
-    /// [`read_with`](Self::read_with), or where there is no such file, the [built-in task](BuiltIn)
+    /// [`read`](Self::read), or where there is no such file, the [built-in task](BuiltIn)
     /// of a name such as `@ioi`, `@ioi:64` or `@ioi:64:1`. That gives its count and its seed, which
     /// are otherwise 16 and 0. Only such a task asks for the tokenizer.
     ///
@@ -110,7 +105,7 @@ impl TaskFile {
     /// ```
     ///
     /// # Errors
-    /// As for `read_with` and [`BuiltIn::generate`], and if `tokenizer` fails.
+    /// As for `read` and [`BuiltIn::generate`], and if `tokenizer` fails.
     pub fn open<'a, E: From<Error>>(
         path: impl AsRef<Path>,
         keys: &Keys,
@@ -119,7 +114,7 @@ impl TaskFile {
         let path = path.as_ref();
         let built_in = path.to_str().and_then(|name| name.strip_prefix('@'));
         let Some(name) = built_in.filter(|_| !path.exists()) else {
-            return Ok(Self::read_with(path, keys)?);
+            return Ok(Self::read(path, keys)?);
         };
         let mut parts = name.splitn(3, ':');
         let kind: BuiltIn = parts.next().unwrap_or_default().parse()?;
@@ -128,22 +123,14 @@ impl TaskFile {
         let (count, seed) = count.zip(seed).ok_or_else(|| {
             Error::Input("expected a task such as @ioi, @ioi:64 or @ioi:64:1".into())
         })?;
-        Ok(Self::parse_with(&kind.generate(tokenizer()?, count, seed)?, path, keys)?)
+        Ok(Self::parse(&kind.generate(tokenizer()?, count, seed)?, path, keys)?)
     }
 
-    /// Reads a task file's text. Messages call it `name`.
+    /// The same for a file's text. Messages call it `name`.
     ///
     /// # Errors
     /// As for [`read`](Self::read).
-    pub fn parse(text: &str, name: &Path) -> Result<Self> {
-        Self::parse_with(text, name, &Keys::new())
-    }
-
-    /// [`parse`](Self::parse), for a text with other names for some keys.
-    ///
-    /// # Errors
-    /// As for [`read_with`](Self::read_with).
-    pub fn parse_with(text: &str, name: &Path, keys: &Keys) -> Result<Self> {
+    pub fn parse(text: &str, name: &Path, keys: &Keys) -> Result<Self> {
         let what = format!("the size of {} in bytes", name.display());
         limits::check(what, text.len(), limits::TASK_BYTES)?;
         let mut file =
@@ -194,14 +181,14 @@ impl TaskFile {
     /// ```
     ///
     /// # Errors
-    /// As for [`read_with`](Self::read_with).
+    /// As for [`read`](Self::read).
     pub fn from_values(values: &[serde_json::Value], name: &Path, keys: &Keys) -> Result<Self> {
         limits::check("the number of prompts", values.len(), limits::PROMPTS)?;
         let line = |value: &serde_json::Value| match value.is_object() {
             true => format!("{value}\n"),
             false => format!("{{\"clean\": {value}}}\n"),
         };
-        Self::parse_with(&values.iter().map(line).collect::<String>(), name, keys)
+        Self::parse(&values.iter().map(line).collect::<String>(), name, keys)
     }
 
     /// Takes each line that is not blank as a prompt. Nobody sees the spaces at a line's end, so

@@ -8,9 +8,10 @@ use crate::{Metric, Source, macros::builder_methods, text::tokenizer::start_with
 /// What is to be made of a task's corrupt prompts, its answers or its foils.
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{Need, TaskFile, TaskOptions};
 ///
-/// let file = TaskFile::parse(r#"{"clean": [5, 6], "foil": 7}"#, "ids.jsonl".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": [5, 6], "foil": 7}"#, "ids.jsonl".as_ref(), &Keys::new())?;
 /// assert!(file.tokenize(None, &TaskOptions::default()).is_err());
 /// let options = TaskOptions::default().foils(Need::Unused);
 /// assert!(file.tokenize(None, &options)?.examples[0].foils.is_empty());
@@ -35,9 +36,10 @@ pub enum Need {
 /// How a [`TaskFile`](super::TaskFile) becomes a [`Task`](super::Task).
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{TaskFile, TaskOptions};
 ///
-/// let file = TaskFile::parse(r#"{"clean": [5, 6]}"#, "ids.jsonl".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": [5, 6]}"#, "ids.jsonl".as_ref(), &Keys::new())?;
 /// let task = file.tokenize(None, &TaskOptions::default().bos(0))?;
 /// assert_eq!(task.examples[0].clean, [0, 5, 6]);
 /// # Ok::<(), residuum::Error>(())

@@ -10,7 +10,7 @@ use crate::{
     analysis::{
         loss,
         sae::{
-            Evaluation, Quality,
+            Quality, SaeEvaluation,
             evaluate::{TOO_FEW_COVERED, longest},
         },
     },
@@ -37,11 +37,11 @@ pub struct TranscoderEvaluation {
     /// With every transcoder in its MLP's place, each reading what those before it have left. L0 and
     /// the dead features are summed over the layers, and the variance explained is their mean.
     #[serde(flatten)]
-    pub together: Evaluation,
+    pub together: SaeEvaluation,
     /// The layers that have a transcoder.
     pub layers: Vec<usize>,
     /// For each of those, with only its own MLP replaced.
-    pub each: Vec<Evaluation>,
+    pub each: Vec<SaeEvaluation>,
 }
 
 /// What is summed over the corpus for one layer.
@@ -119,7 +119,7 @@ impl Transcoders {
         let evaluation = |tallies: &[Tally], Losses { replaced, zeroed }| {
             let uses = || tallies.iter().flat_map(|tally| &tally.uses);
             let explained = tallies.iter().map(|tally| tally.variance_explained(positions));
-            Evaluation {
+            SaeEvaluation {
                 positions,
                 l0: uses().sum::<u64>() as f64 / positions as f64,
                 dead: uses().filter(|&&count| count == 0).count(),

@@ -23,7 +23,7 @@ use crate::{
 /// use residuum::{Model, analysis::sae::Transcoders};
 ///
 /// let model = Model::load("google/gemma-2-2b")?;
-/// let transcoders = Transcoders::load("mwhanna/gemma-scope-transcoders", &model)?;
+/// let transcoders = Transcoders::load("mwhanna/gemma-scope-transcoders", &model, |_, _, _| ())?;
 /// assert_eq!(transcoders.iter().count(), model.dims().layers);
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -43,20 +43,13 @@ impl Transcoders {
     /// - one transcoder of SAELens, sparsify or Gemma Scope;
     /// - a folder of those, or a name in which `{layer}` stands for each layer's number.
     ///
-    /// The files are mapped, and must not be changed in place while this lives.
+    /// The files are mapped, and must not be changed in place while this lives. Downloads are
+    /// reported as by [`Repo::on_progress`](crate::Repo::on_progress).
     ///
     /// # Errors
     /// If a file is missing or damaged, or the transcoders do not fit the model. Any other kind,
     /// key or tensor is refused by name.
-    pub fn load(folder_or_id: impl AsRef<Path>, model: &Model) -> Result<Self> {
-        Self::load_reporting(folder_or_id, model, |_, _, _| ())
-    }
-
-    /// Like [`load`](Self::load), and reports downloads as [`Repo::on_progress`](crate::Repo::on_progress) does.
-    ///
-    /// # Errors
-    /// As for [`load`](Self::load).
-    pub fn load_reporting(
+    pub fn load(
         folder_or_id: impl AsRef<Path>,
         model: &Model,
         report: impl Fn(&str, u64, u64) + Send + Sync + 'static,

@@ -103,6 +103,12 @@ impl From<At> for Columns {
     }
 }
 
+impl From<&At> for Columns {
+    fn from(at: &At) -> Self {
+        Self::Together(at.clone())
+    }
+}
+
 impl FromStr for Columns {
     type Err = Error;
 
@@ -125,7 +131,7 @@ impl fmt::Display for Columns {
     }
 }
 
-/// What each cell of a sweep changes. See [`Experiment::grid_of`](crate::Experiment::grid_of).
+/// What each cell of a sweep changes. See [`Experiment::grid`](crate::Experiment::grid).
 ///
 /// ```
 /// use residuum::{At, Example, Experiment, Layout, Model, Source};
@@ -135,7 +141,7 @@ impl fmt::Display for Columns {
 /// let task = [Example::new([5, 17, 42, 8]).span("subject", 1..3).answer([8]).foil([9])];
 /// let layout = Layout::knockout("subject".parse()?).at(At::last()).window(2);
 /// let experiment = Experiment::new(&model, &task).source(Source::Zero);
-/// let sweep = experiment.grid_of(&layout)?.fill(|cells| experiment.measure(cells))?;
+/// let sweep = experiment.grid(&layout)?.fill(|cells| experiment.measure(cells))?;
 /// assert_eq!(sweep.axes[0].name, "layer");
 /// # Ok::<(), residuum::Error>(())
 /// ```

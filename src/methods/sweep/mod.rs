@@ -1,0 +1,142 @@
+//! `sweep`: each head, neuron or layer in turn.
+
+pub(super) mod share;
+mod top;
+
+pub use self::{share::Shard, top::TopChoice};
+use super::{prelude::*, shared::grid};
+use crate::{
+    Columns, Example, Experiment, Grid, Indices, Layout, SiteKind, Source,
+    analysis::{changes::SiteName, estimate},
+    limits,
+    report::SweepReport,
+};
+
+method! {
+    /// Change each head, neuron or layer in turn, and map the effects.
+    ///
+    /// It gives the `baseline`, and the `metric` with its `error` and `effect_error` by layer, by head
+    /// for a site with heads, and by position if each has a column.
+    #[command("sweep", Causes, takes(FOR_EXPERIMENT), example("--task @ioi --site head --with corrupt --at last"))]
+    pub struct SweepRequest {
+        measuring: Measuring,
+        /// What is changed in each cell: head, q, k, v, pattern, attn, mlp, resid, neuron or a hook's name [default: head]
+        site: Option<SiteName>,
+        /// The positions: all, last, a list of positions, ranges and marks, `each` in turn, or each:A,B for a column each
+        at: Columns = At::All.into(),
+        /// Only these layers have cells
+        layers: Indices = Indices::all(),
+        /// Change this many layers together, centred on the cell's own
+        #[flag(within(1..))]
+        window: usize = 1,
+        /// Keep the positions --at from attending to these, a layer at a time, or with --site head a head at a time
+        #[flag(value("KEYS"), excludes(&["with"]))]
+        knockout: Option<At>,
+        /// Estimate every cell from gradients, in place of running it
+        #[flag(excludes(&["top", "fast"]))]
+        estimate: bool,
+        top: TopChoice,
+        /// Steps of integrated gradients; 1 is plain attribution patching
+        #[flag(within(1..=limits::STEPS), needs(&["estimate", "top"]))]
+        steps: usize = 1,
+        /// Compute only share I of N, for `merge`. I runs from 0 to N-1, or from 1 to N
+        #[flag(needs(&["out"]), excludes(&["estimate", "top", "html", "csv"]))]
+        shard: Option<Shard>,
+        /// The share's file. If it holds that share already, nothing is run
+        #[flag(needs(&["shard"]), kept_if_there())]
+        out: Option<OutputFile>,
+    }
+}
+
+/// What a request comes to.
+struct Plan<'a> {
+    request: &'a SweepRequest,
+    layout: Layout,
+    source: Source,
+    title: String,
+    /// The defaults that hold only without a knockout.
+    resolved: Vec<(&'static str, String)>,
+}
+
+impl<'a> Plan<'a> {
+    fn of(request: &'a SweepRequest) -> Result<Self> {
+        let SweepRequest { measuring, at, window, .. } = request;
+        let (layout, source, change, resolved) = match request.knockout.clone() {
+            Some(keys) => {
+                let change = format!("knockout of {keys}");
+                let layout = match request.site.map_or(SiteKind::AttnOut, SiteName::kind) {
+                    SiteKind::AttnOut => Layout::knockout(keys),
+                    SiteKind::Z => Layout::knockout_by_head(keys),
+                    _ => {
+                        return Err(Error::Input(
+                            "a knockout is of whole layers, or with --site head of each head"
+                                .into(),
+                        ));
+                    }
+                };
+                // A knockout takes no values, and runs on the clean prompts.
+                (layout, Source::Zero, change, Vec::new())
+            }
+            None => {
+                let (site, source) = (request.site.unwrap_or_default(), measuring.source());
+                let resolved = vec![("site", site.to_string()), ("with", source.to_string())];
+                (site.layout(), source, format!("site {site}, with {source}"), resolved)
+            }
+        };
+        let title = format!(
+            "{} in {}: {change}, at {at}{}",
+            if request.estimate { "Estimated change" } else { "Change" },
+            measuring.metric,
+            if *window > 1 { format!(", {window} layers at a time") } else { String::new() },
+        );
+        let layout = layout.at(at.clone()).layers(request.layers.clone()).window(*window);
+        Ok(Self { request, layout, source, title, resolved })
+    }
+
+    fn grid(&self, experiment: &Experiment) -> Result<Grid> {
+        // A knockout that can change nothing is refused. Among several columns, the early ones may be such.
+        if let (Some(keys), Columns::Together(queries)) = (&self.request.knockout, &self.request.at)
+        {
+            queries.check_sees(keys, experiment.task(), Example::longest_continuation)?;
+        }
+        experiment.grid(&self.layout)
+    }
+}
+
+fn run(workspace: &Workspace, request: &SweepRequest) -> Result<Outcome> {
+    let plan = Plan::of(request)?;
+    let mut outcome = match request.shard.zip(request.out.as_ref()) {
+        Some((shard, path)) => share::compute(workspace, &plan, shard, path)?,
+        None => whole(workspace, &plan)?,
+    };
+    plan.resolved.iter().for_each(|(name, value)| outcome.resolve(name, value));
+    Ok(outcome)
+}
+
+fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
+    let request = plan.request;
+    let mut top = None;
+    let measured = workspace.experiment(&request.measuring, plan.source, |experiment| {
+        plan.grid(experiment)?.fill(|cells| {
+            if request.estimate {
+                // `--fast` does nothing for an estimate, so this progress does not mention it.
+                let progress = workspace.progress("running");
+                return estimate(&experiment.clone().on_progress(&progress), cells, request.steps);
+            }
+            top = request.top.measure(experiment, cells, request.steps)?;
+            top.as_ref()
+                .map_or_else(|| experiment.measure(cells), |top| Ok(top.measurements.clone()))
+        })
+    })?;
+
+    let (sweep, labels) = (&measured.found, grid::labels(workspace, &measured));
+    let report = SweepReport::new(sweep, &plan.title).prompts(&labels);
+    let report =
+        top.as_ref().map_or(report, |top| report.partly_measured(&top.measured, &top.ranking));
+    let mut outcome = measured.outcome();
+    grid::fill(&mut outcome, workspace, &report, measured.task.len())?;
+    outcome.set("estimate", request.estimate);
+    top.iter().for_each(|top| top::describe(&mut outcome, top, &sweep.shape));
+    grid::show_work(&mut outcome.view, workspace, sweep, Some(measured.seconds));
+    Ok(outcome)
+}
