@@ -9,7 +9,7 @@ use residuum::{
         heads::{self, Head},
         paths,
     },
-    text::{Keys, TaskFile, TaskOptions, Tokenizer},
+    text::{TaskFile, TaskOptions, Tokenizer},
 };
 
 /// Heads with a figure each, in order.
@@ -47,8 +47,7 @@ pub fn first(ranking: &Ranking, count: usize) -> Vec<Head> {
 
 /// Reads a task file of this repository.
 pub fn task(tokenizer: &Tokenizer, name: &str) -> Result<Vec<Example>> {
-    let file =
-        TaskFile::read(format!("{}/tasks/{name}", env!("CARGO_MANIFEST_DIR")), &Keys::new())?;
+    let file = TaskFile::read(format!("{}/tasks/{name}", env!("CARGO_MANIFEST_DIR")))?;
     Ok(file.tokenize(Some(tokenizer), &TaskOptions::default())?.examples)
 }
 

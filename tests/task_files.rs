@@ -227,9 +227,7 @@ fn deep_nesting_does_not_overflow_the_stack() {
 fn a_file_that_is_not_utf8_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, b"clean\ncaf\xe9").unwrap();
-    assert!(
-        TaskFile::read(&file, &Keys::new()).unwrap_err().to_string().contains("save it as UTF-8")
-    );
+    assert!(TaskFile::read(&file).unwrap_err().to_string().contains("save it as UTF-8"));
 }
 
 /// A task under some renamings, as a metric needs it.
@@ -473,9 +471,8 @@ fn utf16_with_its_byte_order_mark_reads_as_utf8_does() {
     for bytes_of in [u16::to_le_bytes, u16::to_be_bytes] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text.encode_utf16().flat_map(bytes_of).collect::<Vec<_>>()).unwrap();
-        let task = TaskFile::read(&file, &Keys::new())
-            .unwrap()
-            .tokenize(Some(&tokenizer()), &TaskOptions::default());
+        let task =
+            TaskFile::read(&file).unwrap().tokenize(Some(&tokenizer()), &TaskOptions::default());
         let mut example = task.unwrap().examples.remove(0);
         example.origin = None;
         assert_eq!(example, pair());

@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(example) = read_prompt(&path).and_then(|text| TOKENIZER.example(&text, &options)) {
         assert!(!example.clean[example.spans["name"].clone()].is_empty());
     }
-    drop(TaskFile::read(&path, &Keys::new()).and_then(|file| file.tokenize(Some(&TOKENIZER), &options)));
+    drop(TaskFile::read(&path).and_then(|file| file.tokenize(Some(&TOKENIZER), &options)));
 
     let corpus = TextCorpus::open(&path, &TOKENIZER, 8, None).unwrap().shuffled(bytes.len() as u64);
     match corpus.sequences().collect::<Result<Vec<_>, _>>() {

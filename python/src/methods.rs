@@ -101,7 +101,7 @@ pub fn commands() -> String {
             "summary": command.summary,
             "details": command.details,
             "parameters": command.own.iter().chain(shared).collect::<Vec<_>>(),
-            "takes_model": command.parameter("model").is_some(),
+            "takes_model": command.shared.iter().any(|shared| shared.name == "model"),
         })
     };
     serde_json::Value::from_iter(methods::commands().iter().map(describe)).to_string()

@@ -85,7 +85,7 @@ def inputs(folder, command):
     """The model's folder, with a file of every kind that a command reads."""
     sentences = [{"text": pair[key], "label": key} for pair in TASK for key in ("clean", "corrupt")]
     (folder / "labels.jsonl").write_text("\n".join(map(json.dumps, sentences)))
-    (folder / "other.txt").write_text("\n".join(pair["corrupt"] + "\u00a0" for pair in TASK[:2]))
+    (folder / "other.txt").write_text("\n".join(pair["corrupt"].replace(" ", "\u00a0", 1) for pair in TASK[:2]))
     (folder / "blank-line.txt").write_text(PROMPT + "\n\n")
     (folder / "vectors.json").write_text(json.dumps(np.eye(2, 48).tolist()))
     command(*flags("sae_train", {**TRAINING, "site": "blocks.1.hook_resid_pre", "prepend_bos": True, "out": "sae"}))

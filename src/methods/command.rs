@@ -141,7 +141,7 @@ pub mod takes {
     pub const START: &[&str] = &["bos"];
     /// The chat template, and marks.
     pub const CHAT: &[&str] = &["chat", "system", "chat_option", "mark"];
-    /// Other names for the keys of a file.
+    /// Other names for the keys of a file, if the method reads records.
     pub const KEYS: &[&str] = &["key"];
     /// The faster arithmetic of experiments.
     pub const FAST: &[&str] = &["fast", "int8"];
@@ -219,10 +219,12 @@ impl Command {
     /// The method takes these [groups](takes) of shared parameters. Any other is refused.
     #[must_use]
     pub fn takes(mut self, groups: &[&[&str]]) -> Self {
+        let has_records = self.own.iter().any(|own| own.kind == ValueKind::Records);
         let is_taken = |shared: &&Parameter| {
             let has = |list: &[Parameter]| list.iter().any(|any| any.name == shared.name);
+            let is_of_use = !has(&self.own) && (has_records || shared.name != "key");
             has(&self.shared)
-                || !has(&self.own) && groups.iter().any(|group| group.contains(&shared.name))
+                || is_of_use && groups.iter().any(|group| group.contains(&shared.name))
         };
         self.shared = shared_parameters().iter().filter(is_taken).cloned().collect();
         self

@@ -12,6 +12,9 @@ method! {
         /// The files of `sweep --shard`, in any order
         #[flag(positional(), required())]
         shares: Vec<InputFile>,
+        /// Refuse shares that were computed with any other --model
+        #[flag(value("ID|DIR"))]
+        model: Option<String>,
     }
 }
 
@@ -19,6 +22,9 @@ fn run(workspace: &Workspace, request: &MergeRequest) -> Result<Outcome> {
     let (mut sweep, note) = shards::merge(&request.shares)?;
     let note: Note = serde_json::from_str(&note)
         .map_err(|_| Error::Input("these shares were not written by `residuum sweep`".into()))?;
+    if let Some(model) = &request.model {
+        ensure!(*model == note.model, "these shares are of {}, not of {model}", note.model);
+    }
     if sweep.axes.is_empty() {
         sweep.axes = axes_of_version_0_1(&sweep.shape, note.each);
     }

@@ -58,7 +58,9 @@ impl<'a> Places<'a> {
         use ValueKind::*;
         for (parameter, path) in &self.0 {
             let is_built_in = parameter.kind == Records && path.to_string_lossy().starts_with('@');
-            if matches!(parameter.kind, InputFile | Records | Corpus | Change) && !is_built_in {
+            if matches!(parameter.kind, InputFile | Stored | Records | Corpus | Change)
+                && !is_built_in
+            {
                 check_readable(path).map_err(Error::io(path))?;
             }
         }

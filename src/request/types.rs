@@ -187,7 +187,7 @@ impl<T> Default for Stored<T> {
 }
 
 impl<T: Send + Sync + 'static> Argument for Stored<T> {
-    const KIND: ValueKind = ValueKind::InputFile;
+    const KIND: ValueKind = ValueKind::Stored;
     const PLACEHOLDER: &'static str = "FILE";
 
     fn read(given: Given) -> Result<Self> {

@@ -74,7 +74,7 @@ fn a_number_out_of_range_is_refused_before_any_file_is_read() {
         ("sae sweep --sae missing --features 1 --scale inf", "--scale"),
     ] {
         let refusal = folder.run(&format!("{line} --task missing"), 2).1;
-        assert_mentions(&refusal, &["invalid value", flag]);
+        assert_mentions(&refusal, &[&format!("error: {flag}")]);
     }
 }
 

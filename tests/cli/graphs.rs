@@ -83,7 +83,7 @@ fn a_graph_of_neurons_is_printed_saved_and_drawn() {
     );
     assert_mentions(&folder.run(&format!("{GRAPH} --scan gpt2-small"), 2).1, &["--out"]);
     assert_mentions(&folder.run(&format!("{GRAPH} --corpus text.txt"), 2).1, &["--html"]);
-    assert_mentions(&folder.run(&format!("{GRAPH} --node-threshold 80"), 2).1, &["from 0 to 1"]);
+    assert_mentions(&folder.run(&format!("{GRAPH} --node-threshold 80"), 2).1, &["at most 1"]);
 }
 
 #[test]

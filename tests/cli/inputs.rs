@@ -115,7 +115,10 @@ fn a_bad_argument_is_refused_before_the_weights_are_read() {
         ("task ioi", "--count 200001"),
     ] {
         let name = flag.split(' ').next().unwrap();
-        assert_mentions(&folder.run(&format!("{command} {flag}"), 2).1, &["invalid value", name]);
+        assert_mentions(
+            &folder.run(&format!("{command} {flag}"), 2).1,
+            &[&format!("error: {name}")],
+        );
     }
     assert_mentions(&folder.run(edit, 2).1, &["10001 facts", "--records"]);
 }

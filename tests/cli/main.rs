@@ -16,6 +16,7 @@ mod methods;
 mod outputs;
 mod pages;
 mod questions;
+mod requests;
 mod results;
 mod speed;
 mod tools;
@@ -77,7 +78,10 @@ impl Folder {
         let spaced =
             |word: &str| if word.contains("hook_") { word.into() } else { word.replace('_', " ") };
         let mut command = Self::bare();
-        command.args(line.split(' ').map(spaced)).args(["--model", "."]).current_dir(self.0.path());
+        command.args(line.split(' ').map(spaced)).current_dir(self.0.path());
+        if !["merge", "sae encode", "completions"].iter().any(|name| line.starts_with(name)) {
+            command.args(["--model", "."]);
+        }
         command
     }
 

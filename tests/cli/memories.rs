@@ -5,7 +5,7 @@ use std::fs;
 use residuum::{
     Example, Repo,
     analysis::{Tracing, average_causal_trace, edit},
-    text::{Keys, TaskFile, TaskOptions, Tokenizer},
+    text::{TaskFile, TaskOptions, Tokenizer},
 };
 use serde_json::json;
 
@@ -23,7 +23,7 @@ fn tokenizer(folder: &Folder) -> Tokenizer {
 }
 
 fn facts(folder: &Folder) -> Vec<Example> {
-    let file = TaskFile::read(folder.path("facts.csv"), &Keys::new()).unwrap();
+    let file = TaskFile::read(folder.path("facts.csv")).unwrap();
     file.tokenize(Some(&tokenizer(folder)), &TaskOptions::default()).unwrap().examples
 }
 
@@ -121,7 +121,7 @@ fn a_sample_reaches_the_end_of_a_corpus() {
     };
     assert!(!seen("").contains("John"));
     assert!(seen(" --shuffle 1").contains("John"));
-    assert!(folder.run("neuron 0.1 --shuffle 1", 2).1.contains("go with --corpus"));
+    assert!(folder.run("neuron 0.1 --shuffle 1", 2).1.contains("--corpus"));
 }
 
 #[test]

@@ -239,7 +239,7 @@ fn a_flag_that_would_do_nothing_is_refused() {
     for (line, flag) in [
         ("generate --prompt a --at 0", "--heads"),
         ("intervene --task ids.jsonl --neurons 0.1 --site q", "--site"),
-        ("bigram --max-tokens 20 fit --corpus text.txt", "--max-tokens"),
+        ("bigram --id 20 fit --corpus text.txt", "--id"),
         ("discover --task ids.jsonl --max-heads 2 --draws 1", "--judge"),
         ("neuron 0.1 --sample 4", "--sample"),
         ("edit --neuron 0.1 --scale 0 --steps 3", "--steps"),

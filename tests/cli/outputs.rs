@@ -272,27 +272,6 @@ fn the_whole_page_is_written_when_standard_output_is_closed() {
 }
 
 #[test]
-fn a_global_flag_that_does_nothing_earns_a_warning() {
-    let folder = Folder::new();
-    for (line, flag) in [
-        ("task induction --edit nofile", "--edit"),
-        ("--bos task induction", "--bos"),
-        ("completions bash --html nowhere/page", "--html"),
-        ("compose --bos", "--bos"),
-        ("bigram --id 1 --bos", "--bos"),
-        ("info --cpu", "--model"),
-        ("info --refresh", "--refresh"),
-    ] {
-        // The test tokenizer cannot make a built-in task, but the warning comes before that.
-        let status = if line.contains("task") { 2 } else { 0 };
-        assert_mentions(&folder.run(line, status).1, &[&format!("warning: {flag} has no effect")]);
-    }
-    for line in ["bigram --corpus text.txt --bos", "logits --tokens 1 --bos --threads 1"] {
-        assert_eq!(folder.run(line, 0).1, "");
-    }
-}
-
-#[test]
 fn refresh_moves_a_cached_branch_and_a_retry_is_reported() {
     let folder = Folder::new();
     let branch = folder.path("hub/models--org--model/refs/main");

@@ -180,8 +180,8 @@ fn a_change_or_a_prompt_that_cannot_be_honoured_is_refused() {
     folder.write("v.json", format!("{:?}", [0.5; 48]));
     folder.write("prompts", "When Mary and John went\nDan gave 12 keys\n");
     for (line, cause) in [
-        ("qk --head 0.1 --id 3 --do zero_mlp_0", "only weights"),
-        ("verify --tokens 3 --do zero_mlp_0", "--do does not apply"),
+        ("qk --head 0.1 --id 3 --do zero_mlp_0", "--do"),
+        ("verify --tokens 3 --do zero_mlp_0", "--do"),
         ("logits --tokens 3 --do zero_mlp_0_at=generated", "nothing is generated"),
         ("logits --tokens 3 --do zero_mlp_0_at=subject", "no mark"),
         ("logits --tokens 3 --do corrupt_mlp_0", "--corrupt"),

@@ -74,14 +74,14 @@ fn circuits_are_found_and_judged_under_fast() {
 }
 
 #[test]
-fn fast_says_when_it_stays_exact_and_when_it_does_nothing() {
+fn fast_says_when_it_stays_exact_and_is_refused_where_it_would_do_nothing() {
     let folder = folder();
     let (_, notes) = folder.run(&format!("intervene --task ids.jsonl --heads 0.1 {FAST}"), 0);
     assert_mentions(&notes, &["too few", "f32"]);
     let (_, notes) = folder.run("sweep --task many.jsonl --fast --isa scalar --at last", 0);
     assert_mentions(&notes, &["no faster"]);
     for command in ["logits --tokens 1,2", "sweep --task ids.jsonl --estimate"] {
-        assert_mentions(&folder.run(&format!("{command} --fast"), 0).1, &["--fast has no effect"]);
+        assert_mentions(&folder.run(&format!("{command} --fast"), 2).1, &["--fast"]);
     }
 }
 

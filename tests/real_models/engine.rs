@@ -4,7 +4,7 @@ use residuum::{
     At, Experiment, Logits, Model, Run, SiteKind, Source,
     kernels::Kernels,
     reference::verify,
-    text::{Keys, TaskFile, TaskOptions, Tokenizer},
+    text::{TaskFile, TaskOptions, Tokenizer},
     top_tokens,
 };
 
@@ -46,10 +46,11 @@ fn check((id, folder, logit_tolerance, cell_tolerance): (&str, &str, f64, f64)) 
     for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap();
         let ["sweep", site, with, at] = name.split('-').collect::<Vec<_>>()[..] else { continue };
-        let file = TaskFile::read(
-            if at == "each" { "tasks/bench-swap.jsonl" } else { "tasks/ioi-8.jsonl" },
-            &Keys::new(),
-        )
+        let file = TaskFile::read(if at == "each" {
+            "tasks/bench-swap.jsonl"
+        } else {
+            "tasks/ioi-8.jsonl"
+        })
         .unwrap();
         let task = file.tokenize(Some(&tokenizer), &TaskOptions::default()).unwrap().examples;
         let kinds = [

@@ -24,7 +24,9 @@ fn published_task_files_give_transformers_baselines() {
         ("minimal-pairs.jsonl", Keys::new(), Metric::LogitDiff, 3.0381),
         ("known.json", Keys::new(), Metric::LogProb, -6.2466),
     ] {
-        let file = TaskFile::read(format!("tests/fixtures/published/{name}"), &keys).unwrap();
+        let file =
+            TaskFile::open(format!("tests/fixtures/published/{name}"), &keys, || Ok(&tokenizer))
+                .unwrap();
         let options = TaskOptions::default().for_metric(&metric);
         let task = file.tokenize(Some(&tokenizer), &options).unwrap();
         assert_eq!(task.warnings, [""; 0]);
@@ -39,7 +41,7 @@ fn published_task_files_give_transformers_baselines() {
 #[ignore = "downloads GPT-2"]
 fn a_head_is_patched_at_one_of_auto_circuits_marks() {
     let (model, tokenizer) = open("openai-community/gpt2");
-    let file = TaskFile::read("tests/fixtures/published/word-idxs.json", &Keys::new()).unwrap();
+    let file = TaskFile::read("tests/fixtures/published/word-idxs.json").unwrap();
     let task = file.tokenize(Some(&tokenizer), &TaskOptions::default()).unwrap();
     let mark: At = "S2".parse().unwrap();
     let sweep =

@@ -13,7 +13,7 @@ use crate::{
 };
 
 fn task(name: &str, keys: &Keys, tokenizer: &Tokenizer, options: &TaskOptions) -> Vec<Example> {
-    let file = TaskFile::read(format!("tasks/{name}"), keys).unwrap();
+    let file = TaskFile::open(format!("tasks/{name}"), keys, || Ok(tokenizer)).unwrap();
     file.tokenize(Some(tokenizer), options).unwrap().examples
 }
 

@@ -38,6 +38,9 @@ pub fn parse() -> Asked {
     }
     let name = names.join(" ");
     let Some(command) = commands().iter().find(|command| command.name == name) else {
+        if root.ids().any(|id| root.value_source(id.as_str()) == Some(ValueSource::CommandLine)) {
+            parser.error(ErrorKind::UnknownArgument, "`completions` takes no flags").exit();
+        }
         let shell = *levels[1]
             .get_one::<clap_complete::Shell>("shell")
             .expect("only `completions` is no method");

@@ -84,17 +84,17 @@ impl TaskFile {
     /// Reads a UTF-8 task file.
     ///
     /// # Errors
-    /// If the file is unreadable, empty, malformed, ambiguous or past a [limit](limits), or `keys` does
-    /// not fit it. A fault in a corrupt prompt, an answer or a foil is left for
-    /// [`tokenize`](Self::tokenize) to report.
-    pub fn read(path: impl AsRef<Path>, keys: &Keys) -> Result<Self> {
+    /// If the file is unreadable, empty, malformed, ambiguous or past a [limit](limits). A fault in a
+    /// corrupt prompt, an answer or a foil is left for [`tokenize`](Self::tokenize) to report.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse(&read::text(path, limits::TASK_BYTES)?, path, keys)
+        Self::parse(&read::text(path, limits::TASK_BYTES)?, path, &Keys::new())
     }
 
-    /// [`read`](Self::read), or where there is no such file, the [built-in task](BuiltIn)
-    /// of a name such as `@ioi`, `@ioi:64` or `@ioi:64:1`. That gives its count and its seed, which
-    /// are otherwise 16 and 0. Only such a task asks for the tokenizer.
+    /// A task as `--task` and `--key` name it. That is a file, whose keys may have other names, or
+    /// where there is no such file, the [built-in task](BuiltIn) of a name such as `@ioi`, `@ioi:64` or
+    /// `@ioi:64:1`. That gives its count and its seed, which are otherwise 16 and 0. Only such a task
+    /// asks for the tokenizer.
     ///
     /// ```
     /// use residuum::{Error, text::{Keys, TaskFile}};
@@ -105,16 +105,17 @@ impl TaskFile {
     /// ```
     ///
     /// # Errors
-    /// As for `read` and [`BuiltIn::generate`], and if `tokenizer` fails.
-    pub fn open<'a, E: From<Error>>(
+    /// As for [`read`](Self::read) and [`BuiltIn::generate`], and if `keys` does not fit the file or
+    /// `tokenizer` fails.
+    pub fn open<'a>(
         path: impl AsRef<Path>,
         keys: &Keys,
-        tokenizer: impl FnOnce() -> Result<&'a Tokenizer, E>,
-    ) -> Result<Self, E> {
+        tokenizer: impl FnOnce() -> Result<&'a Tokenizer>,
+    ) -> Result<Self> {
         let path = path.as_ref();
         let built_in = path.to_str().and_then(|name| name.strip_prefix('@'));
         let Some(name) = built_in.filter(|_| !path.exists()) else {
-            return Ok(Self::read(path, keys)?);
+            return Self::parse(&read::text(path, limits::TASK_BYTES)?, path, keys);
         };
         let mut parts = name.splitn(3, ':');
         let kind: BuiltIn = parts.next().unwrap_or_default().parse()?;
@@ -123,13 +124,13 @@ impl TaskFile {
         let (count, seed) = count.zip(seed).ok_or_else(|| {
             Error::Input("expected a task such as @ioi, @ioi:64 or @ioi:64:1".into())
         })?;
-        Ok(Self::parse(&kind.generate(tokenizer()?, count, seed)?, path, keys)?)
+        Self::parse(&kind.generate(tokenizer()?, count, seed)?, path, keys)
     }
 
     /// The same for a file's text. Messages call it `name`.
     ///
     /// # Errors
-    /// As for [`read`](Self::read).
+    /// As for [`read`](Self::read), and if `keys` does not fit it.
     pub fn parse(text: &str, name: &Path, keys: &Keys) -> Result<Self> {
         let what = format!("the size of {} in bytes", name.display());
         limits::check(what, text.len(), limits::TASK_BYTES)?;
