@@ -26,15 +26,16 @@
 //! | read activations and the terms of the sum | [`Trace`], [`Site`], [`Term`] |
 //! | change a pass | [`Intervention`], [`Run`] |
 //! | hold some changes in every run of any method | [`Model::under`], [`Target`], [`At`] |
-//! | measure changes over a task, or sweep them | [`Experiment`], [`Layout`] |
+//! | measure changes over a task, or sweep them | [`Experiment`], [`experiments`] |
 //! | measure them faster, in int8, with a check | [`Fast`], [`Arithmetic`] |
 //! | generate text under changes | [`Model::generate`] |
 //! | measure something of your own | [`CustomMetric`], [`Experiment::measure_with`], [`Model::run_each`] |
-//! | take gradients | [`Model::gradients`], [`Model::backward`] |
+//! | take gradients | [`Model::gradients`], [`Model::backward`], [`gradients`] |
 //! | read the weights | [`Model::block`], [`weights`] |
 //! | patch single edges | [`edges`] |
 //! | bound memory, or stop early | [`Keep`], [`Model::with_memory`], [`Cancel`] |
 //! | attribute, find circuits, edit facts, probe | the module `analysis` |
+//! | do all that a command does | the modules `methods` and `workspace` |
 //! | show a result as a page, or as CSV | the module `report` |
 //! | check another implementation | [`mod@reference`] |
 //! | multiply matrices from stored weights | [`kernels`] |
@@ -77,17 +78,49 @@ pub mod workspace;
 
 pub use checkpoint::Repo;
 pub use engine::{
-    Activations, Axis, BatchGradient, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast,
-    FastReport, Figure, Generation, GradientHook, Gradients, Grid, Intervention, Keep, Layout,
-    Logits, Measurements, Metric, MetricGradient, Needs, Objective, Output, RowChange, Rule, Run,
-    Sampling, Scorer, Scores, Seed, SiteGradients, Source, Sweep, Term, Trace, TracedPrompt,
-    Widened, Work, top_tokens,
+    Activations, Corpus, Experiment, Fast, Figure, Generation, Intervention, Keep, Logits,
+    Measurements, Metric, Output, Run, Sampling, Source, Sweep, Term, Trace, top_tokens,
 };
 pub use error::{Error, Result};
-pub use model::{
-    Arithmetic, At, Cancel, Dims, Example, Indices, Model, Place, Reservation, Selection, Site,
-    SiteKind, Target, Verb, Warnings,
-};
+pub use model::{At, Dims, Example, Model, Place, Site, SiteKind, Target};
+
+// The root has only what most programs need, but inside the crate all of these are in common use.
+use self::{control::*, experiments::*, gradients::*, targets::*};
+
+/// Stopping work, and counting its memory, its rows and its warnings.
+pub mod control {
+    pub use crate::{
+        engine::Work,
+        model::{Cancel, Reservation, Warnings},
+    };
+}
+
+/// The parts of an [`Experiment`]: grids of cells, metrics of your own, and what [`Fast`] reports.
+pub mod experiments {
+    pub use crate::{
+        engine::{
+            Axis, Chunk, Columns, CustomMetric, FastReport, Grid, GridLayout, Needs, Scorer,
+            Scores, TracedPrompt, Widened,
+        },
+        model::Arithmetic,
+    };
+}
+
+/// What the backward pass takes and gives. Start from [`Model::gradients`].
+pub mod gradients {
+    pub use crate::engine::{
+        BatchGradient, GradientHook, Gradients, MetricGradient, Objective, Rule, Seed,
+        SiteGradients,
+    };
+}
+
+/// The parts of a [`Target`] or an [`Intervention`]: which layers and heads, and what is done there.
+pub mod targets {
+    pub use crate::{
+        engine::RowChange,
+        model::{Indices, Selection, Verb},
+    };
+}
 
 /// Patching single edges between the terms of the residual sum and their readers.
 pub mod edges {

@@ -7,7 +7,8 @@ use std::{
 
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput, measurement::WallTime};
 use residuum::{
-    At, Example, Experiment, Fast, Intervention, Layout, Logits, Model, Run, Sampling, SiteKind,
+    At, Example, Experiment, Fast, Intervention, Logits, Model, Run, Sampling, SiteKind,
+    experiments::GridLayout,
 };
 
 use crate::common::{Random, Spec};
@@ -149,8 +150,8 @@ fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy, is_fast: bool) {
             let experiment = Experiment::new(model, &task);
             let cells = experiment
                 .grid(
-                    &Layout::sites(SiteKind::Z)
-                        .at(at.clone().map_or(residuum::Columns::Each, Into::into)),
+                    &GridLayout::sites(SiteKind::Z)
+                        .at(at.clone().map_or(residuum::experiments::Columns::Each, Into::into)),
                 )
                 .unwrap()
                 .cells;

@@ -136,7 +136,7 @@ class Methods(Base):
 
         It is the command `info`."""
 
-    def intervene(self, task: Records | None = None, do: Changes | Iterable[Changes] | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean"] | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, circuit: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Measured:
+    def intervene(self, task: Records | None = None, do: Changes | Iterable[Changes] | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean"] | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, circuit: Path | Result | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Measured:
         """Change some heads, layers or neurons together, and measure the effect.
 
         It gives the `baseline` and the `metric`, with `baseline_error`, `error` and `effect_error`. With
@@ -292,14 +292,14 @@ class Methods(Base):
 
         It is the command `verify`."""
 
-def merge(shares: Path | Iterable[Path]) -> Sweep:
+def merge(shares: Path | Iterable[Path], *, model: str | None = None) -> Sweep:
     """Join the shares of a sweep.
 
     It gives what `sweep` does, and `fast_shares` if they were computed under `fast`.
 
     It is the command `merge`."""
 
-def sae_encode(sae: Path | Sae | Result, input: Records, *, site: Name | None = None, centre: bool = False, no_centre: bool = False, norm_scaling_factor: float | None = None) -> Result:
+def sae_encode(sae: Path | Sae | Result, input: Records, *, site: Name | None = None, centre: bool = False, no_centre: bool = False, norm_scaling_factor: float | None = None, model: str | None = None) -> Result:
     """Turn vectors into features and back.
 
     It gives the `features` and the `reconstruction` of each vector.

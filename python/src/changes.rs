@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use residuum::{
-    Activations, At, Example, Intervention, Model, Result, Site, Target, Warnings,
+    Activations, At, Example, Intervention, Model, Result, Site, Target,
     analysis::changes::Instruction,
+    control::Warnings,
     request::{Argument, Records, Request},
     workspace::{Manner, Start, only_prompts},
 };
@@ -58,7 +59,10 @@ impl Change {
         };
         let tables: Option<Vec<Options>> = options.get("tables")?;
         let Some(tables) = tables else {
-            return Ok(Self::Standing(Arc::new(Instruction::of_targets(&options.get::<String>("name")?, targets))));
+            return Ok(Self::Standing(Arc::new(Instruction::of_targets(
+                &options.get::<String>("name")?,
+                targets,
+            ))));
         };
         let tables = tables.iter().map(|table| table.floats("values"));
         Ok(Self::Patch(targets, tables.collect::<PyResult<_>>()?))

@@ -3,8 +3,9 @@
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Activations, CustomMetric, Example, Model, Objective, Result, Rule, Scorer, Seed, Site, Source,
-    Trace,
+    Activations, Example, Model, Result, Site, Source, Trace,
+    experiments::{CustomMetric, Scorer},
+    gradients::{Objective, Rule, Seed},
     request::Request,
     text::TaskOptions,
     workspace::{Manner, Measuring},

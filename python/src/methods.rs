@@ -5,7 +5,9 @@ use std::{any::Any, collections::BTreeMap, path::PathBuf, sync::Arc};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Error, Example, Result, Warnings, methods,
+    Error, Example, Result,
+    control::Warnings,
+    methods,
     request::{Arguments, Given, OwnMetric, Request},
     workspace::Manner,
 };

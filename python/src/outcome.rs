@@ -5,7 +5,8 @@ use std::{io, path::PathBuf, sync::Arc};
 use numpy::PyArray1;
 use pyo3::{IntoPyObjectExt, exceptions::PyOSError, prelude::*};
 use residuum::{
-    Error, Result, Warnings,
+    Error, Result,
+    control::Warnings,
     report::{Column, Field, Figures, Outcome, Values, embed},
 };
 

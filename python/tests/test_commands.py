@@ -107,7 +107,7 @@ def written(path):
     return contents
 
 
-@pytest.mark.parametrize(("name", "keywords"), cases())
+@pytest.mark.parametrize(("name", "keywords"), list(cases()))
 def test_a_command_gives_the_same_both_ways(name, keywords, inputs, command, monkeypatch, tmp_path):
     monkeypatch.chdir(inputs)
     # The tiny model's tokenizer lacks the words of the built-in tasks.

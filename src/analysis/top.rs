@@ -67,13 +67,13 @@ impl Top {
 /// The result of [`top_cells`].
 ///
 /// ```
-/// use residuum::Layout;
+/// use residuum::experiments::GridLayout;
 /// use residuum::{At, Example, Experiment, Model, SiteKind, analysis::{Top, top_cells}};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let task = [Example::new([5, 17, 42]).corrupt([6, 18, 42]).answer([8]).foil([9])];
 /// let experiment = Experiment::new(&model, &task);
-/// let top = top_cells(&experiment, &experiment.grid(&Layout::sites(SiteKind::Z))?.cells, &Top::new(3))?;
+/// let top = top_cells(&experiment, &experiment.grid(&GridLayout::sites(SiteKind::Z))?.cells, &Top::new(3))?;
 /// assert!(top.ranking.iter().all(|&cell| top.measured[cell]));
 /// # Ok::<(), residuum::Error>(())
 /// ```

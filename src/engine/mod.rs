@@ -15,8 +15,8 @@ mod run;
 pub use backward::{BatchGradient, GradientHook, Objective, Rule, Seed, SiteGradients};
 pub use measure::{
     Axis, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast, FastReport, Figure, Generation,
-    Gradients, Grid, Layout, Measurements, Metric, MetricGradient, Needs, Sampling, Scorer, Scores,
-    Source, Sweep, TracedPrompt, Widened, top_tokens,
+    Gradients, Grid, GridLayout, Measurements, Metric, MetricGradient, Needs, Sampling, Scorer,
+    Scores, Source, Sweep, TracedPrompt, Widened, top_tokens,
 };
 pub use pass::{RowChange, Term};
 pub use run::{

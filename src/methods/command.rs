@@ -167,6 +167,8 @@ pub struct Command {
     pub details: String,
     /// The flags of a typical call.
     pub example: &'static str,
+    /// If its name has two words, what the commands of that first word do. One of them says it.
+    pub group_summary: Option<&'static str>,
     /// The parameters of its request.
     pub own: Vec<Parameter>,
     /// The shared parameters that it takes.
@@ -199,6 +201,7 @@ impl Command {
             summary: summary.replace('\n', " ").trim_end_matches('.').into(),
             details: details.into(),
             example: "",
+            group_summary: None,
             own: M::parameters(),
             shared: Vec::new(),
             constraints: Vec::new(),
@@ -247,6 +250,12 @@ impl Command {
     #[must_use]
     pub fn example(self, example: &'static str) -> Self {
         Self { example, ..self }
+    }
+
+    /// Gives the [`group_summary`](Self::group_summary).
+    #[must_use]
+    pub fn heads_group(self, summary: &'static str) -> Self {
+        Self { group_summary: Some(summary), ..self }
     }
 
     /// Exactly one of these parameters must be given.

@@ -12,7 +12,7 @@ use super::{dims::Dims, site::SiteKind};
 /// checks it here; [`Fast`](crate::Fast) does.
 ///
 /// ```
-/// use residuum::{Arithmetic, Intervention, Model, Run, SiteKind};
+/// use residuum::{Intervention, Model, Run, SiteKind, experiments::Arithmetic};
 ///
 /// # let exact = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let model = exact.with_arithmetic(Arithmetic::Int8);

@@ -10,7 +10,7 @@ use std::sync::{
 /// Every pass looks at it between layers, so it stops any method that runs the model.
 ///
 /// ```
-/// use residuum::{Cancel, Error, Model};
+/// use residuum::{Error, Model, control::Cancel};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let cancel = Cancel::new();

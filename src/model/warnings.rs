@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// the list holds by then, and logs them again when it is opened.
 ///
 /// ```
-/// let warnings = residuum::Warnings::default();
+/// let warnings = residuum::control::Warnings::default();
 /// warnings.clone().add("line 3 has no foil");
 /// assert_eq!(warnings.to_vec(), ["line 3 has no foil"]);
 /// ```

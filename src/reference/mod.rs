@@ -27,6 +27,6 @@ mod verify;
 pub use dump::Dump;
 pub use exact::ExactSum;
 pub use noise::Precision;
-pub use plain::{Table, forward, forward_at_all_sites, pattern};
+pub use plain::{Table, forward, pattern};
 pub use report::{Check, Report, Verdict};
 pub use verify::{verify, verify_against};

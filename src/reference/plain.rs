@@ -1,8 +1,6 @@
 //! The plain model: `f64`, unfused, a head at a time. It is written to be checked by eye, and so it
 //! spells a layer out again, on purpose.
 
-use std::collections::HashSet;
-
 use rayon::prelude::*;
 
 use crate::{
@@ -25,28 +23,11 @@ pub type Table = Vec<Vec<f64>>;
 
 /// Runs the plain model and returns every position's logits.
 ///
-/// `hook` is called at each of [`Model::sites`] in order, and may read or change the rows.
+/// `hook` is called at each of [`Model::all_sites`] in order, and may read or change the rows.
 ///
 /// # Errors
 /// If the prompt is empty, longer than the context, or holds an id past the vocabulary.
 pub fn forward(
-    model: &Model,
-    tokens: &[u32],
-    mut hook: impl FnMut(Site, &mut [&mut [f64]]),
-) -> Result<Table> {
-    let main_sites: HashSet<Site> = model.sites().into_iter().collect();
-    forward_at_all_sites(model, tokens, |site, rows| {
-        if main_sites.contains(&site) {
-            hook(site, rows);
-        }
-    })
-}
-
-/// Like [`forward`], with `hook` called at each of [`Model::all_sites`].
-///
-/// # Errors
-/// As for [`forward`].
-pub fn forward_at_all_sites(
     model: &Model,
     tokens: &[u32],
     mut hook: impl FnMut(Site, &mut [&mut [f64]]),

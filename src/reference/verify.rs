@@ -4,7 +4,7 @@
 //! differs at the next site is then that step's own error. The same run is repeated under
 //! [`Noise`], and a step is wrong if its error is far larger than what the noise does there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Check, Dump, Precision, Report, Verdict, forward, noise::Noise};
 use crate::{Error, Logits, Model, Result, Run, Site, SiteKind, error::ensure};
@@ -140,8 +140,10 @@ fn run(
             noise.consume(site, position, row);
         }
     };
+    let main_sites: HashSet<Site> = dump.model.sites().into_iter().collect();
     let mut logits = forward(&dump.model, &dump.tokens, |site, rows| {
-        rows.iter_mut().enumerate().for_each(|(position, row)| visit(Some(site), position, row));
+        let rows = rows.iter_mut().enumerate().filter(|_| main_sites.contains(&site));
+        rows.for_each(|(position, row)| visit(Some(site), position, row));
     })?;
     logits.iter_mut().enumerate().for_each(|(position, row)| visit(None, position, row));
     Ok(())

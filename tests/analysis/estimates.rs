@@ -1,7 +1,11 @@
 //! Estimates at the embeddings, and under frozen targets.
 
 use residuum::{
-    Columns, Example, Experiment, Layout, Model, SiteKind::*, Source, Target, analysis::estimate,
+    Example, Experiment, Model,
+    SiteKind::*,
+    Source, Target,
+    analysis::estimate,
+    experiments::{Columns, GridLayout},
 };
 
 fn model_and_task() -> (Model, [Example; 1]) {
@@ -71,7 +75,7 @@ fn neurons_that_are_estimated_a_layer_at_a_time_get_what_each_gets_in_a_cell_of_
     let (model, task) = model_and_task();
     for source in [Source::Corrupt, Source::Zero, Source::Mean] {
         let experiment = Experiment::new(&model, &task).source(source);
-        let layout = Layout::neurons().at("each:1,-1".parse::<Columns>().unwrap());
+        let layout = GridLayout::neurons().at("each:1,-1".parse::<Columns>().unwrap());
         let cells = experiment.grid(&layout).unwrap().cells;
         // A second target, which changes nothing, keeps a cell from being taken with its layer.
         let idle = [Target::new(Z.at(0)).scale(1.0)];

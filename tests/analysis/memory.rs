@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use residuum::{
-    At, Error, Example, Experiment, Intervention, Keep, Layout, Metric, Model, Result, Run,
+    At, Error, Example, Experiment, Intervention, Keep, Metric, Model, Result, Run,
     SiteKind::*,
     Source, Target,
     analysis::{
@@ -12,6 +12,7 @@ use residuum::{
         edit::{Algorithm, Editing, Editor},
         estimate, heads, lens, paths, top_cells,
     },
+    experiments::GridLayout,
     text::Fact,
 };
 
@@ -93,7 +94,7 @@ fn sweeps_and_estimates_keep_their_bits_in_the_least_memory() {
         let task = long_task(&model);
         let steered = Target::new(ResidPre.at(3)).steer(Random::new(1).floats(48, 1.0));
         for model in [model.clone(), model.under([steered]).unwrap()] {
-            let cells = Experiment::new(&model, &task).grid(&Layout::sites(Z)).unwrap().cells;
+            let cells = Experiment::new(&model, &task).grid(&GridLayout::sites(Z)).unwrap().cells;
             let cells: Vec<_> = cells.into_iter().step_by(5).collect();
             for source in [Source::Corrupt, Source::Mean] {
                 assert_fits(&model, &format!("{family}: a sweep with {source:?}"), |model| {
@@ -132,7 +133,7 @@ fn the_other_methods_keep_their_bits_in_the_least_memory() {
         });
         assert_fits(&model, &name("the top neurons"), |model| {
             let experiment = Experiment::new(model, &task);
-            let cells = experiment.grid(&Layout::neurons())?.cells;
+            let cells = experiment.grid(&GridLayout::neurons())?.cells;
             let top = top_cells(&experiment, &cells, &Top::new(3))?;
             Ok((top.ranking, top.measurements.cells))
         });

@@ -1,8 +1,9 @@
 //! One sweep in shares.
 
 use residuum::{
-    At, Example, Experiment, Layout, Metric, SiteKind, Source, Target,
+    At, Example, Experiment, Metric, SiteKind, Source, Target,
     analysis::shards::{compute, merge},
+    experiments::GridLayout,
 };
 
 use crate::{
@@ -15,7 +16,7 @@ fn shares_of_equal_cost_merge_into_the_single_runs_bits_and_wrong_ones_are_named
     let (model, folder) = (Spec::tiny("qwen2").model(), tempfile::tempdir().unwrap());
     let task = task(&model, 5);
     let experiment = Experiment::new(&model, &task).source(Source::Mean).per_prompt(true);
-    let grid = experiment.grid(&Layout::sites(SiteKind::Z)).unwrap();
+    let grid = experiment.grid(&GridLayout::sites(SiteKind::Z)).unwrap();
     let paths = [0, 1, 2, 3].map(|index| folder.path().join(format!("share-{index}")));
     for (index, path) in paths.iter().enumerate() {
         assert!(compute(&experiment, &grid, (index, 4), "note", path).unwrap());
@@ -52,7 +53,8 @@ fn a_job_has_the_hash_that_the_first_release_gave_it_for_every_kind_of_target_an
     let task = [example];
     let direction: Vec<f32> = (0..48).map(|index| (index - 5) as f32 * 0.1).collect();
     let marked: At = "0,the \"end\"".parse().unwrap();
-    let mut grid = Experiment::new(&model, &task).grid(&Layout::sites(SiteKind::MlpOut)).unwrap();
+    let mut grid =
+        Experiment::new(&model, &task).grid(&GridLayout::sites(SiteKind::MlpOut)).unwrap();
     grid.cells = vec![
         vec![
             Target::new(SiteKind::Embed.at(0)).steer(direction.clone()).at(marked.clone()),
@@ -96,7 +98,7 @@ fn a_sweep_with_a_custom_metric_is_not_cut_into_shares() {
     let task = task(&model, 1);
     let first_logit = |_: &residuum::Example, logits: &[f32]| f64::from(logits[0]);
     let experiment = Experiment::new(&model, &task).custom_metric(&first_logit);
-    let grid = experiment.grid(&Layout::sites(residuum::SiteKind::Z)).unwrap();
+    let grid = experiment.grid(&GridLayout::sites(residuum::SiteKind::Z)).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let outcome = compute(&experiment, &grid, (0, 2), "", folder.path().join("0.json"));
     assert_mentions(&refusal(outcome), &["custom metric"]);

@@ -91,11 +91,7 @@ fn slips_run_as_typed_with_a_warning() {
 fn a_bad_argument_is_refused_before_the_weights_are_read() {
     let folder = Folder::new();
     fs::remove_file(folder.path("model.safetensors")).unwrap();
-    folder.write(
-        "many.csv",
-        format!("prompt,subject,target\n{}", "When {},Mary,to\n".repeat(10_001)),
-    );
-    let edit = "edit --facts many.csv --corpus text.txt";
+    let edit = "edit --facts pairs.csv --corpus text.txt";
     let trace = "trace --prompt When_Mary --subject Mary";
     let probe = "probe --train pairs.csv --test pairs.csv --label attribute";
     for (command, flag) in [
@@ -120,7 +116,17 @@ fn a_bad_argument_is_refused_before_the_weights_are_read() {
             &[&format!("error: {name}")],
         );
     }
-    assert_mentions(&folder.run(edit, 2).1, &["10001 facts", "--records"]);
+}
+
+#[test]
+fn too_many_facts_are_refused_with_a_way_to_take_some() {
+    let folder = Folder::new();
+    folder.write(
+        "many.csv",
+        format!("prompt,subject,target\n{}", "When {},Mary,to\n".repeat(10_001)),
+    );
+    let refusal = folder.run("edit --facts many.csv --corpus text.txt", 2).1;
+    assert_mentions(&refusal, &["10001 facts", "--records"]);
 }
 
 #[test]

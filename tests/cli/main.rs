@@ -79,7 +79,7 @@ impl Folder {
             |word: &str| if word.contains("hook_") { word.into() } else { word.replace('_', " ") };
         let mut command = Self::bare();
         command.args(line.split(' ').map(spaced)).current_dir(self.0.path());
-        if !["merge", "sae encode", "completions"].iter().any(|name| line.starts_with(name)) {
+        if !["merge", "completions"].iter().any(|name| line.starts_with(name)) {
             command.args(["--model", "."]);
         }
         command

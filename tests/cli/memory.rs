@@ -144,3 +144,20 @@ fn commands_with_large_results_count_those_too() {
         assert!(peak <= needed, "{line}: {peak} MiB of {needed}");
     }
 }
+
+#[test]
+fn a_command_of_several_stages_is_refused_only_once() {
+    let spec = Spec { layers: 3, heads: 8, d_head: 16, d_model: 128, ..Spec::tiny("llama") };
+    let folder = Folder::of(&Spec { d_mlp: 1024, vocab: 30_000, ..spec }.checkpoint());
+    for line in [
+        "heads --task ids.jsonl --pairs pairs.csv --template {}_went",
+        "neuron 1.0..4 --corpus text.txt",
+        "trigrams --head 1.1 --corpus text.txt",
+        "edit --neuron 1.3 --scale 0",
+        "edit --prompt When_{}_went --subject Mary --target to --corpus text.txt --steps 1 --cache cache",
+        "sae train --corpus text.txt --transcode 0 --features 2048 -k 4 --steps 1 --batch 32 --out set",
+    ] {
+        let needed = least_memory(&folder, line);
+        folder.run(&format!("{line} --memory {needed}M --threads 2"), 0);
+    }
+}

@@ -197,7 +197,7 @@ fn a_change_or_a_prompt_that_cannot_be_honoured_is_refused() {
         ("sweep --prompt a --answer b --foil c", "--corrupt"),
         ("sweep --task task.jsonl --knockout 0 --site mlp", "knockout"),
         ("intervene --task task.jsonl --do zero_mlp_0 --with mean", "the verb says"),
-        ("intervene --task task.jsonl --do zero_mlp_0 --at 0", "`at=`"),
+        ("intervene --task task.jsonl --do zero_mlp_0 --at 0", "--at goes with"),
         ("attention --task text.txt", "--to"),
         ("attention --task ids.jsonl --from 0 --to last", "swapped"),
         ("sweep --task ids.jsonl --knockout last --at 0", "swapped"),

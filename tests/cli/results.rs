@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, fs};
 
 use residuum::{
-    At, Columns, Example, Experiment, Figure, Layout, Source,
+    At, Example, Experiment, Figure, Source,
     analysis::{
         Top,
         circuit::{Circuit, Goal, Level, Search, discover},
         shards, top_cells,
     },
+    experiments::{Columns, GridLayout},
     report::{Figures, PromptLabels, SweepReport, View},
 };
 use serde_json::{Value, json};
@@ -204,8 +205,8 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
     let experiment = Experiment::new(&model, &task).source(Source::Zero);
     let labels = PromptLabels::new(&task, None);
     let by_mark: Columns = "each:subject.last,-1".parse().unwrap();
-    let knockout = Layout::knockout("subject".parse().unwrap()).at(At::last()).window(2);
-    let neurons = Layout::neurons().layers("1".parse().unwrap());
+    let knockout = GridLayout::knockout("subject".parse().unwrap()).at(At::last()).window(2);
+    let neurons = GridLayout::neurons().layers("1".parse().unwrap());
     for (index, (layout, start, shown)) in [
         (knockout, "layer,metric,error,effect,effect_error,baseline,baseline_error\n0,", "effect"),
         (neurons.clone(), "layer,neuron,metric,", "strongest neurons"),
@@ -235,7 +236,7 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
 fn the_strongest_neurons_are_named_and_estimates_are_marked() {
     let (model, task) = (Folder::new().model(), prompts_of_several_lengths());
     let experiment = Experiment::new(&model, &task);
-    let grid = experiment.grid(&Layout::neurons()).unwrap();
+    let grid = experiment.grid(&GridLayout::neurons()).unwrap();
     let top = top_cells(&experiment, &grid.cells, &Top::new(2)).unwrap();
     let sweep = grid.fill(|_| Ok(top.measurements.clone())).unwrap();
     let mut view = View::default();

@@ -130,5 +130,5 @@ pub fn plain_logits(model: &Model, tokens: &[u32], changes: &[Change], donor: &T
             .filter(|change| alias(change.site) == site)
             .for_each(|change| change.apply(donor, rows));
     };
-    reference::forward_at_all_sites(model, tokens, hook).unwrap().concat()
+    reference::forward(model, tokens, hook).unwrap().concat()
 }

@@ -1,8 +1,11 @@
 //! Changes in int8, and the check that decides whether a model bears them.
 
 use residuum::{
-    Arithmetic, At, Example, Experiment, Fast, Intervention, Logits, Measurements, Metric, Model,
-    Run, SiteKind::*, Source, Target, Widened, kernels::Int8Kernel,
+    At, Example, Experiment, Fast, Intervention, Logits, Measurements, Metric, Model, Run,
+    SiteKind::*,
+    Source, Target,
+    experiments::{Arithmetic, Widened},
+    kernels::Int8Kernel,
 };
 
 use crate::{

@@ -1,7 +1,8 @@
 //! The backward pass against finite differences of the plain model.
 
 use residuum::{
-    At, Example, Intervention, Keep, Metric, Model, Objective, Rule, Run, Seed, Site, SiteKind,
+    At, Example, Intervention, Keep, Metric, Model, Run, Site, SiteKind,
+    gradients::{Objective, Rule, Seed},
     reference,
 };
 
@@ -19,7 +20,7 @@ fn log_probs(logits: &[f64]) -> Vec<f64> {
 fn plain(model: &Model, example: &Example, metric: &Metric, (site, shift): (Site, &[f64])) -> f64 {
     let (len, answer) = (example.clean.len(), &example.answers[0]);
     let tokens = [&example.clean, &answer[..answer.len() - 1]].concat();
-    let logits = reference::forward_at_all_sites(model, &tokens, |at, rows| {
+    let logits = reference::forward(model, &tokens, |at, rows| {
         if at == SiteKind::MlpOut.at(0) {
             rows[0].fill(0.0);
         }
@@ -171,7 +172,7 @@ fn a_seed_at_any_site_has_the_plain_models_derivative() {
                         rows[position].iter().zip(&vector).map(|(x, &v)| x * f64::from(v)).sum();
                 }
             };
-            reference::forward_at_all_sites(model, trace.tokens(), hook).unwrap();
+            reference::forward(model, trace.tokens(), hook).unwrap();
             value
         });
         let size: f64 = gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b).abs()).sum();
@@ -197,7 +198,7 @@ fn an_objective_has_the_same_gradients_alone_in_a_batch_and_at_fewer_positions()
                 .iter()
                 .cloned()
                 .map(|(trace, seed, positions)| Objective::new(trace, [seed]).positions(positions));
-            let compare = |index: usize, together: residuum::SiteGradients| {
+            let compare = |index: usize, together: residuum::gradients::SiteGradients| {
                 let (trace, seed, positions) = objectives[index].clone();
                 let alone = model.backward(trace, [seed], &sites, rule)?;
                 for (site, position) in

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use residuum::{Intervention, Logits, Model, Run, SiteKind, Trace, Work, reference};
+use residuum::{Intervention, Logits, Model, Run, SiteKind, Trace, control::Work, reference};
 
 use crate::{
     changes::{Change, plain_logits},
@@ -61,10 +61,8 @@ fn assert_close<T: Copy + Into<f64>>(
 
 fn plain_sites(model: &Model, tokens: &[u32]) -> HashMap<residuum::Site, Vec<f64>> {
     let mut sites = HashMap::new();
-    reference::forward_at_all_sites(model, tokens, |site, rows| {
-        drop(sites.insert(site, rows.concat()))
-    })
-    .unwrap();
+    reference::forward(model, tokens, |site, rows| drop(sites.insert(site, rows.concat())))
+        .unwrap();
     sites
 }
 

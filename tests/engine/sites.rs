@@ -1,10 +1,11 @@
 //! Scores, the heads' results and the insides of norms; and edges under a norm after attention.
 
 use residuum::{
-    Example, Intervention, Keep, Logits, Metric, Rule, Run, Seed, Site,
+    Example, Intervention, Keep, Logits, Metric, Run, Site,
     SiteKind::*,
     Term,
     edges::{EdgeGraph, EdgePatch, Receiver, Sender},
+    gradients::{Rule, Seed},
     reference,
 };
 
@@ -125,7 +126,7 @@ fn gradients_pass_through_changed_scores_and_results() {
                     value = rows[len - 1].iter().zip(&vector).map(|(x, &v)| x * f64::from(v)).sum();
                 }
             };
-            reference::forward_at_all_sites(model, tokens, hook).unwrap();
+            reference::forward(model, tokens, hook).unwrap();
             value
         });
         let terms = gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b));

@@ -1,8 +1,8 @@
 //! Traces of changed runs, traces that keep little, and the bounds on a call.
 
 use residuum::{
-    At, Cancel, Error, Example, Experiment, Intervention, Keep, Layout, Logits, Metric, Run,
-    SiteKind::*, Source, Target,
+    At, Error, Example, Experiment, Intervention, Keep, Logits, Metric, Run, SiteKind::*, Source,
+    Target, control::Cancel, experiments::GridLayout,
 };
 
 use crate::{
@@ -215,9 +215,9 @@ fn kept_traces_and_a_screen_of_some_prompts_give_the_same_figures() {
     let task = task(model.dims().vocab);
     for source in [Source::Corrupt, Source::Mean] {
         let experiment = Experiment::new(&model, &task).source(source).per_prompt(true);
-        let cells = experiment.grid(&Layout::sites(Z)).unwrap().cells;
+        let cells = experiment.grid(&GridLayout::sites(Z)).unwrap().cells;
         let expected = experiment.measure(&cells).unwrap();
-        let needs = residuum::Needs::new(cells.len()).targets(cells.iter().flatten());
+        let needs = residuum::experiments::Needs::new(cells.len()).targets(cells.iter().flatten());
         let keeping = experiment.keeping_traces(&needs).unwrap();
         assert_eq!(keeping.measure(&cells).unwrap(), expected);
         assert_ne!(keeping.clone().source(Source::Zero).measure(&cells).unwrap(), expected);

@@ -26,7 +26,7 @@ fn check(
     let mut dump = Dump::new(model, &TOKENS).unwrap();
     let logits = forward(faulty, &TOKENS, |site, rows| {
         hook(site, rows);
-        if reported(site.kind()) {
+        if reported(site.kind()) && model.sites().contains(&site) {
             dump.insert(site, rows.concat().iter().map(|&x| x as f32).collect::<Vec<_>>()).unwrap();
         }
     });

@@ -3,8 +3,9 @@
 use std::{fs, path::Path};
 
 use residuum::{
-    Cancel, Error, Intervention, Logits, Model, Run, SiteKind,
+    Error, Intervention, Logits, Model, Run, SiteKind,
     analysis::sae::{Training, Transcoders},
+    control::Cancel,
 };
 
 use crate::{

@@ -63,7 +63,7 @@ fn an_average_trace_is_the_mean_of_each_facts_own() {
                 }
                 assert_eq!(figure.per_prompt, gains);
                 assert_eq!(figure.mean, gains.iter().sum::<f64>() / gains.len() as f64);
-                assert_eq!(figure.standard_error().is_some(), gains.len() > 1);
+                assert_eq!(figure.error.is_some(), gains.len() > 1);
             }
         }
         assert!(average.recovered[0].iter().all(|figure| figure.mean != 0.0));

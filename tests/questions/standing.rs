@@ -1,10 +1,11 @@
 //! Changes that hold in every run, and the layouts of sweeps.
 
 use residuum::{
-    At, Example, Experiment, Intervention as I, Layout, Model, Run, Sampling,
+    At, Example, Experiment, Intervention as I, Model, Run, Sampling,
     SiteKind::*,
     Source,
     analysis::{attribute, estimate},
+    experiments::GridLayout,
     top_tokens,
 };
 
@@ -14,7 +15,7 @@ use crate::{
     logit_diff, logits, model, task, under,
 };
 
-fn sweep(model: &Model, task: &[Example], source: Source, layout: &Layout) -> residuum::Sweep {
+fn sweep(model: &Model, task: &[Example], source: Source, layout: &GridLayout) -> residuum::Sweep {
     let experiment = Experiment::new(model, task).source(source);
     experiment.grid(layout).unwrap().fill(|cells| experiment.measure(cells)).unwrap()
 }
@@ -29,7 +30,7 @@ fn a_change_holds_in_a_sweeps_baseline_donor_and_cells_on_every_family() {
         let model = model(family);
         let task = task(&model, 3);
         let changed = under(&model, "knockout attn 0,2 at=-1 keys=subject");
-        let found = sweep(&changed, &task, Source::Corrupt, &Layout::sites(Z));
+        let found = sweep(&changed, &task, Source::Corrupt, &GridLayout::sites(Z));
 
         let standing = |example| vec![knockout(example, 0), knockout(example, 2)];
         let baseline = |own| logit_diff(own, &logits(&model, &own.clean, standing(own)));
@@ -66,7 +67,7 @@ fn a_knockout_zeroes_its_keys_and_shares_their_weight_among_the_others() {
 fn a_window_is_centred_and_cut_at_the_ends() {
     let model = model("gpt2");
     let task = task(&model, 3);
-    let layout = Layout::knockout("subject".parse().unwrap()).at(At::last());
+    let layout = GridLayout::knockout("subject".parse().unwrap()).at(At::last());
     for (window, layers) in [(3, [0..2, 0..3, 1..3]), (2, [0..1, 0..2, 1..3])] {
         let found = sweep(&model, &task, Source::Zero, &layout.clone().window(window));
         for (cell, layers) in found.measurements.cells.iter().zip(layers) {
@@ -81,8 +82,8 @@ fn a_window_is_centred_and_cut_at_the_ends() {
 fn columns_follow_their_marks_through_prompts_of_different_lengths() {
     let model = model("gpt2");
     let task = task(&model, 3);
-    let columns: residuum::Columns = "each:subject.last,-1".parse().unwrap();
-    let layout = Layout::neurons().layers("0..2".parse().unwrap()).at(columns);
+    let columns: residuum::experiments::Columns = "each:subject.last,-1".parse().unwrap();
+    let layout = GridLayout::neurons().layers("0..2".parse().unwrap()).at(columns);
     let found = sweep(&model, &task, Source::Zero, &layout);
     assert_eq!(found.shape, [2, model.dims().d_mlp, 2]);
     assert_eq!(found.axes[2].ticks, ["subject.last", "-1"]);

@@ -1,8 +1,9 @@
 //! The published results that the manual's pages repeat.
 
 use residuum::{
-    At, Example, Experiment, Figure, Layout, Metric, Sampling, SiteKind, Source, Sweep, Target,
+    At, Example, Experiment, Figure, Metric, Sampling, SiteKind, Source, Sweep, Target,
     analysis::{Direction, PathPatching, Senders, paths},
+    experiments::GridLayout,
     text::{Keys, TaskFile, TaskOptions, Tokenizer},
 };
 
@@ -35,7 +36,7 @@ fn gpt2_reads_a_fact_from_its_subject_in_the_late_layers() {
     let facts = task("facts.jsonl", &Keys::new(), &tokenizer, &TaskOptions::default());
     let experiment =
         Experiment::new(&model, &facts).source(Source::Zero).metric(Metric::Prob).per_prompt(true);
-    let layout = Layout::knockout("subject".parse().unwrap()).at(At::last()).window(5);
+    let layout = GridLayout::knockout("subject".parse().unwrap()).at(At::last()).window(5);
     let sweep = experiment.grid(&layout).unwrap().fill(|cells| experiment.measure(cells));
     let found = sweep.unwrap().measurements;
 

@@ -1,8 +1,9 @@
 //! What int8 and `top_cells` lose on published models.
 
 use residuum::{
-    Arithmetic, At, Experiment, Fast, Layout, SiteKind, Source,
+    At, Experiment, Fast, SiteKind, Source,
     analysis::{Top, top_cells},
+    experiments::{Arithmetic, GridLayout},
 };
 
 use crate::{MODELS, common::distance, ioi, open};
@@ -47,7 +48,7 @@ fn the_top_of_gpt2s_heads_is_measured_with_the_previous_token_head_that_gradient
     let (model, tokenizer) = open(MODELS[0].0);
     let task = ioi::task(&tokenizer, "bench-abc.jsonl").unwrap();
     let experiment = Experiment::new(&model, &task);
-    let cells = experiment.grid(&Layout::sites(SiteKind::Z)).unwrap().cells;
+    let cells = experiment.grid(&GridLayout::sites(SiteKind::Z)).unwrap().cells;
     let effects: Vec<f64> = experiment.measure(&cells).unwrap().effects().map(f64::abs).collect();
     let mut true_top: Vec<usize> = (0..cells.len()).collect();
     true_top.sort_by(|&a, &b| effects[b].total_cmp(&effects[a]));

@@ -3,7 +3,7 @@
 //! Here `crate::` reaches only what residuum exports, so this crate fails to compile as soon as a
 //! method uses a private item. Run `cargo check -p analysis-is-public`.
 
-pub use residuum::*;
+pub use residuum::{control::*, experiments::*, gradients::*, targets::*, *};
 
 #[path = "../../../src/analysis/mod.rs"]
 pub mod analysis;

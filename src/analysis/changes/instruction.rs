@@ -33,7 +33,7 @@ use crate::{
 /// such as `8_430_10`. They are neurons, unless `transcoders` names a set: see [`on_task`](Self::on_task).
 ///
 /// ```
-/// use residuum::{Verb, analysis::changes::Instruction};
+/// use residuum::{analysis::changes::Instruction, targets::Verb};
 ///
 /// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let targets = "scale neuron 0.5,1.0..3 by=2 at=-1".parse::<Instruction>()?.targets(&model)?;

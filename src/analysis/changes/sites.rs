@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Error, Indices, Layout, Model, Result, Site, SiteKind};
+use crate::{Error, GridLayout, Indices, Model, Result, Site, SiteKind};
 
 /// A kind of site, in any layer.
 ///
@@ -38,8 +38,8 @@ impl SiteName {
     }
 
     /// A sweep of it: of each neuron for `neuron`, and otherwise of each head or layer.
-    pub fn layout(self) -> Layout {
-        if self.0 == SiteKind::MlpPost { Layout::neurons() } else { Layout::sites(self.0) }
+    pub fn layout(self) -> GridLayout {
+        if self.0 == SiteKind::MlpPost { GridLayout::neurons() } else { GridLayout::sites(self.0) }
     }
 }
 

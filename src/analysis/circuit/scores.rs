@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::{Circuit, Level, measure::check_edge_source};
 use crate::{
-    Activations, Chunk, Error, Experiment, Layout, Measurements, Result, Site, SiteGradients,
+    Activations, Chunk, Error, Experiment, GridLayout, Measurements, Result, Site, SiteGradients,
     SiteKind::*,
     Trace,
     analysis::{
@@ -35,7 +35,9 @@ pub fn rank(experiment: &Experiment, level: Level, steps: usize) -> Result<Circu
     let mut circuit = Circuit::whole(experiment.model(), level)?;
     let experiment = experiment.clone().per_prompt(false);
     let estimates = match level {
-        Level::Heads => estimate(&experiment, &experiment.grid(&Layout::sites(Z))?.cells, steps)?,
+        Level::Heads => {
+            estimate(&experiment, &experiment.grid(&GridLayout::sites(Z))?.cells, steps)?
+        }
         Level::Edges => estimate_edges(&experiment, &circuit.graph, steps)?,
     };
     circuit.scores = estimates.effects().collect();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 
-use crate::{Figure, Model, Result, Sampling, error::ensure};
+use crate::{Error, Figure, Model, Result, Sampling, error::ensure};
 
 /// How many texts are sampled, and the tokens of each. Generating is slow beside an edit, and a
 /// loop shows within a few tokens.
@@ -37,7 +37,11 @@ pub fn fluency(model: &Model, prompts: &[Vec<u32>], seed: u64) -> Result<Figure>
         let sampling = Sampling::random(1.0, seed.wrapping_add(text as u64)).top_k(5);
         Ok(variety(&generate(model, prompt, TEXT_TOKENS, sampling)?))
     };
-    let scores = (0..TEXTS).into_par_iter().map(score).collect::<Result<Vec<_>>>()?;
+    let scores: Vec<_> = match (0..TEXTS).into_par_iter().map(score).collect() {
+        // One text may fit where several do not.
+        Err(Error::Memory { .. }) => (0..TEXTS).map(score).collect::<Result<_>>()?,
+        scores => scores?,
+    };
     Ok(Figure::of(scores.into_iter().flatten().collect()))
 }
 

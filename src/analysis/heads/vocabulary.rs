@@ -185,8 +185,9 @@ pub fn trigrams(
     let kernels = model.kernels();
     let dims = model.dims();
     // There are queries, keys, values and outputs, and the first two are also held transposed.
-    let bytes =
-        7 * Matrix::bytes_for(ids.len(), dims.d_head) + Matrix::bytes_for(dims.d_head, dims.vocab);
+    let bytes = 7 * Matrix::bytes_for(ids.len(), dims.d_head);
+    let logit_bytes = Matrix::bytes_for(dims.d_head, dims.vocab);
+    let room_for_logits = model.count_memory(logit_bytes);
     let _tables = reserve_tables(model, "finding these trigrams", bytes)?;
     let [queries, keys, values] = project(model, head, Qkv::ALL, &ids, offset, embedding)?;
     let queries = queries.transposed();
@@ -194,8 +195,11 @@ pub fn trigrams(
     let mut keys = keys.transposed();
     keys.for_each_row(|_, row| centre(row));
     let keys = keys.transposed();
-    // What each dimension of the head's value adds to the logit of each of the tokens.
+    // What each dimension of the head's value adds to the logit of each of the tokens. That step asks
+    // for its room itself.
+    drop(room_for_logits);
     let logits = tokens::promoted(model, super::ov(model, head)?.right)?;
+    let _logits = model.count_memory(logit_bytes);
     let outputs = Matrix::from_fn(logits.rows(), ids.len(), |row, out| {
         out.iter_mut().zip(&ids).for_each(|(out, &id)| *out = logits[row][id as usize]);
         centre(out);

@@ -4,8 +4,8 @@ mod ends;
 
 pub use self::ends::{Receivers, Senders};
 use crate::{
-    Activations, Columns, Experiment, Indices, Intervention, Keep, Layout, Logits, Model, Needs,
-    Output, Result, Run, Scores, Site, SiteKind, Sweep, Target, TracedPrompt, error::ensure,
+    Activations, Columns, Experiment, GridLayout, Indices, Intervention, Keep, Logits, Model,
+    Needs, Output, Result, Run, Scores, Site, SiteKind, Sweep, Target, TracedPrompt, error::ensure,
     macros::builder_methods,
 };
 
@@ -74,7 +74,7 @@ impl PathPatching {
         let model = experiment.model();
         let ends = Ends::new(self, model)?;
         let kind = if self.from == Senders::Heads { SiteKind::Z } else { SiteKind::MlpOut };
-        let layout = Layout::sites(kind).layers(self.layers.clone()).at(at);
+        let layout = GridLayout::sites(kind).layers(self.layers.clone()).at(at);
         let mut grid = experiment.grid(&layout)?;
         for cell in &mut grid.cells {
             let frozen = self.frozen_after(sender_of(cell), ends.layers_before(model), model);

@@ -184,11 +184,12 @@ impl<'a> Splice<'a> {
                 Some(donor) => self.coder.encode(donor.activations(self.site)?)?,
                 None => Vec::new(),
             };
-            let every_position = || (0..rows.positions()).collect();
             let coverage = &self.coder.sae.origin.coverage;
             let covered = coverage.of(prompt.trace().tokens())?;
-            let mut changed_positions =
-                positions.resolve(prompt.example())?.unwrap_or_else(every_position);
+            let mut changed_positions = match positions {
+                At::All => (0..rows.positions()).collect(),
+                listed => listed.positions(prompt.example(), prompt.example().clean.len())?,
+            };
             changed_positions.retain(|&position| covered.get(position) == Some(&true));
             Ok(Encoded {
                 features: self.coder.encode(rows)?,

@@ -183,7 +183,8 @@ pub(super) fn learn<'a>(
     let width = site.kind().width(model.dims(), 0);
     settings.check(width)?;
     let Training { active, steps, batch, rate, seed, buffer, .. } = *settings;
-    let _learner = model.reserve("training", settings.bytes(width))?;
+    // The learner is made after the first buffer, whose refusal then names a budget for both.
+    let _learner = model.count_memory(settings.bytes(width));
     let row_width = width * sites.len();
     let names = sites.iter().map(Site::to_string).collect::<Vec<_>>().join(" ");
     let job = serde_json::json!([
@@ -193,6 +194,7 @@ pub(super) fn learn<'a>(
         seed,
     ]);
     let saved = state.filter(|path| path.exists());
+    saved.map(|_| model.check_memory("training", 0)).transpose()?;
     let mut learner =
         saved.map(|path| load(path, &job, settings, model.kernels(), kind, width)).transpose()?;
     let mut after = |learner: &Learner| {
@@ -232,18 +234,8 @@ pub(super) fn learn<'a>(
                     // The last section's rows are freed first, so that the two are never held together.
                     drop(rows);
                     drop(memory);
-                    memory = model.reserve(
-                        "the buffer of activations, which --buffer can lower,",
-                        4 * count * row_width,
-                    )?;
-                    let mut values = Vec::with_capacity(count * row_width);
-                    model.collect(&section, &sites, |tokens, tables| {
-                        for position in 1..tokens.len() {
-                            tables.iter().for_each(|table| values.extend(&table[position]));
-                        }
-                        Ok(())
-                    })?;
-                    rows = Activations::new(values, row_width)?;
+                    memory = model.count_memory(4 * count * row_width);
+                    rows = gather(model, &section, &sites, count, row_width)?;
                     section_in_rows = section;
                 }
                 pass(&mut learner, settings, model.kernels(), kind, &rows, first, &mut after)?;
@@ -253,6 +245,29 @@ pub(super) fn learn<'a>(
         ensure!(first > start, "the corpus needs at least two tokens in a row");
     }
     learner.ok_or_else(|| Error::Input("there are no rows to train on".into()))
+}
+
+/// The `count` rows of a section, which lack each sequence's first. The caller has counted their memory.
+fn gather(
+    model: &Model,
+    section: &dyn Corpus,
+    sites: &[Site],
+    count: usize,
+    width: usize,
+) -> Result<Activations> {
+    let mut values = Vec::new();
+    let mut collected = model.collect(section, sites, |tokens, tables| {
+        // Nothing is allocated until a pass has been found to fit beside it.
+        values.reserve_exact(count * width - values.len());
+        for position in 1..tokens.len() {
+            tables.iter().for_each(|table| values.extend(&table[position]));
+        }
+        Ok(())
+    });
+    if let Err(Error::Memory { what, .. }) = &mut collected {
+        *what = "training with its buffer of activations, which --buffer can lower,".into();
+    }
+    collected.and_then(|()| Activations::new(values, width))
 }
 
 fn save(path: &Path, job: &serde_json::Value, learner: &Learner) -> Result<()> {

@@ -71,6 +71,6 @@ fn another_version_of_the_arithmetic_gives_another_hash() {
     let model = crate::Model::load("tests/reference/tiny/gpt2-relu").unwrap();
     let task = [Example::new([5, 6])];
     let experiment = Experiment::new(&model, &task);
-    let grid = experiment.grid(&crate::Layout::sites(crate::SiteKind::Z)).unwrap();
+    let grid = experiment.grid(&crate::GridLayout::sites(crate::SiteKind::Z)).unwrap();
     assert_ne!(hash(&experiment, &grid, 0).unwrap(), hash(&experiment, &grid, 1).unwrap());
 }

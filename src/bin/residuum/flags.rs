@@ -96,9 +96,15 @@ fn parser() -> clap::Command {
             None => root.subcommand(subcommand(command.name, command)),
             Some((outer, inner)) => {
                 if root.find_subcommand(outer).is_none() {
-                    root = root.subcommand(group(outer).about(about_group(outer)));
+                    root = root.subcommand(group(outer));
                 }
-                root.mut_subcommand(outer, |outer| outer.subcommand(subcommand(inner, command)))
+                root.mut_subcommand(outer, |outer| {
+                    let outer = outer.subcommand(subcommand(inner, command));
+                    match command.group_summary {
+                        Some(summary) => outer.about(summary).after_help(example(command)),
+                        None => outer,
+                    }
+                })
             }
         };
     }
@@ -119,11 +125,8 @@ fn group(name: &'static str) -> clap::Command {
     clap::Command::new(name).subcommand_required(true).arg_required_else_help(true).args(shared)
 }
 
-/// A group's line in the help names its commands.
-fn about_group(outer: &str) -> String {
-    let inner =
-        commands().iter().filter_map(|command| command.name.strip_prefix(outer)?.strip_prefix(' '));
-    format!("The commands {}", inner.collect::<Vec<_>>().join(", "))
+fn example(command: &Command) -> String {
+    format!("Example: residuum {} {}", command.name, command.example)
 }
 
 fn subcommand(name: &'static str, command: &Command) -> clap::Command {
@@ -131,7 +134,7 @@ fn subcommand(name: &'static str, command: &Command) -> clap::Command {
     clap::Command::new(name)
         .about(&command.summary)
         .long_about(long_about.trim_end().to_owned())
-        .after_help(format!("Example: residuum {} {}", command.name, command.example))
+        .after_help(example(command))
         .args(command.own.iter().map(flag))
         .args(command.shared.iter().map(|parameter| flag(parameter).help_heading(SHARED)))
 }

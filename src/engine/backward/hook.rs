@@ -13,7 +13,8 @@ use crate::{
 /// Nothing is copied, and each core shows its own batch.
 ///
 /// ```
-/// use residuum::{BatchGradient, GradientHook, Model, Objective, Result, Rule, Seed, SiteKind};
+/// use residuum::{Model, Result, SiteKind};
+/// use residuum::gradients::{BatchGradient, GradientHook, Objective, Rule, Seed};
 ///
 /// /// Sums the squares of the gradients.
 /// struct Squares;

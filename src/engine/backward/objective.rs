@@ -12,7 +12,7 @@ use crate::{
 /// Where a gradient starts: the product of a vector with one row of a site.
 ///
 /// ```
-/// use residuum::{Model, Rule, Seed, SiteKind};
+/// use residuum::{Model, SiteKind, gradients::{Rule, Seed}};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// // What does the input of neuron 1.7 at the last token depend on?
@@ -45,7 +45,7 @@ impl Seed {
 /// What the backward pass holds constant. Whatever is held still has a gradient, but passes none on.
 ///
 /// ```
-/// use residuum::{Rule, SiteKind};
+/// use residuum::{SiteKind, gradients::Rule};
 ///
 /// let by_hand = Rule::gradient().hold(SiteKind::Pattern).hold(SiteKind::MlpOut).hold_norm_scales();
 /// assert_eq!(by_hand, Rule::frozen());
@@ -97,7 +97,7 @@ impl Rule {
 /// One number to be differentiated: the sum of some [`Seed`]s on one trace.
 ///
 /// ```
-/// use residuum::{Model, Objective, Rule, Seed, SiteKind};
+/// use residuum::{Model, SiteKind, gradients::{Objective, Rule, Seed}};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// // The Jacobian of the last row of the final stream, a row for each objective.
@@ -209,7 +209,7 @@ impl<'a> Objective<'a> {
 /// interventions there.
 ///
 /// ```
-/// use residuum::{Model, Rule, Seed, SiteKind};
+/// use residuum::{Model, SiteKind, gradients::{Rule, Seed}};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let trace = model.trace(&[5, 17, 42])?;

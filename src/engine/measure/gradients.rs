@@ -20,7 +20,7 @@ const ROWS_AT_A_TIME: usize = 128;
 /// A metric's value on a trace, and the seeds from which the backward pass finds its gradient.
 ///
 /// ```
-/// use residuum::{Example, Metric, Model, Rule, SiteKind};
+/// use residuum::{Example, Metric, Model, SiteKind, gradients::Rule};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// let example = Example::new([5, 17, 42]).answer([8]).foil([9]);

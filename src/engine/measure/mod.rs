@@ -12,8 +12,8 @@ mod scoring;
 
 pub use corpus::Corpus;
 pub use experiment::{
-    Axis, Chunk, Columns, Experiment, Fast, FastReport, Figure, Grid, Layout, Measurements, Needs,
-    Scores, Source, Sweep, TracedPrompt, Widened,
+    Axis, Chunk, Columns, Experiment, Fast, FastReport, Figure, Grid, GridLayout, Measurements,
+    Needs, Scores, Source, Sweep, TracedPrompt, Widened,
 };
 pub use generate::Generation;
 pub use gradients::{Gradients, MetricGradient};

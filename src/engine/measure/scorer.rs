@@ -9,7 +9,7 @@ use crate::{Dims, Example, Model, Result, error::ensure, kernels::Kernels, model
 /// A closure is one. See [`Experiment::custom_metric`](crate::Experiment::custom_metric).
 ///
 /// ```
-/// use residuum::{CustomMetric, Example};
+/// use residuum::{Example, experiments::CustomMetric};
 ///
 /// /// The logit of one token, whatever the example.
 /// struct LogitOf(usize);

@@ -61,6 +61,11 @@ impl<'a> Trial<'a> {
     }
 
     pub fn measure(&self, model: &Model) -> Result<Measures> {
+        let generating = |model: &Model| edit::fluency(model, &self.prompts, self.seed).map(drop);
+        self.workspace.in_stages(model, &[&generating], || self.measure_in_turn(model))
+    }
+
+    fn measure_in_turn(&self, model: &Model) -> Result<Measures> {
         let Self { workspace, facts, held_out, ref prompts, seed } = *self;
         let perplexity = held_out.map(|text| perplexity(model, text)).transpose()?;
         let mut measures = Measures { scores: None, perplexity, fluency: None, continuation: None };

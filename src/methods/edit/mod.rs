@@ -7,7 +7,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Instant};
 use self::measures::Trial;
 use super::prelude::*;
 use crate::{
-    Indices,
+    Indices, Model,
     analysis::{
         edit::{self, Algorithm, Edit, Editing, Editor},
         neurons,
@@ -118,17 +118,15 @@ impl EditRequest {
             _ => Vec::new(),
         };
         // A fact that is typed without an old target is given the model's likeliest, so that it can be scored.
-        if let [fact @ Fact { old: None, .. }] = &mut facts[..] {
-            let has_bos = workspace.bos()?.is_some();
-            fact.old = edit::likeliest_target(
-                workspace.weights()?,
-                workspace.tokenizer()?,
-                fact,
-                has_bos,
-            )?;
-            fact.old
-                .iter()
+        if let [fact @ Fact { old: None, .. }] = &facts[..] {
+            let (model, tokenizer) = (workspace.weights()?, workspace.tokenizer()?);
+            let editing = |_: &Model| self.editing(workspace, &facts).map(drop);
+            let old = workspace.in_stages(model, &[&editing], || {
+                edit::likeliest_target(model, tokenizer, fact, workspace.bos()?.is_some())
+            })?;
+            old.iter()
                 .for_each(|old| workspace.frontend().notice("old target", &format!("{old:?}")));
+            facts[0].old = old;
         }
         Ok(facts)
     }
@@ -221,7 +219,10 @@ fn run(workspace: &Workspace, request: &EditRequest) -> Result<Outcome> {
 
     let mut outcome = Outcome::default();
     let trial = Trial::new(workspace, &facts, held_out.as_ref(), request.seed)?;
+    // The same is measured again beside the edited weights, so a refusal must allow for those.
+    let room = workspace.room(model.dims().d_mlp * model.dims().d_model, size_of::<f32>())?;
     let before = trial.measure(model)?;
+    drop(room);
     let (edit, seconds) = match plan {
         Plan::Neuron { edit, seconds } => (edit, seconds),
         Plan::Facts(editing) => {

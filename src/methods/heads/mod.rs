@@ -2,7 +2,7 @@
 
 mod maps;
 
-use std::path::Path;
+use std::{fmt, path::Path, str::FromStr};
 
 use self::maps::{Map, answer_maps, lookup_maps};
 use super::prelude::*;
@@ -41,9 +41,35 @@ method! {
         pairs: Option<Records>,
         /// The prompt that asks for a subject's attribute, such as 'The capital of {} is'
         #[flag(needs(&["pairs"]))]
-        template: Option<String>,
+        template: Option<Template>,
     }
 }
+
+/// A prompt with a gap for a subject. It is typed as `The capital of {} is`.
+#[derive(Clone, Debug)]
+pub struct Template {
+    before: String,
+    after: String,
+}
+
+impl FromStr for Template {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let [before, after] = text.split("{}").collect::<Vec<_>>()[..] else {
+            return Err(Error::Input("expected one {}, where the subject goes".into()));
+        };
+        Ok(Self { before: before.into(), after: after.into() })
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{{}}{}", self.before, self.after)
+    }
+}
+
+parsed_argument!(Template, Text, "TEXT");
 
 impl HeadsRequest {
     /// What `--key` says of the pairs, and what it says of the task.
@@ -59,11 +85,8 @@ impl HeadsRequest {
 
     /// The template, filled with each subject of the pairs.
     fn lookups(&self, workspace: &Workspace, keys: &Keys) -> Result<Option<Vec<Lookup>>> {
-        let Some((pairs, template)) = self.pairs.as_ref().zip(self.template.as_ref()) else {
+        let (Some(pairs), Some(Template { before, after })) = (&self.pairs, &self.template) else {
             return Ok(None);
-        };
-        let [before, after] = template.split("{}").collect::<Vec<_>>()[..] else {
-            return Err(Error::Input("--template: expected one {}, where the subject goes".into()));
         };
         let pairs = match pairs {
             Records::File(path) => read_pairs(path, keys)?,

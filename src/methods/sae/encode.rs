@@ -14,6 +14,9 @@ method! {
         sae: SaeChoice,
         /// A JSON list of vectors
         input: Records,
+        /// The model that they are from, for the result to state; it is not opened
+        #[flag(value("ID|DIR"))]
+        model: Option<String>,
     }
 }
 
@@ -42,6 +45,7 @@ fn run(workspace: &Workspace, request: &SaeEncodeRequest) -> Result<Outcome> {
         [row.to_string(), active.len().to_string(), largest.collect::<Vec<_>>().join("  ")]
     };
     let mut outcome = Outcome::default();
+    request.model.iter().for_each(|model| outcome.resolve("model", model));
     outcome.view.table(
         "",
         ["row", "active", "largest features"],

@@ -14,7 +14,10 @@ method! {
     ///
     /// It gives the `variance_explained`, `l0`, the `dead` features, the `loss` beside the `clean_loss`
     /// and the `zero_loss`, the `loss_recovered`, and the same of any `pca`.
-    #[command("sae eval", Representations, takes(FOR_CORPUS), example("--sae sae --corpus other.txt --pca text.txt"))]
+    #[command(
+        "sae eval", Representations, takes(FOR_CORPUS), heads_group("Use and train sparse autoencoders and transcoders"),
+        example("--sae sae --corpus other.txt --pca text.txt"),
+    )]
     pub struct SaeEvalRequest {
         sae: SaeChoice,
         /// A text that it was not trained on

@@ -6,7 +6,7 @@ mod top;
 pub use self::{share::Shard, top::TopChoice};
 use super::{prelude::*, shared::grid};
 use crate::{
-    Columns, Example, Experiment, Grid, Indices, Layout, SiteKind, Source,
+    Columns, Example, Experiment, Grid, GridLayout, Indices, SiteKind, Source,
     analysis::{changes::SiteName, estimate},
     limits,
     report::SweepReport,
@@ -51,7 +51,7 @@ method! {
 /// What a request comes to.
 struct Plan<'a> {
     request: &'a SweepRequest,
-    layout: Layout,
+    layout: GridLayout,
     source: Source,
     title: String,
     /// The defaults that hold only without a knockout.
@@ -65,8 +65,8 @@ impl<'a> Plan<'a> {
             Some(keys) => {
                 let change = format!("knockout of {keys}");
                 let layout = match request.site.map_or(SiteKind::AttnOut, SiteName::kind) {
-                    SiteKind::AttnOut => Layout::knockout(keys),
-                    SiteKind::Z => Layout::knockout_by_head(keys),
+                    SiteKind::AttnOut => GridLayout::knockout(keys),
+                    SiteKind::Z => GridLayout::knockout_by_head(keys),
                     _ => {
                         return Err(Error::Input(
                             "a knockout is of whole layers, or with --site head of each head"

@@ -10,7 +10,7 @@ use crate::{Error, Result, error::ensure};
 /// out its end, and a negative number counts from the end.
 ///
 /// ```
-/// let layers: residuum::Indices = "0,3..5,-2..".parse()?;
+/// let layers: residuum::targets::Indices = "0,3..5,-2..".parse()?;
 /// assert_eq!(layers.among(12, "layer")?, [0, 3, 4, 10, 11]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -136,7 +136,7 @@ impl fmt::Display for Indices {
 /// layers. Either side may be a range or `all`, and an entry with no dot means whole layers.
 ///
 /// ```
-/// let heads: residuum::Selection = "9.6,10..12.0,3.1..3".parse()?;
+/// let heads: residuum::targets::Selection = "9.6,10..12.0,3.1..3".parse()?;
 /// assert_eq!(heads.members(12, 12, "head")?, [(9, 6), (10, 0), (11, 0), (3, 1), (3, 2)]);
 /// # Ok::<(), residuum::Error>(())
 /// ```

@@ -14,7 +14,7 @@ use crate::{Error, Result, error::ensure};
 /// use residuum::{At, Example};
 ///
 /// let at: At = "except:0,-1".parse()?;
-/// assert_eq!(at.resolve(&Example::new([5, 17, 42, 8]))?, Some(vec![1, 2]));
+/// assert_eq!(at.positions(&Example::new([5, 17, 42, 8]), 4)?, [1, 2]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,14 +64,6 @@ impl At {
     /// One position: counted from 0, or from the prompt's end if negative.
     pub fn index(position: isize) -> Self {
         Self::Places(vec![Place::Index(position)])
-    }
-
-    /// The listed positions in an example's prompt, rising and each once; `None` for all of them.
-    ///
-    /// # Errors
-    /// If the prompt has no such position, or the example no such mark.
-    pub fn resolve(&self, example: &Example) -> Result<Option<Vec<usize>>> {
-        (*self != Self::All).then(|| self.positions(example, example.clean.len())).transpose()
     }
 
     /// The positions in a text of `len` tokens that begins with an example's prompt, rising and

@@ -31,7 +31,7 @@ pub struct Target {
 /// What is done to a [`Target`].
 ///
 /// ```
-/// use residuum::{SiteKind, Target, Verb};
+/// use residuum::{SiteKind, Target, targets::Verb};
 ///
 /// assert_eq!(*Target::new(SiteKind::MlpOut.at(3)).scale(2.0).verb(), Verb::Scale(2.0));
 /// ```

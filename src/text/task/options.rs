@@ -98,13 +98,6 @@ impl TaskOptions {
         Self { system: Some(text.into()), ..self }
     }
 
-    /// Adds one of the [`template_variables`](Self::template_variables).
-    #[must_use]
-    pub fn template_variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
-        self.template_variables.insert(name.into(), value.into());
-        self
-    }
-
     /// Adds one of the [`marks`](Self::marks).
     #[must_use]
     pub fn mark(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {

@@ -8,7 +8,7 @@ use crate::Model;
 /// See [`Experiment::measure_with`](crate::Experiment::measure_with) for the whole picture.
 ///
 /// ```
-/// fn tokens_in(chunk: &residuum::Chunk) -> usize {
+/// fn tokens_in(chunk: &residuum::experiments::Chunk) -> usize {
 ///     chunk.prompts().iter().map(|prompt| prompt.trace().tokens().len()).sum()
 /// }
 /// ```

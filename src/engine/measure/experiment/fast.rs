@@ -68,7 +68,7 @@ struct State {
 ///
 /// ```
 /// let report = residuum::Fast::new().report();
-/// assert_eq!((report.arithmetic, report.checked), (residuum::Arithmetic::F32, 0));
+/// assert_eq!((report.arithmetic, report.checked), (residuum::experiments::Arithmetic::F32, 0));
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -88,7 +88,7 @@ pub struct FastReport {
 /// Why a [`Fast`] did not use int8.
 ///
 /// ```
-/// assert!(residuum::Widened::TooInexact.to_string().contains("2%"));
+/// assert!(residuum::experiments::Widened::TooInexact.to_string().contains("2%"));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

@@ -9,7 +9,7 @@ use crate::{
 /// One axis of a table of figures.
 ///
 /// ```
-/// let layers = residuum::Axis::numbered("layer", 3..5);
+/// let layers = residuum::experiments::Axis::numbered("layer", 3..5);
 /// assert_eq!(layers.ticks, ["3", "4"]);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -38,7 +38,7 @@ impl Axis {
 /// It parses as an [`At`] does, or from `each`, or from a list such as `each:subject.last,-1`.
 ///
 /// ```
-/// use residuum::{Columns, Example};
+/// use residuum::{Example, experiments::Columns};
 ///
 /// let task = [Example::new([5, 17]), Example::new([5, 17, 42])];
 /// assert!("each".parse::<Columns>()?.places(&task).is_err());
@@ -134,12 +134,12 @@ impl fmt::Display for Columns {
 /// What each cell of a sweep changes. See [`Experiment::grid`](crate::Experiment::grid).
 ///
 /// ```
-/// use residuum::{At, Example, Experiment, Layout, Model, Source};
+/// use residuum::{At, Example, Experiment, Model, Source, experiments::GridLayout};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// // The last token may not look at the subject, in each pair of layers in turn.
 /// let task = [Example::new([5, 17, 42, 8]).span("subject", 1..3).answer([8]).foil([9])];
-/// let layout = Layout::knockout("subject".parse()?).at(At::last()).window(2);
+/// let layout = GridLayout::knockout("subject".parse()?).at(At::last()).window(2);
 /// let experiment = Experiment::new(&model, &task).source(Source::Zero);
 /// let sweep = experiment.grid(&layout)?.fill(|cells| experiment.measure(cells))?;
 /// assert_eq!(sweep.axes[0].name, "layer");
@@ -147,7 +147,7 @@ impl fmt::Display for Columns {
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
-pub struct Layout {
+pub struct GridLayout {
     kind: SiteKind,
     unit: Unit,
     /// The keys of a knockout. Without them, a cell takes the values of the experiment's source.
@@ -166,7 +166,7 @@ enum Unit {
     Neuron,
 }
 
-impl Layout {
+impl GridLayout {
     /// One kind of site in each layer, and each head of it if it has heads, at every position.
     pub fn sites(kind: SiteKind) -> Self {
         let columns = At::All.into();

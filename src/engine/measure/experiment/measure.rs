@@ -26,7 +26,8 @@ impl Experiment<'_> {
     /// [`fast`](Self::fast) it is called again for some of the cells, to check them.
     ///
     /// ```
-    /// use residuum::{Example, Experiment, Intervention, Model, Needs, SiteKind, Source};
+    /// use residuum::{Example, Experiment, Intervention, Model, SiteKind, Source};
+    /// use residuum::experiments::Needs;
     ///
     /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
     /// // A dose-response curve: the metric as head 1.2 is turned up.

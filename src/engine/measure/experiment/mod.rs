@@ -33,7 +33,7 @@ mod tracer;
 
 pub use chunk::Chunk;
 pub use fast::{Fast, FastReport, Widened};
-pub use layout::{Axis, Columns, Layout};
+pub use layout::{Axis, Columns, GridLayout};
 pub use needs::Needs;
 pub use prompt::TracedPrompt;
 pub use scores::Scores;

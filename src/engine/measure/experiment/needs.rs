@@ -12,7 +12,7 @@ use crate::{
 /// beforehand, and what each prompt's traces have to keep.
 ///
 /// ```
-/// use residuum::{Keep, Needs, SiteKind, Target};
+/// use residuum::{Keep, SiteKind, Target, experiments::Needs};
 ///
 /// let targets = [Target::new(SiteKind::Z.at(0)).head(1)];
 /// let needs = Needs::new(1).targets(&targets).keep(Keep::for_resuming().and_for_gradients());
@@ -145,7 +145,7 @@ impl Experiment<'_> {
             self.model.check_tokens(example.checked_corrupt()?)?;
         }
         let mut places = needs.places.iter().chain(changes.iter().flat_map(Target::places));
-        places.try_for_each(|at| at.resolve(example).map(drop))?;
+        places.try_for_each(|at| at.positions(example, example.clean.len()).map(drop))?;
         self.chosen_metric().map_or(Ok(()), |metric: &Metric| metric.check(self.model, example))
     }
 }

@@ -20,7 +20,7 @@ pub(super) type Means = Arc<[(Site, Activations)]>;
 /// See [`Experiment::measure_with`](crate::Experiment::measure_with) for the whole picture.
 ///
 /// ```
-/// use residuum::{Intervention, Run, SiteKind, TracedPrompt};
+/// use residuum::{Intervention, Run, SiteKind, experiments::TracedPrompt};
 ///
 /// fn with_first_mlp_doubled<'a>(prompt: &'a TracedPrompt) -> Run<'a> {
 ///     prompt.run().with(Intervention::scale(SiteKind::MlpOut.at(0), 2.0))

@@ -18,7 +18,7 @@ use crate::{
 /// See [`Experiment::measure_with`](crate::Experiment::measure_with) for the whole picture.
 ///
 /// ```
-/// use residuum::{Intervention, Result, Scores, SiteKind};
+/// use residuum::{Intervention, Result, SiteKind, experiments::Scores};
 ///
 /// /// Cell `n` is the model without the MLP of layer `n`.
 /// fn without_each_mlp(scores: &mut Scores) -> Result<()> {

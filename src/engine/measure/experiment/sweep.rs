@@ -1,7 +1,7 @@
 //! The grid of cells that changes each layer, head and position in turn.
 
 use super::{
-    layout::{Axis, Columns, Layout},
+    layout::{Axis, Columns, GridLayout},
     settings::Experiment,
     tally::{Figure, Measurements},
 };
@@ -40,13 +40,13 @@ impl PartialEq for Sweep {
 /// The cells of a sweep, before they are measured. See [`Experiment::grid`].
 ///
 /// ```
-/// use residuum::{Example, Experiment, Layout, Model, SiteKind, Target};
+/// use residuum::{Example, Experiment, Model, SiteKind, Target, experiments::GridLayout};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// // Sweep the heads while the last MLP stays as it was.
 /// let task = [Example::new([5, 17, 42]).corrupt([5, 18, 42]).answer([8]).foil([9])];
 /// let experiment = Experiment::new(&model, &task);
-/// let mut grid = experiment.grid(&Layout::sites(SiteKind::Z))?;
+/// let mut grid = experiment.grid(&GridLayout::sites(SiteKind::Z))?;
 /// for cell in &mut grid.cells {
 ///     cell.push(Target::new(SiteKind::MlpOut.at(1)).freeze());
 /// }
@@ -105,7 +105,7 @@ impl Experiment<'_> {
     /// # Errors
     /// As for [`measure`](Self::measure), and if the kind of site does not lie in layers.
     pub fn sweep(&self, kind: SiteKind, at: &At) -> Result<Sweep> {
-        self.grid(&Layout::sites(kind).at(at))?.fill(|cells| self.measure(cells))
+        self.grid(&GridLayout::sites(kind).at(at))?.fill(|cells| self.measure(cells))
     }
 
     /// Like [`sweep`](Self::sweep), and at each position in turn.
@@ -113,14 +113,14 @@ impl Experiment<'_> {
     /// # Errors
     /// As for [`sweep`](Self::sweep), and if the prompts differ in length.
     pub fn sweep_each(&self, kind: SiteKind) -> Result<Sweep> {
-        self.grid(&Layout::sites(kind).at(Columns::Each))?.fill(|cells| self.measure(cells))
+        self.grid(&GridLayout::sites(kind).at(Columns::Each))?.fill(|cells| self.measure(cells))
     }
 
     /// The cells of any sweep: over neurons, chosen layers, windows of layers, or knockouts.
     ///
     /// # Errors
     /// If the layout does not fit the model or the prompts, or has more cells than the limit.
-    pub fn grid(&self, layout: &Layout) -> Result<Grid> {
+    pub fn grid(&self, layout: &GridLayout) -> Result<Grid> {
         let (axes, cells) = layout.cells(self.model, self.task)?;
         Ok(Grid { shape: axes.iter().map(|axis| axis.ticks.len()).collect(), cells, axes })
     }

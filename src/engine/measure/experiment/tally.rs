@@ -7,7 +7,7 @@ use crate::{Metric, Work};
 ///
 /// ```
 /// let figure = residuum::Figure::new(2.0, vec![1.0, 3.0]);
-/// assert_eq!(figure.standard_error(), Some(1.0));
+/// assert_eq!(figure.error, Some(1.0));
 /// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,7 +37,7 @@ impl Figure {
 
     /// The standard error of the mean, if the values of at least two prompts were kept.
     /// [`error`](Self::error) does not need them.
-    pub fn standard_error(&self) -> Option<f64> {
+    pub(crate) fn standard_error(&self) -> Option<f64> {
         let squares: f64 = self.per_prompt.iter().map(|value| (value - self.mean).powi(2)).sum();
         Spread { mean: self.mean, squares }.standard_error(self.per_prompt.len())
     }
@@ -74,7 +74,7 @@ impl Spread {
 /// The result of [`Experiment::measure`](crate::Experiment::measure).
 ///
 /// ```
-/// use residuum::{Figure, Measurements, Work};
+/// use residuum::{Figure, Measurements, control::Work};
 ///
 /// let figure = |mean| Figure::new(mean, Vec::new());
 /// let measurements = Measurements::new(figure(3.0), vec![figure(1.0)], Work::default());
