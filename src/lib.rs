@@ -85,7 +85,9 @@ pub use error::{Error, Result};
 pub use model::{At, Dims, Example, Model, Place, Site, SiteKind, Target};
 
 // The root has only what most programs need, but inside the crate all of these are in common use.
-use self::{control::*, experiments::*, gradients::*, targets::*};
+#[cfg(feature = "analysis")]
+use self::gradients::*;
+use self::{control::*, experiments::*, targets::*};
 
 /// Stopping work, and counting its memory, its rows and its warnings.
 pub mod control {

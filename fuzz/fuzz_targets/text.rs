@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use residuum::{
     Corpus, Repo,
-    text::{Keys, TaskFile, TaskOptions, TextCorpus, Tokenizer, read_prompt},
+    text::{TaskFile, TaskOptions, TextCorpus, Tokenizer, read_prompt},
 };
 
 static TOKENIZER: LazyLock<Tokenizer> =

@@ -137,7 +137,7 @@ impl Claim {
     ///
     /// # Errors
     /// If its folder cannot be written, or another process has claimed it.
-    pub fn new(destination: &Path) -> Result<Self> {
+    pub(crate) fn new(destination: &Path) -> Result<Self> {
         let folder = folder_of(destination);
         check_writable(folder)?;
         // The name is hashed, because it may already be as long as a name can be.

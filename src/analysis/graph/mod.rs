@@ -2,7 +2,7 @@
 //!
 //! Hold every attention pattern, every norm's scale and every MLP's output at its value on one
 //! prompt. What is left is linear, so each node's value is a sum of what earlier nodes write. A
-//! *link* is one term of that sum. The features are those of some [`Transcoders`], or else the
+//! *link* is one term of that sum. The features are those of some [`Transcoders`](super::sae::Transcoders), or else the
 //! model's own neurons (Arora et al. 2026).
 //!
 //! ```
