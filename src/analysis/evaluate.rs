@@ -96,7 +96,11 @@ pub fn evaluate(
     metric: &Metric,
     progress: Progress,
 ) -> Result<Evaluation> {
-    Example::check_alike(task)?;
+    // These two read no answers, so they only go without the accuracy beside them.
+    let are_alike = match Example::check_alike(task) {
+        Err(_) if matches!(metric, Metric::Kl | Metric::Loss(_)) => false,
+        checked => checked.map(|()| true)?,
+    };
     for_each_example(task, |example| {
         model.check_tokens(&example.clean).and_then(|()| metric.check(model, example))
     })?;
@@ -108,7 +112,8 @@ pub fn evaluate(
     for target in model.changes() {
         target.check_reaches(task, |example| metric.tokens_after(example))?;
     }
-    let has_accuracy = task.iter().all(|example| Metric::Accuracy.check(model, example).is_ok());
+    let has_accuracy =
+        are_alike && task.iter().all(|example| Metric::Accuracy.check(model, example).is_ok());
     let metrics: Vec<_> =
         [metric].into_iter().chain(has_accuracy.then_some(&Metric::Accuracy)).collect();
 

@@ -63,7 +63,8 @@ pub struct Fact {
 }
 
 impl Fact {
-    /// From a prompt that holds either `{}` or the subject, once. A space goes before each target.
+    /// From a prompt that holds either `{}` or the subject, once. A space goes before each target,
+    /// and any at the prompt's end are dropped.
     ///
     /// # Errors
     /// If it does not, or the subject or a target is empty.
@@ -72,11 +73,12 @@ impl Fact {
             ensure!(!text.trim().is_empty(), "a target is empty");
             Ok(format!(" {}", text.trim()))
         };
-        ensure!(!subject.trim().is_empty(), "the subject is empty");
+        let (prompt, subject) = (prompt.trim_end_matches(' '), subject.trim());
+        ensure!(!subject.is_empty(), "the subject is empty");
         let place = super::find_once(prompt, if prompt.contains("{}") { "{}" } else { subject })?;
         Ok(Self {
             before: prompt[..place.start].into(),
-            subject: subject.trim().into(),
+            subject: subject.into(),
             after: prompt[place.end..].into(),
             new: target(new)?,
             old: old.map(target).transpose()?,
@@ -150,7 +152,6 @@ impl Fact {
     /// What looks like a slip in some facts, but runs as typed: one message for each kind.
     pub fn warnings(facts: &[Self]) -> Vec<String> {
         let place = |fact: &Self| format!("the fact about {:?}", fact.subject);
-        let trailing_space = |fact: &Self| Some((place(fact), slips::trailing_space(&fact.after)?));
         let texts = |fact: &Self| {
             let targets = [&fact.new].into_iter().chain(&fact.old);
             let others = targets.chain(&fact.paraphrases).chain(&fact.neighbors).cloned();
@@ -161,10 +162,7 @@ impl Fact {
                 .collect::<Vec<_>>()
         };
         let placed: Vec<_> = facts.iter().flat_map(texts).collect();
-        let mut warnings =
-            slips::of_characters(placed.iter().map(|(place, text)| (&**place, &**text)));
-        warnings.extend(slips::summarize(facts.iter().filter_map(trailing_space)));
-        warnings
+        slips::of_characters(placed.iter().map(|(place, text)| (&**place, &**text)))
     }
 
     fn of_record(record: &Record) -> Result<Self> {
@@ -189,12 +187,13 @@ pub(super) fn target(field: &Field) -> Result<String> {
     text.map_err(|_| field.mismatch(r#"a target such as "Rome" or {"str": "Rome"}"#))
 }
 
-/// One prompt, or a list of them.
+/// One prompt, or a list of them. A target follows each with its own space.
 fn prompts(field: Option<Field>) -> Result<Vec<String>> {
     let Some(field) = field else { return Ok(Vec::new()) };
+    let trimmed = |text: &str| text.trim_end_matches(' ').to_owned();
     let prompts = match field.list() {
-        Some(items) => items.iter().map(|item| item.as_str().map(Into::into)).collect(),
-        None => field.text().ok().map(|text| vec![text]),
+        Some(items) => items.iter().map(|item| item.as_str().map(trimmed)).collect(),
+        None => field.text().ok().map(|text| vec![trimmed(&text)]),
     };
     prompts.ok_or_else(|| field.mismatch("a prompt or a list of prompts"))
 }

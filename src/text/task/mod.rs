@@ -8,7 +8,9 @@ mod options;
 mod parse;
 mod prompt;
 mod row;
+mod spacing;
 mod tokenize;
+mod unread;
 mod warnings;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +25,7 @@ pub use self::{
 use self::{
     row::{Part, Role, Row},
     tokenize::{Encoded, Encoder},
+    unread::Unread,
 };
 use super::{
     Keys, Spellings, Tokenizer,
@@ -55,7 +58,7 @@ pub struct TaskFile {
     rows: Vec<Row>,
     /// The keys of the first record, for messages.
     names: Vec<String>,
-    /// The keys that nothing reads, and that hold in every record what could be an answer.
+    /// The keys that nothing reads, and that hold what could be answers or foils.
     unread: Vec<String>,
 }
 
@@ -140,7 +143,7 @@ impl TaskFile {
         if records::is_plain_text(name, &text, &columns::SCHEMA, keys) {
             return file.with_lines(&text);
         }
-        let mut entries = 0;
+        let (mut entries, mut unread) = (0, Unread::default());
         records::for_each(name, &text, &columns::SCHEMA, keys, |record| {
             let row = parse::row(record)?;
             entries += row.continuations().count() + row.word_marks.len();
@@ -149,12 +152,12 @@ impl TaskFile {
             limits::check("the number of prompts so far", file.rows.len() + 1, limits::PROMPTS)?;
             if file.rows.is_empty() {
                 file.names = record.names();
-                file.unread = columns::unread(record);
             }
-            file.unread.retain(|name| parse::could_be_answer(record, name, &row));
+            unread.see(record, &row, file.rows.len());
             file.rows.push(row);
             Ok(())
         })?;
+        file.unread = unread.found;
         if let Some(problem) = doubts::of_answers(&file.rows, &file.names, keys) {
             file.rows
                 .iter_mut()
@@ -269,6 +272,9 @@ impl TaskFile {
         for role in Role::ALL {
             warnings.extend(self.check_presence(role, options)?);
         }
+        if options.foils == Need::Incidental && dropped_roles.contains(&Role::Foil) {
+            dropped_roles.push(Role::Answer);
+        }
         // A figure over only the rows that happened to be readable would pass for the whole task's.
         for role in dropped_roles {
             examples.iter_mut().for_each(|example| match role {
@@ -284,7 +290,7 @@ impl TaskFile {
     fn check_presence(&self, role: Role, options: &TaskOptions) -> Result<Option<String>> {
         let has = |role| self.rows.iter().any(|row| !row.parts(role).is_empty());
         let need = options.need(role);
-        if need == Need::Required {
+        if need == Need::Required || need == Need::Deciding && has(role) {
             return self.require(role).map(|()| None);
         }
         let is_next =
@@ -298,7 +304,7 @@ impl TaskFile {
             records::quoted(&self.unread),
             if let [only] = &self.unread[..] { only } else { "THEIRS" },
         );
-        if need == Need::Optional {
+        if need != Need::Deciding {
             return Ok(Some(format!("{}: {problem}", self.path.display())));
         }
         let metric = if role == Role::Foil { "logprob" } else { "loss" };

@@ -23,11 +23,15 @@ pub enum Need {
     /// A row without them is refused, with the keys that the file has.
     Required,
     /// They may be absent, and then another metric is chosen. So a file without them is refused if
-    /// it has a column that is not read and could hold them.
+    /// it has a column that is not read and could hold them, and so is one in which only some rows
+    /// have them.
     Deciding,
     /// They may be absent, and are refused if they are malformed.
     #[default]
     Optional,
+    /// They serve only a figure beside the one that was asked for, so they are left out as
+    /// [unused](Self::Unused) ones are. Answers go with the foils, without which they give another figure.
+    Incidental,
     /// They are never a reason to refuse. If one row's are malformed, every row's are left out,
     /// with a warning.
     Unused,
@@ -131,6 +135,9 @@ impl TaskOptions {
             return options.answers(Need::Deciding).foils(Need::Deciding);
         };
         let options = options.for_metric(metric);
+        if options.answers == Need::Unused {
+            return options.answers(Need::Incidental).foils(Need::Incidental);
+        }
         let read = |need| if need == Need::Unused { Need::Optional } else { need };
         Self { answers: read(options.answers), foils: read(options.foils), ..options }
     }

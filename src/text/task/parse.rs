@@ -6,6 +6,7 @@ use super::{
     columns::{Form, Layout},
     messages,
     row::{Part, Role, Row},
+    spacing,
 };
 use crate::{
     Error, Result,
@@ -27,23 +28,25 @@ const WORD_IDXS_BYTES: usize = 4096;
 
 pub fn row(record: &Record) -> Result<Row> {
     let layout = Layout::of(record);
-    let mut clean = prompt(&layout.clean(record)?)?;
+    let field = layout.clean(record)?;
+    let mut clean = prompt(&field)?;
+    // A fact's target brings its own space, in any kind of file.
+    let had_space = (field.is_in_table() || layout.is_fact) && spacing::trim(&mut clean);
     let subject = subject(record);
     if let (true, Part::Text(text), Some(subject)) = (layout.is_fact, &mut clean, &subject) {
-        *text = text.replacen("{}", subject.trim(), 1);
+        *text = text.replacen("{}", subject, 1);
     }
     let parts_of = |role: Role| {
-        let parts = layout.find(record, role).and_then(|column| match column {
-            Some((field, form))
-                if field.is_in_table() && role != Role::Corrupt && form != Form::Year =>
-            {
-                Ok(parts(&field, form, role)?
-                    .into_iter()
-                    .map(|part| as_word(&clean, part))
-                    .collect())
+        let parts = layout.find(record, role).and_then(|column| {
+            let Some((field, form)) = column else { return Ok(Vec::new()) };
+            let mut parts = parts(&field, form, role)?;
+            if role == Role::Corrupt && (field.is_in_table() || layout.is_fact) {
+                parts.iter_mut().for_each(|part| _ = spacing::trim(part));
+            } else if form != Form::Year && (field.is_in_table() || had_space) {
+                let as_word = |part| spacing::as_word(&clean, had_space, part);
+                parts = parts.into_iter().map(as_word).collect();
             }
-            Some((field, form)) => parts(&field, form, role),
-            None => Ok(Vec::new()),
+            Ok(parts)
         });
         // A limit holds at once. Any other fault waits until it is known whether the role is used.
         match parts {
@@ -112,41 +115,6 @@ fn parts(field: &Field, form: Form, role: Role) -> Result<Vec<Part>> {
     }
 }
 
-/// Nobody types a space at the start of a table's cell, and nobody sees one at its end. So an answer
-/// that starts with a letter starts a new word, wherever writing would have a space there.
-fn as_word(prompt: &Part, answer: Part) -> Part {
-    let Part::Text(text) = &answer else { return answer };
-    let Some(text) = Some(text.trim_end_matches(' ')).filter(|text| !text.is_empty()) else {
-        return answer;
-    };
-    let last = prompt.text().and_then(|prompt| prompt.chars().next_back());
-    let starts_word = text.starts_with(|first: char| first.is_alphabetic() && has_spaces(first))
-        && last.is_none_or(|last| !last.is_whitespace() && has_spaces(last));
-    if starts_word { Part::Word(format!(" {text}")) } else { Part::Text(text.into()) }
-}
-
-/// False for the letters and punctuation of Thai, Lao, Tibetan, Burmese, Khmer, Chinese and Japanese.
-fn has_spaces(character: char) -> bool {
-    !matches!(
-        u32::from(character),
-        0x0E00..=0x109F | 0x1780..=0x17FF | 0x2E80..=0x312F | 0x3190..=0x9FFF | 0xF900..=0xFAFF | 0xFF00..=0xFF9F | 0x20000..=0x3FFFF
-    )
-}
-
-/// Whether a record's value could be an answer or a foil, as a row's number or a note could not.
-pub fn could_be_answer(record: &Record, name: &str, row: &Row) -> bool {
-    const MOST_WORDS: usize = 4;
-    let Ok(Some(field)) = record.field(name) else { return false };
-    let Ok(text) = field.text() else { return field.list().is_some() };
-    let is_number = |text: &str| text.trim().parse::<f64>().is_ok();
-    let answer = row.parts(Role::Answer).first();
-    let words = answer.and_then(Part::text).map_or(0, |text| text.split_whitespace().count());
-    match is_number(&text) {
-        true => answer.is_some_and(|answer| answer.text().is_none_or(is_number)),
-        false => text.split_whitespace().count() <= MOST_WORDS.max(2 * words),
-    }
-}
-
 fn prompt(field: &Field) -> Result<Part> {
     let json = field.json();
     // A cell of a table is text unless it is plainly meant as messages.
@@ -158,7 +126,7 @@ fn prompt(field: &Field) -> Result<Part> {
 }
 
 fn subject(record: &Record) -> Option<String> {
-    record.get("subject", facts::SUBJECT).ok()??.text().ok()
+    Some(record.get("subject", facts::SUBJECT).ok()??.text().ok()?.trim().into())
 }
 
 fn one_part(field: &Field, expected: &str) -> Result<Part> {

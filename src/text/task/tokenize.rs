@@ -37,7 +37,7 @@ impl<'a> Encoder<'a> {
         let mut left_out = Vec::new();
         let mut sequences = |role: Role| match self.sequences(row, role, &prompt.clean, opens_reply)
         {
-            Err(error) if self.options.need(role) == Need::Unused => {
+            Err(error) if matches!(self.options.need(role), Need::Unused | Need::Incidental) => {
                 left_out.push((role, error));
                 Ok(Vec::new())
             }
