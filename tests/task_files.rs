@@ -86,7 +86,7 @@ fn eap_igs_columns_are_token_ids() {
 fn csv_gives_lists_and_marks_as_json_and_numbers_as_text() {
     let csv = "clean;answers;foil;marks;group\n\"a\r\nb\";[\" a\", [3]];12;{\"S\": -1};4";
     let json =
-        r#"{"clean":"a\nb", "answers":[" a",[3]], "foil":"12", "marks":{"S":-1.0}, "group":4.0}"#;
+        r#"{"clean":"a\nb", "answers":[" a",[3]], "foil":" 12", "marks":{"S":-1.0}, "group":4.0}"#;
     assert_eq!(examples(csv), examples(json));
     assert_eq!(examples(csv)[0].group.as_deref(), Some("4"));
 }
@@ -134,6 +134,85 @@ fn slips_with_spaces_run_as_typed_with_one_warning_of_each_kind() {
     let [trailing, missing] = &task.warnings[..] else { panic!("{:?}", task.warnings) };
     assert!(trailing.starts_with("task, line 2 (and 999 more): the prompt ends in a space"));
     assert!(missing.starts_with("task, line 1 (and 999 more)") && missing.contains("\" Mary\""));
+}
+
+#[test]
+fn a_tables_answer_has_a_space_just_where_writing_has_one() {
+    let cell = |text: &str| format!("\"{}\"", text.replace('"', "\"\""));
+    for (prompt, answer, has_space) in [
+        ("went to", "Mary", true),
+        ("went to  ", "Mary", true),
+        ("said \"to\"", "and", true),
+        ("went (", "Mary", false),
+        ("went [", "Mary", false),
+        ("said \"", "Mary", false),
+        ("said “", "Mary", false),
+        ("said («", "Mary", false),
+        ("well-", "to", false),
+        ("Dan'", "s", false),
+        ("Dan’", "s", false),
+        ("the keys' ", "to", true),
+        ("Dan gave", "12", true),
+        ("Dan gave", "-12", true),
+        ("Answer:", "12", true),
+        ("gave 1", "2", false),
+        ("at 1:", "20", false),
+        ("gave $", "12", false),
+        ("1 + 1 = ", "2", true),
+        ("Dan 是", "12", false),
+        ("went to ", ".", false),
+    ] {
+        let table = format!("clean,corrupt,answer\n{0},{0},{answer}\n", cell(prompt));
+        let (clean, answer) = (prompt.trim_end(), " ".repeat(has_space.into()) + answer);
+        let json = serde_json::json!({"clean": clean, "corrupt": clean, "answer": answer});
+        assert_eq!(examples(&table), examples(&json.to_string()), "{table}");
+        assert_eq!(task(&table).warnings, [""; 0], "{table}");
+    }
+}
+
+#[test]
+fn a_facts_prompt_loses_its_last_spaces_in_any_kind_of_file() {
+    let fact = r#"{"prompt": "{} went to_", "subject": "Mary_", "target_true": "Dan", "target_new": "John",
+                   "paraphrase_prompts": ["Mary gave_"], "neighborhood_prompts": ["Mark gave_"]}"#;
+    let [spaced, plain] = [" ", ""].map(|end| fact.replace("_\"", &format!("{end}\"")));
+    assert_eq!(examples(&spaced), examples(&plain));
+    assert_eq!(task(&spaced).warnings, [""; 0]);
+    let to_edit = |text: &str| {
+        let values = [serde_json::from_str(text).unwrap()];
+        residuum::text::Fact::from_values(&values, "facts".as_ref(), &Keys::new()).unwrap()
+    };
+    assert_eq!(to_edit(&spaced), to_edit(&plain));
+}
+
+#[test]
+fn a_column_that_is_not_read_is_named_if_it_could_be_the_answers_or_foils() {
+    let evaluated = |text: &str| {
+        let file = TaskFile::parse(text, "task".as_ref(), &Keys::new()).unwrap();
+        file.tokenize(Some(&tokenizer()), &TaskOptions::default().for_evaluation(None))
+    };
+    let long = "to the park and then to the store and then to the keys";
+    for (text, key) in [
+        ("clean,answer,wrong\nDan,to,\nMary,to,and", "foil=wrong"),
+        ("clean,answer,wrong\nDan,to,12\nMary,to,and", "foil=wrong"),
+        (&format!("clean,answer,wrong\nDan,to,{long}\nMary,to,and"), "foil=wrong"),
+        ("id,clean,answer,wrong\n7,Dan gave,12,21", "foil=wrong"),
+        ("clean,correct_idx,wrong_id\nDan,5,6", "foil=wrong_id"),
+        ("clean,sum\nDan gave,12", "answer=sum"),
+        (&format!("clean,reply\nDan,{long}"), "answer=reply"),
+        (r#"{"clean": "Dan"} {"clean": "Mary", "right": " to"}"#, "answer=right"),
+    ] {
+        mentions(&evaluated(text).unwrap_err().to_string(), &[&format!("--key {key}`")]);
+    }
+    for text in [
+        "id,clean,answer\nq1,Dan,to",
+        "ID,clean,answer\n70,Dan gave,12",
+        "case_id,Unnamed: 0,clean\na7,40,Dan",
+        "n,clean\n1,Dan\n2,Mary",
+        "clean,answer,score,empty\nDan,to,0.5,",
+        &format!("clean,answer,note\nDan,to,{long}"),
+    ] {
+        assert_eq!(evaluated(text).unwrap().warnings, [""; 0], "{text}");
+    }
 }
 
 #[test]
@@ -450,7 +529,33 @@ fn a_vector_is_the_one_finite_tensor_of_a_safetensors_file() {
     };
     assert_eq!(read(&["v"], [0.5, -3.0]).unwrap(), [0.5, -3.0]);
     mentions(&read(&["v", "w"], [0.5, -3.0]).unwrap_err(), &["2 tensors (v, w)"]);
+    mentions(&read(&["0", "2"], [0.5, -3.0]).unwrap_err(), &["2 tensors (0, 2)"]);
+    mentions(&read(&["-1"], [0.5, -3.0]).unwrap_err(), &["not from the end"]);
     mentions(&read(&["v"], [0.5, f32::NAN]).unwrap_err(), &["NaN"]);
+}
+
+#[test]
+fn a_vectors_key_gives_its_layer_only_if_it_names_one() {
+    use safetensors::{Dtype, tensor::TensorView};
+    let layers = |names: &[&str]| {
+        let view = TensorView::new(Dtype::F32, vec![2, 2], &[0; 16]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let tensors = names.iter().map(|&name| (name, view.clone()));
+        std::fs::write(&file, safetensors::serialize(tensors, None).unwrap()).unwrap();
+        let keys = residuum::text::read_vectors_by_layer(&file).ok()?.keys;
+        Some(keys.into_iter().map(|(layer, _)| layer).collect::<Vec<_>>())
+    };
+    assert_eq!(layers(&["10", "9"]), Some(vec![9, 10]));
+    assert_eq!(layers(&["layer_3", "Layer12", "model.layers.5.mlp"]), Some(vec![3, 5, 12]));
+    assert_eq!(layers(&["blocks.3.ln1.hook_normalized"]), Some(vec![3]));
+    for unkeyed in [&["gpt2"][..], &["v1"], &["v0", "v1"]] {
+        assert_eq!(layers(unkeyed), Some(Vec::new()), "{unkeyed:?}");
+    }
+    for refused in
+        [&["v1", "v2"][..], &["blocks.0.hook_mlp_out", "blocks.0.hook_attn_out"], &["3", "mean"]]
+    {
+        assert_eq!(layers(refused), None, "{refused:?}");
+    }
 }
 
 proptest! {
@@ -458,8 +563,9 @@ proptest! {
 
     #[test]
     fn any_quoted_csv_cell_reads_as_its_json_string(cell in "a[a日 ,;\t\n\"]{0,12}") {
+        let prompt = cell.trim_end_matches(' ');
         let csv = format!("answer,clean\n a,\"{}\"\n", cell.replace('"', "\"\""));
-        let json = serde_json::json!({"answer": " a", "clean": cell}).to_string();
+        let json = serde_json::json!({"answer": " a", "clean": prompt}).to_string();
         prop_assert_eq!(examples(&csv), examples(&json));
     }
 }

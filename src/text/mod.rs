@@ -30,4 +30,4 @@ pub use span::find_once;
 pub use spellings::Spellings;
 pub use task::{BuiltIn, Need, Task, TaskFile, TaskOptions};
 pub use tokenizer::Tokenizer;
-pub use vector::{read_vector, read_vectors};
+pub use vector::{LayerVectors, read_vector, read_vectors, read_vectors_by_layer};

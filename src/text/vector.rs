@@ -1,7 +1,7 @@
 //! Vectors in files: JSON, NumPy's `.npy`, safetensors, or what `torch.save` wrote. The file's
 //! content says which.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use npyz::{NpyFile, Order};
 use safetensors::{Dtype, SafeTensors};
@@ -31,6 +31,48 @@ pub fn read_vector(path: impl AsRef<Path>) -> Result<Vec<f32>> {
 /// may be.
 pub fn read_vectors(path: impl AsRef<Path>) -> Result<Activations> {
     let path = path.as_ref();
+    let array = read_array(path)?;
+    if array.keys.len() > 1 && !array.keys.iter().map(|(layer, _)| *layer).eq(0..array.keys.len()) {
+        return Err(Error::file(path, not_numbered(array.keys.iter().map(|(_, key)| &**key))));
+    }
+    array.into_rows()
+}
+
+/// The vectors of a file to steer with. See [`read_vectors_by_layer`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LayerVectors {
+    /// The vectors.
+    pub rows: Activations,
+    /// Each one's layer and its key in the file, rising. It is empty unless the keys name layers.
+    pub keys: Vec<(usize, String)>,
+}
+
+/// Like [`read_vectors`], for a file whose tensors may be the vectors of only some layers, under keys
+/// such as `3`, `layer_3` or `blocks.3.hook_resid_pre`.
+///
+/// ```
+/// let found = residuum::text::read_vectors_by_layer("tests/fixtures/vectors/by-layer.pt")?;
+/// assert_eq!(found.keys.len(), found.rows.positions());
+/// # Ok::<(), residuum::Error>(())
+/// ```
+///
+/// # Errors
+/// As for that, and if two keys name one layer.
+pub fn read_vectors_by_layer(path: impl AsRef<Path>) -> Result<LayerVectors> {
+    let mut array = read_array(path.as_ref())?;
+    let keys = std::mem::take(&mut array.keys);
+    let rows = match keys.len() {
+        0 => array.into_rows()?,
+        count => {
+            let width = array.values.len() / count;
+            Activations::new(array.values, width)?
+        }
+    };
+    Ok(LayerVectors { rows, keys })
+}
+
+fn read_array(path: &Path) -> Result<Array> {
     let bytes = read::bytes(path, limits::TASK_BYTES)?;
     let array = match &bytes[..] {
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Array::from_npy(&bytes),
@@ -49,29 +91,40 @@ pub fn read_vectors(path: impl AsRef<Path>) -> Result<Activations> {
         }
         _ => Array::from_json(&read::decode(path, &bytes)?),
     };
-    let Array { shape, values } = array.map_err(|problem| Error::file(path, problem))?;
-    if values.is_empty() {
+    let array = array.map_err(|problem| Error::file(path, problem))?;
+    if array.values.is_empty() {
         return Err(Error::file(path, "holds no numbers"));
     }
-    if !values.iter().all(|value| value.is_finite()) {
+    if !array.values.iter().all(|value| value.is_finite()) {
         return Err(Error::file(path, "holds NaN, infinity, or a number too large for f32"));
     }
-    // A column is one vector too.
-    let width = if shape.contains(&values.len()) {
-        values.len()
-    } else {
-        shape.last().map_or(1, |&last| last)
-    };
-    Activations::new(values, width)
+    Ok(array)
 }
 
 /// An array from a file, with its last axis running fastest.
 struct Array {
     shape: Vec<usize>,
     values: Vec<f32>,
+    /// The layer and the key of each tensor that it was made of, if their keys name layers.
+    keys: Vec<(usize, String)>,
 }
 
 impl Array {
+    fn new(shape: Vec<usize>, values: Vec<f32>) -> Self {
+        Self { shape, values, keys: Vec::new() }
+    }
+
+    fn into_rows(self) -> Result<Activations> {
+        let Self { shape, values, .. } = self;
+        // A column is one vector too.
+        let width = if shape.contains(&values.len()) {
+            values.len()
+        } else {
+            shape.last().map_or(1, |&last| last)
+        };
+        Activations::new(values, width)
+    }
+
     fn from_json(text: &str) -> Result<Self, String> {
         let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
         let not_numbers = |error| {
@@ -91,7 +144,7 @@ impl Array {
         }
         if start != "[[" {
             let values: Vec<f32> = serde_json::from_str(text).map_err(not_numbers)?;
-            return Ok(Self { shape: vec![values.len()], values });
+            return Ok(Self::new(vec![values.len()], values));
         }
         Self::of_rows(serde_json::from_str(text).map_err(not_numbers)?)
     }
@@ -103,11 +156,12 @@ impl Array {
                 "vector {odd} has {} numbers, and the first has {width}",
                 rows[odd].len()
             )),
-            None => Ok(Self { shape: vec![rows.len(), width], values: rows.concat() }),
+            None => Ok(Self::new(vec![rows.len(), width], rows.concat())),
         }
     }
 
-    /// The one tensor of a file, or those whose names end in the numbers from 0 on, as rows.
+    /// The one tensor of a file, or several as rows. Their names must each name a layer, or else end
+    /// in the numbers from 0 on.
     fn stack<'a>(
         tensors: impl Iterator<Item = (&'a str, Dtype, &'a [usize], &'a [u8])>,
     ) -> Result<Self, String> {
@@ -116,24 +170,24 @@ impl Array {
             name[stem.len()..].parse::<usize>().ok()
         };
         let mut tensors: Vec<_> = tensors.collect();
-        tensors.sort_by_key(|&(name, ..)| (number(name), name));
+        if let Some((name, ..)) =
+            tensors.iter().find(|(name, ..)| name.parse().is_ok_and(i64::is_negative))
+        {
+            return Err(format!("has the key {name}; number the layers from 0, not from the end"));
+        }
+        tensors.sort_by_key(|&(name, ..)| (layer_of(name), number(name), name));
+        let keys = tensors.iter().map(|&(name, ..)| Some((layer_of(name)?, name.to_owned())));
+        let keys: Vec<_> = keys.collect::<Option<_>>().unwrap_or_default();
         if let [(_, dtype, shape, data)] = tensors[..] {
-            return Ok(Self { shape: shape.into(), values: floats(dtype, data)? });
+            return Ok(Self { shape: shape.into(), values: floats(dtype, data)?, keys });
         }
-        if !tensors.iter().enumerate().all(|(index, (name, ..))| number(name) == Some(index)) {
-            let names: Vec<_> = tensors.iter().map(|&(name, ..)| name).collect();
-            return Err(format!(
-                "holds {} tensors ({}); expected one, or one for each layer, numbered from 0",
-                names.len(),
-                excerpt(&names.join(", "))
-            ));
+        let layers: BTreeSet<_> = keys.iter().map(|(layer, _)| layer).collect();
+        let is_list = || (0..).zip(&tensors).all(|(index, (name, ..))| number(name) == Some(index));
+        if layers.len() < tensors.len() && !(keys.is_empty() && is_list()) {
+            return Err(not_numbered(tensors.iter().map(|&(name, ..)| name)));
         }
-        Self::of_rows(
-            tensors
-                .into_iter()
-                .map(|(_, dtype, _, data)| floats(dtype, data))
-                .collect::<Result<_, _>>()?,
-        )
+        let rows = tensors.into_iter().map(|(_, dtype, _, data)| floats(dtype, data));
+        Ok(Self { keys, ..Self::of_rows(rows.collect::<Result<_, _>>()?)? })
     }
 
     fn from_npy(bytes: &[u8]) -> Result<Self, String> {
@@ -164,7 +218,7 @@ impl Array {
         .map_err(unreadable)?;
         let values =
             if order == Order::Fortran { from_fortran_order(&values, &shape) } else { values };
-        Ok(Self { shape, values })
+        Ok(Self::new(shape, values))
     }
 
     fn from_safetensors(bytes: &[u8]) -> Result<Self, String> {
@@ -175,6 +229,30 @@ impl Array {
             tensors.iter().map(|(name, one)| (&**name, one.dtype(), one.shape(), one.data())),
         )
     }
+}
+
+/// The layer that a key names: a bare number, or the first after a word such as `layer` or `blocks`.
+/// The digit of `gpt2` or `v1` is none.
+fn layer_of(key: &str) -> Option<usize> {
+    const WORDS: [&str; 6] = ["layer", "layers", "block", "blocks", "h", "l"];
+    let key = key.to_ascii_lowercase();
+    let words: Vec<_> = key.split(|c: char| !c.is_ascii_alphanumeric()).collect();
+    let after_word = |(index, word): (usize, &&str)| {
+        let stem = word.trim_end_matches(|c: char| c.is_ascii_digit());
+        let digits = if stem == *word { words.get(index + 1)? } else { &word[stem.len()..] };
+        digits.parse().ok().filter(|_| WORDS.contains(&stem))
+    };
+    key.parse().ok().or_else(|| words.iter().enumerate().find_map(after_word))
+}
+
+fn not_numbered<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names: Vec<_> = names.collect();
+    format!(
+        "holds {} tensors ({}); expected one, or several that are numbered from 0, or to steer \
+         with, one for each layer under a key such as `3` or `blocks.3.hook_resid_pre`",
+        names.len(),
+        excerpt(&names.join(", "))
+    )
 }
 
 fn floats(dtype: Dtype, data: &[u8]) -> Result<Vec<f32>, String> {

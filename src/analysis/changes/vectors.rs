@@ -9,13 +9,15 @@ use serde_json::Value;
 
 use super::super::{Direction, probe::Probe};
 use crate::{
-    Activations, Dims, Error, Model, Result, Site, SiteKind, error::ensure, files, limits,
-    text::read_vectors,
+    Activations, Dims, Error, Model, Result, Site, SiteKind,
+    error::ensure,
+    files, limits,
+    text::{LayerVectors, read_vectors_by_layer},
 };
 
 /// What a file offers to steer with: a saved [`Direction`], one label's direction in a saved
-/// [`Probe`], or as [`read_vectors`] takes them, one
-/// plain vector or one for each layer.
+/// [`Probe`], or as [`read_vectors_by_layer`] takes them, one plain vector or one for each of some
+/// layers.
 ///
 /// ```
 /// use residuum::{SiteKind, analysis::changes::Vectors};
@@ -40,8 +42,14 @@ pub struct Vectors {
 #[derive(Clone, Debug)]
 enum Contents {
     Plain(Activations),
+    /// Plain vectors whose keys say which layers they are for.
+    Keyed(LayerVectors),
     Direction(Direction),
-    Probe { site: Site, label: String, direction: Vec<f32> },
+    Probe {
+        site: Site,
+        label: String,
+        direction: Vec<f32>,
+    },
 }
 
 impl Vectors {
@@ -65,7 +73,16 @@ impl Vectors {
         } else if let Some(json) = json().filter(|json| json.get("format").is_some()) {
             Contents::Direction(Direction::from_json(model, path, json)?)
         } else {
-            Contents::Plain(read_vectors(path)?)
+            let vectors = read_vectors_by_layer(path)?;
+            if let Some((layer, _)) = vectors.keys.last().filter(|(last, _)| *last > dims.layers) {
+                let layers = dims.layers;
+                let problem = format!("has a vector for layer {layer}, and the model has {layers}");
+                return Err(Error::file(path, problem));
+            }
+            match vectors.keys.is_empty() {
+                true => Contents::Plain(vectors.rows),
+                false => Contents::Keyed(vectors),
+            }
         };
         // transformers' hidden states have one more, for the stream after the last layer.
         if let Contents::Plain(rows) = &contents
@@ -80,12 +97,17 @@ impl Vectors {
         Ok(Self { path: path.into(), dims, heads_write_directly, contents })
     }
 
-    /// The kind of site that the file is for: a direction's own, or the stream if the vectors are as
-    /// wide as that.
+    /// The kind of site that the file is for: a direction's own, the one that its keys name, or the
+    /// stream if the vectors are as wide as that.
     pub fn site(&self) -> Option<SiteKind> {
+        let by_width =
+            |rows: &Activations| (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre);
         match &self.contents {
-            Contents::Plain(rows) => {
-                (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre)
+            Contents::Plain(rows) => by_width(rows),
+            Contents::Keyed(LayerVectors { rows, keys, .. }) => {
+                let mut kinds = keys.iter().map(|(_, key)| key.parse().ok().map(Site::kind));
+                let first = kinds.next().flatten();
+                first.filter(|_| kinds.all(|kind| kind == first)).or_else(|| by_width(rows))
             }
             Contents::Direction(direction) => Some(direction.site()),
             Contents::Probe { site, .. } => Some(site.kind()),
@@ -125,6 +147,19 @@ impl Vectors {
             Contents::Plain(rows) => {
                 let layer = layer.unwrap_or(at_the_end.min(rows.positions() - 1));
                 rows.get(layer).ok_or_else(|| Error::Input(format!("has no layer {layer}")))?
+            }
+            Contents::Keyed(LayerVectors { rows, keys, .. }) => {
+                let row_of = |layer| keys.iter().position(|(own, _)| *own == layer);
+                let at_the_end =
+                    row_of(at_the_end).map_or(at_the_end.saturating_sub(1), |_| at_the_end);
+                let layer = layer.unwrap_or(at_the_end);
+                &rows[row_of(layer).ok_or_else(|| {
+                    let layers: Vec<_> = keys.iter().map(|(own, _)| own.to_string()).collect();
+                    Error::Input(format!(
+                        "has no layer {layer}, only {}; `from` takes one layer's vector for another",
+                        layers.join(", ")
+                    ))
+                })?]
             }
             Contents::Direction(direction) => {
                 let writes =

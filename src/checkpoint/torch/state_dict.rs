@@ -144,7 +144,9 @@ pub fn plain_tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<Vec<(String
     };
     let named: Vec<(Option<String>, Id)> = match pickle.get(pickle.root) {
         Object::Sequence(items) => {
-            (0..).map(|index: usize| Some(index.to_string())).zip(items.iter().copied()).collect()
+            // A place in a list is no key, so its name is not a bare number.
+            let names = (0..).map(|index: usize| Some(format!("item {index}")));
+            names.zip(items.iter().copied()).collect()
         }
         Object::Dict(entries) => entries.iter().map(|&[key, value]| (name(key), value)).collect(),
         _ => vec![(Some(String::new()), pickle.root)],

@@ -1,7 +1,7 @@
 //! The change that `intervene` measures and `generate` makes: `--do`, and its short forms.
 
 use crate::{
-    Example, Indices, Model,
+    Example, Indices, Model, SiteKind,
     analysis::changes::{Dose, Instruction, SiteName, Vectors, doses},
     methods::prelude::*,
 };
@@ -70,6 +70,15 @@ impl Changing {
         let file = self.add.as_ref().or(self.probe.as_ref());
         let vectors =
             file.map(|path| Vectors::read(path, self.label.as_deref(), model)).transpose()?;
+        let site = vectors.as_ref().and_then(Vectors::site);
+        ensure!(
+            self.heads.is_empty()
+                || self.site.is_some()
+                || !site.is_some_and(SiteKind::is_of_stream),
+            "the vector of --add fits the stream, and --heads names heads. To add it to the stream, \
+             give --layers; to each head's output, `--site attn.hook_result`; and if it is a whole \
+             layer's z, `--site head`"
+        );
         let spell = |parts: String| {
             let at = &self.at;
             let Some(vectors) = &vectors else { return format!("{verb} {parts} at={at}").parse() };
@@ -88,10 +97,7 @@ impl Changing {
         if let Some(site) = vectors.and_then(Vectors::site_of_probe) {
             return vec![site.to_string()];
         }
-        // Heads are no part of the stream, so a plain vector of its width stays with them.
-        let of_file = vectors
-            .and_then(Vectors::site)
-            .filter(|kind| self.heads.is_empty() || !kind.is_of_stream());
+        let of_file = vectors.and_then(Vectors::site);
         let site = self.site.or(of_file.map(SiteName::from)).unwrap_or_default();
         let layers = Indices::from_iter(self.layers.clone());
         let parts = [
