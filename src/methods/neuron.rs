@@ -60,9 +60,10 @@ fn read(
     corpus: Option<&Sequences>,
 ) -> Result<Outcome> {
     let chosen = request.neurons.neurons(workspace.weights()?.dims())?;
-    // Each context is some tokens long.
+    let contexts =
+        |corpus: &Sequences| workspace.room_for_contexts(chosen.len(), request.top, corpus);
     let _room =
-        workspace.room_for_top(if corpus.is_some() { 6 } else { 2 } * chosen.len(), request.top)?;
+        (workspace.room_for_top(2 * chosen.len(), request.top)?, corpus.map(contexts).transpose()?);
     let model = corpus.map_or_else(
         || workspace.weights().cloned(),
         |corpus| workspace.model_for_corpus(corpus),

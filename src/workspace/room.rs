@@ -4,7 +4,7 @@
 //! little, its refusal names a budget that holds both.
 
 use super::{Wanted, Workspace};
-use crate::{Cancel, Error, Model, Reservation, Result};
+use crate::{Cancel, Corpus, Error, Model, Reservation, Result};
 
 /// The memory of one figure of a result, and what it takes besides in a page and in a row of CSV.
 const FIGURE_BYTES: usize = 16;
@@ -12,6 +12,10 @@ const PAGE_FIGURE_BYTES: usize = 16;
 const CSV_ROW_BYTES: usize = 96;
 /// The memory of a listed token, as JSON, as a row of a table and as figures.
 const ENTRY_BYTES: usize = 1536;
+/// The same for a context of some twenty tokens, with their activations.
+const CONTEXT_BYTES: usize = 12 << 10;
+/// So few contexts are counted without asking whether a corpus has that many.
+const FEW_CONTEXTS: usize = 64;
 /// More than any machine has, and little enough that several such can be added.
 const MOST_BYTES: usize = 1 << 50;
 
@@ -44,6 +48,23 @@ impl Workspace {
     /// If there is no model.
     pub fn room_for_top(&self, lists: usize, top: usize) -> Result<Reservation> {
         self.room_for_list(lists.saturating_mul(top.min(self.weights()?.dims().vocab)))
+    }
+
+    /// Likewise for some lists of the `top` contexts in a corpus, of which each sequence gives one at most.
+    ///
+    /// # Errors
+    /// If there is no model, or the corpus cannot be read.
+    pub fn room_for_contexts(
+        &self,
+        lists: usize,
+        top: usize,
+        corpus: &dyn Corpus,
+    ) -> Result<Reservation> {
+        let contexts = match top {
+            ..=FEW_CONTEXTS => top,
+            _ => corpus.sequences().take(top).map(|one| one.map(|_| 1)).sum::<Result<usize>>()?,
+        };
+        self.room(lists.saturating_mul(contexts), CONTEXT_BYTES)
     }
 
     /// Likewise for things of any one size.

@@ -146,6 +146,22 @@ fn commands_with_large_results_count_those_too() {
 }
 
 #[test]
+fn contexts_count_even_if_they_outnumber_the_vocabulary() {
+    let folder = Folder::new();
+    folder.write("long.txt", "When Mary and John went to the store. ".repeat(4000));
+    folder.run("sae train --corpus text.txt --site blocks.1.hook_resid_pre --features 4 -k 4 --steps 1 --batch 32 --out sae", 0);
+    for method in ["sae feature 0,1,2,3 --sae sae", "neuron 1.0..4"] {
+        let line = format!(
+            "{method} --corpus long.txt --context 24 --top 100000 --html page --csv out.csv"
+        );
+        let needed = least_memory(&folder, &line);
+        let peak = peak_memory(&folder, &format!("{line} --memory {needed}M"));
+        println!("{line}: {peak} MiB of {needed}");
+        assert!(peak <= needed && needed < 4 * peak, "{line}: {peak} MiB of {needed}");
+    }
+}
+
+#[test]
 fn a_command_of_several_stages_is_refused_only_once() {
     let spec = Spec { layers: 3, heads: 8, d_head: 16, d_model: 128, ..Spec::tiny("llama") };
     let folder = Folder::of(&Spec { d_mlp: 1024, vocab: 30_000, ..spec }.checkpoint());

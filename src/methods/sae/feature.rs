@@ -33,10 +33,12 @@ fn run(workspace: &Workspace, request: &SaeFeatureRequest) -> Result<Outcome> {
     let SaeFeatureRequest { features, top, .. } = request;
     let (sae, workspace, _room) = request.sae.on_model(workspace)?;
     let workspace = for_corpus(&workspace, sae.prepends_bos());
-    // Each context is some tokens long.
-    let _listed = workspace.room_for_top(6 * features.len(), *top)?;
     let progress = workspace.progress("reading");
     let corpus = workspace.corpus(&request.corpus, &request.cutting, &progress)?;
+    let _listed = (
+        workspace.room_for_top(2 * features.len(), *top)?,
+        workspace.room_for_contexts(features.len(), *top, &corpus)?,
+    );
     let model = workspace.model_for_corpus(&corpus)?;
     let triggers = |model: &Model| sae.triggers(model, &corpus, features, *top);
     let (promoted, found) =
