@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Progress,
     changes::SiteName,
-    prompts::{RunningMean, covering, positions_in_each, runs, texts},
+    prompts::{RunningMean, covering, for_each_example, positions_in_each, runs, texts},
 };
 use crate::{
     At, Error, Example, Model, Result, Run, Site, SiteKind, Warnings, error::ensure, files, limits,
@@ -62,11 +62,12 @@ struct Means {
 
 impl Direction {
     /// The mean over the `positive` prompts less that over the `negative` ones. A prompt counts once,
-    /// with the mean over its positions `at`.
+    /// with the mean over its positions `at`. The first position is left out of those, unless it is
+    /// the only one in every prompt.
     ///
     /// # Errors
-    /// If a set is empty, a prompt lacks those positions, the two sets do not differ there, or the
-    /// site has no fixed width or lies in no layer.
+    /// If a set is empty, a prompt lacks those positions or is left with none, the two sets do not
+    /// differ there, or the site has no fixed width or lies in no layer.
     pub fn between(
         model: &Model,
         positive: &[Example],
@@ -87,7 +88,7 @@ impl Direction {
         );
         let task = [positive, negative].concat();
         let texts = texts(model, &task, &[at])?;
-        let positions = positions_in_each(&task, &texts, at)?;
+        let positions = without_the_sink(&task, positions_in_each(&task, &texts, at)?, at)?;
         let rows = positions.iter().map(|own| covering(own).len()).max().unwrap_or(0);
         let longest = texts.iter().map(Vec::len).max();
         let values = model.dims().layers * site.width(model.dims(), 0);
@@ -217,6 +218,29 @@ impl Direction {
         stored.warnings.log_for(path);
         Ok(Self { site: site.kind(), stored })
     }
+}
+
+/// The first position is an attention sink. Its huge activations would swamp any others in a mean,
+/// and make the direction one of the prompts' lengths.
+fn without_the_sink(
+    task: &[Example],
+    positions: Vec<Vec<usize>>,
+    at: &At,
+) -> Result<Vec<Vec<usize>>> {
+    if positions.iter().all(|own| *own == [0]) {
+        return Ok(positions);
+    }
+    let mut positions = positions.into_iter();
+    for_each_example(task, |_| {
+        let mut own = positions.next().unwrap_or_default();
+        own.retain(|&position| position > 0);
+        ensure!(
+            !own.is_empty(),
+            "{at} is only this prompt's first token, whose huge activations would swamp the other \
+             prompts'; give --bos"
+        );
+        Ok(own)
+    })
 }
 
 fn fingerprint(model: &Model) -> String {

@@ -1,6 +1,6 @@
 //! What the methods that read a task's clean prompts share.
 
-use crate::{At, Error, Example, Logits, Model, Result, Run, error::ensure};
+use crate::{At, Error, Example, Logits, Model, Place, Result, Run, error::ensure};
 
 /// Does something for each example, and names the example in an error.
 pub(super) fn for_each_example<T>(
@@ -22,17 +22,28 @@ pub(super) fn for_each_example<T>(
 /// The tokens that are run for each example, so that all of some positions can be read: its clean
 /// prompt, and then as much of its answer as they reach.
 ///
-/// An answer of one token is predicted and not read, so a task that has only those is run without
-/// them, unless the positions say `generated`.
+/// An answer of one token is predicted and not read, and none of a prompt's several answers is its
+/// reply. So such a task is run without them, unless the positions say `generated`.
 pub(super) fn texts(model: &Model, task: &[Example], places: &[&At]) -> Result<Vec<Vec<u32>>> {
-    let has_replies = task.iter().flat_map(|example| &example.answers).any(|one| one.len() > 1);
-    let runs_answers = has_replies || places.iter().any(|at| at.names_generated());
+    let has_replies = task.iter().all(|example| example.answers.len() <= 1)
+        && task.iter().flat_map(|example| &example.answers).any(|one| one.len() > 1);
+    let is_asked = places.iter().any(|at| at.names_generated());
+    texts_with_answers_if(has_replies || is_asked, model, task, places)
+}
+
+/// [`texts`], for a caller that decides whether the positions may reach into the answers.
+pub(super) fn texts_with_answers_if(
+    runs_answers: bool,
+    model: &Model,
+    task: &[Example],
+    places: &[&At],
+) -> Result<Vec<Vec<u32>>> {
     let texts = for_each_example(task, |example| {
         let answer = example.answers.iter().filter(|_| runs_answers).max_by_key(|one| one.len());
         let mut tokens = [&example.clean[..], answer.map_or(&[][..], Vec::as_slice)].concat();
         let mut end = example.clean.len();
         for at in places {
-            end = end.max(at.positions(example, tokens.len())?.last().map_or(0, |last| last + 1));
+            end = end.max(read_at(at, example, tokens.len())?.last().map_or(0, |last| last + 1));
         }
         ensure!(
             end == example.clean.len() || example.answers.len() == 1,
@@ -48,6 +59,18 @@ pub(super) fn texts(model: &Model, task: &[Example], places: &[&At]) -> Result<V
     Ok(texts)
 }
 
+/// The positions that are read in a text of `len` tokens. A range such as `-2..` is the end of the
+/// prompt, and takes in an answer only beside `generated`.
+fn read_at(at: &At, example: &Example, len: usize) -> Result<Vec<usize>> {
+    let is_tail = |place: &Place| match place {
+        Place::Range(Some(start), None) => matches!(**start, Place::Index(..0)),
+        _ => false,
+    };
+    let ends_with_prompt =
+        matches!(at, At::Places(places) if places.iter().any(is_tail)) && !at.names_generated();
+    at.positions(example, if ends_with_prompt { example.clean.len() } else { len })
+}
+
 /// The positions that `at` stands for in each of some [`texts`]. Each has at least one.
 pub(super) fn positions_in_each(
     task: &[Example],
@@ -57,7 +80,7 @@ pub(super) fn positions_in_each(
     let mut lengths = texts.iter().map(Vec::len);
     for_each_example(task, |example| {
         let len = lengths.next().unwrap_or(0);
-        let positions = at.positions(example, len)?;
+        let positions = read_at(at, example, len)?;
         let hint = if at.names_generated() { "; it needs an `answer`" } else { "" };
         ensure!(!positions.is_empty(), "{at} holds none of the prompt's {len} positions{hint}");
         Ok(positions)

@@ -2,7 +2,7 @@
 
 use super::{
     Progress,
-    prompts::{RunningMean, for_each_example, positions_in_each, runs, texts},
+    prompts::{RunningMean, for_each_example, positions_in_each, runs, texts_with_answers_if},
 };
 use crate::{
     At, Axis, Columns, Error, Example, Figure, Model, Output, Place, Result, SiteKind,
@@ -36,7 +36,8 @@ pub struct Tracked {
 ///
 /// Without a `token`, each example's answers are tracked by their first tokens: the best one's rank,
 /// and the sum of their probabilities. On one prompt, each of the positions is a column. On several,
-/// each listed place is, and one that covers several positions gives their mean.
+/// each listed place is, and one that covers several positions gives their mean. An answer is what
+/// is predicted, so its own tokens are read only if the columns say `generated`.
 ///
 /// # Errors
 /// If the task is empty, a prompt lacks those positions, there is nothing to track, or a logit is
@@ -56,8 +57,13 @@ pub fn track(
         ensure!(!tokens.is_empty(), "there is no token to track, and no `answer`");
         model.check_ids(&tokens).map(|()| tokens)
     })?;
-    let places = separate(model, task, columns)?.places(task)?;
-    let texts = texts(model, task, &Vec::from_iter(&places))?;
+    let runs_answers = match columns {
+        Columns::Together(at) => at.names_generated(),
+        Columns::EachOf(places) => At::Places(places.clone()).names_generated(),
+        Columns::Each => false,
+    };
+    let places = separate(model, task, columns, runs_answers)?.places(task)?;
+    let texts = texts_with_answers_if(runs_answers, model, task, &Vec::from_iter(&places))?;
     let in_each = |at| positions_in_each(task, &texts, at);
     let by_column: Vec<_> = places.iter().map(in_each).collect::<Result<_>>()?;
 
@@ -88,13 +94,18 @@ pub fn track(
 }
 
 /// Gives positions that are listed together a column each.
-fn separate(model: &Model, task: &[Example], columns: &Columns) -> Result<Columns> {
+fn separate(
+    model: &Model,
+    task: &[Example],
+    columns: &Columns,
+    runs_answers: bool,
+) -> Result<Columns> {
     Ok(match columns {
         Columns::Together(At::Places(places)) if task.len() > 1 => Columns::EachOf(places.clone()),
         Columns::Together(at) => {
             // Positions that are not listed can be columns only in prompts of one length.
             Columns::Each.places(task)?;
-            let texts = texts(model, task, &[at])?;
+            let texts = texts_with_answers_if(runs_answers, model, task, &[at])?;
             let mut in_each = positions_in_each(task, &texts, at)?;
             let positions = in_each.swap_remove(0);
             // Answers differ in length, so only what every example has can be a column.

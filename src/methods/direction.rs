@@ -24,7 +24,7 @@ method! {
         negative: Records,
         /// The site, in every layer: resid, attn, mlp, head, neuron or a hook's name
         site: SiteName = SiteKind::ResidPre.into(),
-        /// The positions of each prompt that are averaged
+        /// The positions of each prompt that are averaged. The first counts only if it is named alone
         at: At = At::last(),
         /// Save it, for --do "add resid LAYER file=FILE"
         out: Option<OutputFile>,

@@ -24,6 +24,15 @@ fn a_vector_as_wide_as_the_stream_goes_to_the_stream() {
     let line = "intervene --task ids.jsonl --add v.json --layers 1";
     assert_eq!(figures(&folder, line), figures(&folder, &format!("{line} --site resid")));
     assert_ne!(figures(&folder, line), figures(&folder, &format!("{line} --site head")));
+
+    let line = "intervene --task ids.jsonl --add v.json --heads 1.2";
+    assert_mentions(
+        &folder.run(line, 2).1,
+        &["--layers", "--site attn.hook_result", "--site head"],
+    );
+    let [z, result] =
+        ["head", "attn.hook_result"].map(|site| figures(&folder, &format!("{line} --site {site}")));
+    assert_ne!(z, result);
 }
 
 #[test]
@@ -47,6 +56,31 @@ fn vectors_from_torch_save_steer_as_the_same_numbers_in_json_do() {
         let from = steered(&format!("add_mlp_0_from=1_file={name}"));
         assert_eq!(from, steered("add_mlp_0_file=second.json"), "{name}");
     }
+
+    for name in ["layer-1.pt", "gap.pt", "by-hook.pt", "list-of-one.pt"] {
+        folder.write(name, fs::read(format!("tests/fixtures/vectors/{name}")).unwrap());
+    }
+    for (change, plain) in [
+        ("add_resid_1_file=layer-1.pt", "add_resid_1_file=second.json"),
+        ("add_resid_0_from=1_file=layer-1.pt", "add_resid_0_file=second.json"),
+        ("add_resid_0_file=gap.pt", "add_resid_0_file=first.json"),
+        ("add_resid_0_from=2_file=gap.pt", "add_resid_0_file=second.json"),
+        ("add_resid_1_file=by-hook.pt", "add_resid_1_file=second.json"),
+        ("add_resid_1_file=list-of-one.pt", "add_resid_1_file=second.json"),
+    ] {
+        assert_eq!(steered(change), steered(plain), "{change}");
+    }
+    for (change, cause) in [
+        ("add_resid_0_file=layer-1.pt", "has no layer 0, only 1"),
+        ("add_resid_all_file=gap.pt", "has no layer 1, only 0, 2"),
+    ] {
+        assert_mentions(&folder.run(&format!("logits --tokens 5,6 --do {change}"), 2).1, &[cause]);
+    }
+    let line = "intervene --task ids.jsonl --layers 0 --add";
+    assert_eq!(
+        figures(&folder, &format!("{line} by-hook.pt")),
+        figures(&folder, &format!("{line} first.json --site hook_resid_post"))
+    );
 }
 
 #[test]
@@ -103,7 +137,7 @@ fn a_file_as_people_type_it_gives_the_figures_of_a_clean_one() {
 fn a_tables_answer_gets_no_space_where_writing_has_none() {
     let folder = Folder::new();
     for (prompt, answer) in
-        [("When Mary went ", "to"), ("gave 1", "2"), ("Dan 是", "to"), ("Dan", "北")]
+        [("When Mary (", "to"), ("gave 1", "2"), ("Dan 是", "to"), ("Dan", "北")]
     {
         folder.write("a.csv", format!("clean,answer\n{prompt},{answer}\n"));
         folder.write("a.jsonl", json!({"clean": prompt, "answer": answer}).to_string());
@@ -206,6 +240,70 @@ fn every_command_that_takes_positions_reaches_an_answers_tokens() {
 }
 
 #[test]
+fn an_answers_tokens_are_not_read_where_nobody_means_them() {
+    let folder = Folder::new();
+    folder.write("bare.jsonl", r#"{"clean": [5, 6, 4]}"#);
+    folder.write("short.jsonl", r#"{"clean": [5, 6, 4], "answer": [7]}"#);
+    folder.write("reply.jsonl", r#"{"clean": [5, 6, 4], "answer": [7, 8, 9]}"#);
+    folder.write("several.jsonl", r#"{"clean": [5, 6, 4], "answers": [[7, 8], [9, 3]]}"#);
+    let saving = "activations --sites hook_embed --out out";
+    for (line, task, key) in [
+        (saving, "several", "tokens"),
+        (&format!("{saving} --at -2.."), "reply", "tokens"),
+        ("attention --from -2.. --to 1..", "reply", "attention"),
+        ("lens --track-id 3 --at -2..", "reply", "rank"),
+        ("lens --track-id 3 --at all", "reply", "rank"),
+    ] {
+        let [found, bare] =
+            [task, "bare"].map(|name| folder.json(&format!("{line} --task {name}.jsonl")));
+        assert_eq!(found[key], bare[key], "{line}");
+    }
+    let refusal = folder.run(&format!("{saving} --task several.jsonl --at generated"), 2).1;
+    assert_mentions(&refusal, &["several answers"]);
+    assert_eq!(
+        numbers(&folder.json("lens --track-id 3 --task short.jsonl --at generated")["rank"]),
+        numbers(&folder.json("lens --track-id 3 --tokens 5,6,4,7 --at 3")["rank"])
+    );
+}
+
+#[test]
+fn a_direction_leaves_out_the_first_position_unless_it_is_named_alone() {
+    let folder = Folder::new();
+    folder.write("a.jsonl", r#"{"clean": [5, 6, 7]}"#);
+    folder.write("b.jsonl", r#"{"clean": [8, 9]}"#);
+    folder.write("first-a.jsonl", r#"{"clean": [5]}"#);
+    folder.write("first-b.jsonl", r#"{"clean": [8]}"#);
+    let line = |a: &str, b: &str, at: &str| {
+        format!("direction --positive {a}.jsonl --negative {b}.jsonl --at {at}")
+    };
+    let at = |at: &str| folder.json(&line("a", "b", at))["direction"].clone();
+    assert_eq!(at("all"), at("1.."));
+    assert_eq!(at("0,1"), at("1"));
+    assert_eq!(at("0"), folder.json(&line("first-a", "first-b", "last"))["direction"]);
+    for at in ["all", "last"] {
+        assert_mentions(&folder.run(&line("a", "first-b", at), 2).1, &["first-b.jsonl", "--bos"]);
+    }
+}
+
+#[test]
+fn a_loss_or_a_divergence_is_not_refused_for_answers_that_it_does_not_use() {
+    let folder = Folder::new();
+    folder.write("bare.txt", "When Dan\nWhen Mary\n");
+    folder.write("blank-foil.csv", "clean,answer,foil\nWhen Dan,to,and\nWhen Mary,to,\n");
+    folder.write("blank-answer.csv", "clean,answer\nWhen Dan,\nWhen Mary,to\n");
+    folder.write("list.csv", "clean,answer,foil\nWhen Dan,to,['to']\nWhen Mary,to,and\n");
+    let pair = |clean| json!({"clean": clean, "corrupt": clean, "answers": [" to", " and"]});
+    folder.write("pair.json", json!([pair("When Dan"), pair("When Mary")]).to_string());
+    for metric in ["loss", "kl --do zero_mlp_0"] {
+        let found = |task: &str| figures(&folder, &format!("eval --task {task} --metric {metric}"));
+        for task in ["blank-foil.csv", "blank-answer.csv", "list.csv", "pair.json"] {
+            assert_eq!(found(task), found("bare.txt"), "{task} under {metric}");
+        }
+        assert!(found("task.jsonl")["accuracy"].is_number());
+    }
+}
+
+#[test]
 fn a_chats_loss_counts_only_the_tokens_of_its_turns() {
     let folder = Folder::new();
     for name in ["tokenizer.json", "tokenizer_config.json"] {
@@ -222,6 +320,11 @@ fn a_chats_loss_counts_only_the_tokens_of_its_turns() {
     for figure in [&found["mean"], &folder.json(&format!("eval {prompt}"))["metric"]] {
         assert!((figure.as_f64().unwrap() - mean).abs() < 1e-9, "{figure}");
     }
+
+    // The changelog's way to count the template too.
+    let ids = found["tokens"].to_string().replace(['[', ']'], "");
+    let whole = folder.json(&format!("loss --tokens {ids}"));
+    assert!(whole["loss"].as_array().unwrap().iter().all(Value::is_number));
 }
 
 #[test]
@@ -248,6 +351,13 @@ fn a_warning_travels_with_the_result_and_with_what_is_saved() {
     assert!(has_it(folder.json("sweep --task odd.jsonl --html page.html")));
     assert!(std::fs::read_to_string(folder.path("page.html")).unwrap().contains("no-break space"));
     assert_eq!(folder.json("sweep --task task.jsonl")["warnings"], json!([]));
+
+    for line in ["discover --max-heads 2 --out heads.json", "judge --circuit heads.json"] {
+        let printed = folder.run(&format!("{line} --task odd.jsonl --json"), 0).0;
+        assert_eq!(printed.matches("\"warnings\"").count(), 1, "{line}");
+    }
+    folder.run("graph --prompt went\u{a0}to --html graph.html", 0);
+    assert!(fs::read_to_string(folder.path("graph.html")).unwrap().contains("no-break space"));
 
     for (saves, opens) in [
         ("sweep --task odd.jsonl --shard 0/1 --out share.json", "merge share.json"),
