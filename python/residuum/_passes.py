@@ -41,7 +41,7 @@ class Passes(Tokens):
         fwd_hooks: Hooks = (),
         reads: Sequence[str] = (),
     ) -> tuple[Any, dict[str, Any]]:
-        prompts = self._ids(input, prepend_bos)
+        prompts, templates = self._encoded(input, prepend_bos)
         hooks = self._hooks + by_site(fwd_hooks, self._sites)
         lengths = [len(prompt) for prompt in prompts]
         traces = self._traces_of_repeated(prompts) if hooks and len(set(lengths)) == 1 else []
@@ -52,6 +52,7 @@ class Passes(Tokens):
             starts,
             lengths,
             return_type,
+            templates=templates,
             hooks=hooks,
             reads=reads,
             loss_per_token=loss_per_token,
@@ -78,7 +79,8 @@ class Passes(Tokens):
         """The logits, `[batch, position, d_vocab]`. Prompts of different lengths give a list of `[position, d_vocab]`.
 
         `return_type` may also be `"last"` for only the last position's, `"loss"` for the mean next-token loss, `"both"`
-        for the logits and the loss, or `None`.
+        for the logits and the loss, or `None`. The loss of messages counts only the turns' own tokens: under
+        `loss_per_token`, those of the chat template are NaN.
         """
         return self._run(input, prepend_bos, return_type, loss_per_token)[0]
 
@@ -147,7 +149,7 @@ class Passes(Tokens):
 
     def trace(self, input: Prompts, prepend_bos: bool | None = None) -> Trace:
         """Run some prompts once, so that `Trace.resume` recomputes only what a change reaches."""
-        return Trace(self, self._ids(input, prepend_bos))
+        return Trace(self, *self._encoded(input, prepend_bos))
 
     def unembed(self, stream: ArrayLike) -> Floats:
         """The logits of the residual stream at any layer, through the final norm: `[…, d_model]` to `[…, d_vocab]`."""

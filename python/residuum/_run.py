@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from . import _native
 from ._arrays import Batch, batch_of
 from ._hooks import Hook, dispatch
@@ -34,6 +36,7 @@ def run(
     lengths: list[int],
     return_type: ReturnType,
     *,
+    templates: list[list[int]],
     variants: Sequence[list[dict[str, Any]]] = ([],),
     hooks: Sequence[tuple[str, Hook]] = (),
     reads: Sequence[str] = (),
@@ -42,6 +45,7 @@ def run(
     """What `return_type` asks for, and the values of each site in `reads`.
 
     Each variant is a list of changes. The batch is every prompt under the first, then under the second, and so on.
+    `templates` has the positions in each prompt that a chat template wrote, which no loss counts.
     """
     if return_type not in ("logits", "last", "loss", "both", None):
         raise InputError(f"`return_type` is 'logits', 'last', 'loss', 'both' or None, not {return_type!r}")
@@ -53,8 +57,11 @@ def run(
         "losses": return_type in ("loss", "both"),
         **dispatch(list(hooks), sites, lengths),
     }
-    if options["losses"] and max(lengths) == 1:
-        raise InputError("the loss needs a prompt of at least two tokens")
+    if options["losses"]:
+        each = zip(lengths, templates * len(variants), strict=True)
+        is_own = np.concatenate([np.isin(np.arange(1, length), template, invert=True) for length, template in each])
+        if not is_own.any():
+            raise InputError("the loss needs a prompt of at least two tokens")
     logits, losses, tables = _native.run(handle, list(starts), list(variants), options)
 
     outputs = []
@@ -63,6 +70,8 @@ def run(
     if options["all_logits"]:
         outputs.append(batch_of(logits, [(length, logits.size // sum(lengths)) for length in lengths]))
     if options["losses"]:
-        outputs.append(batch_of(losses, [(length - 1,) for length in lengths]) if loss_per_token else losses.mean())
+        losses[~is_own] = np.nan
+        shapes = [(length - 1,) for length in lengths]
+        outputs.append(batch_of(losses, shapes) if loss_per_token else losses[is_own].mean())
     output = tuple(outputs) if return_type == "both" else next(iter(outputs), None)
     return output, sites.unpack_all(reads, tables, lengths)

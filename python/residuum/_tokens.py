@@ -22,6 +22,10 @@ class Tokens(Base):
 
     def _ids(self, prompts: Prompts, prepend_bos: bool | None) -> list[list[int]]:
         """Each prompt's tokens."""
+        return self._encoded(prompts, prepend_bos)[0]
+
+    def _encoded(self, prompts: Prompts, prepend_bos: bool | None) -> tuple[list[list[int]], list[list[int]]]:
+        """Each prompt's tokens, and in each the positions that a chat template wrote."""
         each: list[Any] = split(prompts)[0]
         start = None if prepend_bos is None else bool(prepend_bos)
         are_chats = [not isinstance(prompt, str) and not is_ids(prompt) for prompt in each]
@@ -30,7 +34,8 @@ class Tokens(Base):
         with EVALUATING.naming_keywords():
             of_plain = iter(_native.encode(self._handle, plain, start))
             of_chats = iter(_native.encode_chats(self._handle, as_json(chats), start) if chats else [])
-        return [next(of_chats if is_chat else of_plain) for is_chat in are_chats]
+        both = [next(of_chats) if is_chat else (next(of_plain), []) for is_chat in are_chats]
+        return [ids for ids, _ in both], [template for _, template in both]
 
     def to_tokens(self, input: Prompts, prepend_bos: bool | None = None) -> Batch:
         """Token ids, `[batch, position]`. Prompts of different lengths give a list of `[position]`, with no padding.

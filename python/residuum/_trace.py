@@ -21,12 +21,13 @@ class Trace(Cache):
     Its arrays are read-only, since writing to them would not change what `resume` starts from.
     """
 
-    def __init__(self, model: Base, prompts: list[list[int]]) -> None:
+    def __init__(self, model: Base, prompts: list[list[int]], templates: list[list[int]]) -> None:
         super().__init__(model._sites, {})
         self._handle = model._without_hooks()
         self._vocab = model.cfg.d_vocab
         self._recorded = _native.trace(self._handle, prompts)
         self._lengths = [len(prompt) for prompt in prompts]
+        self._templates = templates
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sites.names)
@@ -52,6 +53,7 @@ class Trace(Cache):
             self._recorded,
             self._lengths,
             return_type,
+            templates=self._templates,
             variants=options,
             hooks=hooks,
             reads=reads,

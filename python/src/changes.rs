@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use residuum::{
-    Activations, At, Example, Intervention, Model, Result, Site, Target,
+    Activations, At, Example, Intervention, Result, Site, Target,
     analysis::changes::Instruction,
     control::Warnings,
     request::{Argument, Records, Request},
@@ -14,7 +14,7 @@ use residuum::{
 use crate::{
     errors::InputError,
     methods::{Held, Keywords, Passed, arguments},
-    model::Handle,
+    model::{Handle, Job},
     options::Options,
     tables,
 };
@@ -72,19 +72,16 @@ impl Change {
         options.iter().map(Self::of).collect()
     }
 
-    /// This change on each of some prompts, over which any mean is taken. `weights` has no changes.
-    pub fn bind(
-        self,
-        weights: &Model,
-        prompts: &[Example],
-        padded_to: Option<usize>,
-    ) -> Result<Bound> {
+    /// This change on each of some prompts, over which any mean is taken.
+    pub fn bind(self, job: &Job, prompts: &[Example], padded_to: Option<usize>) -> Result<Bound> {
+        let weights = &job.model;
         let reach = |targets: &[Target]| {
             targets.iter().try_for_each(|target| target.check_reaches(prompts, |_| 0))
         };
         let (targets, tables) = match self {
             Self::Patch(targets, tables) => (targets, tables),
             Self::Standing(instruction) => {
+                job.workspace.check_start(&instruction, prompts)?;
                 let changed = weights
                     .under(Arc::unwrap_or_clone(instruction).on_task(prompts).targets(weights)?)?
                     .on_task(prompts)?;

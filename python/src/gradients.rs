@@ -55,6 +55,9 @@ pub fn gradients<'py>(
         let mut values = Vec::new();
         let mut tables = Vec::new();
         let model = job.workspace.model_for(&task)?;
+        for target in model.changes() {
+            target.check_reaches(&task, |example| metric.tokens_after(example))?;
+        }
         for example in &task {
             let gradients = model.gradients(example, &metric, &[], &sites)?;
             values.push(gradients.value);

@@ -149,7 +149,7 @@ pub fn run<'py>(
         };
         let padded: Option<Vec<Vec<u32>>> = padded_to.map(pad_to);
         let bind = |changes: Vec<Change>| -> Result<Vec<_>> {
-            changes.into_iter().map(|change| change.bind(&job.model, &prompts, padded_to)).collect()
+            changes.into_iter().map(|change| change.bind(job, &prompts, padded_to)).collect()
         };
         let variants: Vec<_> = variants.into_iter().map(bind).collect::<Result<_>>()?;
         let mut runs = Vec::new();
@@ -215,7 +215,8 @@ pub fn generate(
         .top_k(options.or("top_k", usize::MAX)?)
         .top_p(options.or("top_p", 1.0)?);
     handle.work(py, move |job| {
-        let model = job.changed_for(&[Example::new(prompt.clone())], count)?;
+        // The last token is never run.
+        let model = job.changed_for(&[Example::new(prompt.clone())], count.saturating_sub(1))?;
         let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
         let steps: Box<dyn Iterator<Item = Result<u32>>> = if hooks.sites.is_empty() {
             Box::new(model.generate(&prompt, count, &[], sampling)?.past_stop_tokens())

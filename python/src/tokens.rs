@@ -41,14 +41,15 @@ pub fn encode(
     })
 }
 
-/// Tokenizes conversations as a task's prompts would be, however long they are.
+/// Tokenizes conversations as a task's prompts would be, however long they are. Each comes with the
+/// positions that its template wrote.
 #[pyfunction]
 pub fn encode_chats(
     py: Python<'_>,
     handle: &Handle,
     chats: Passed,
     prepend_bos: Option<bool>,
-) -> PyResult<Vec<Vec<u32>>> {
+) -> PyResult<Vec<(Vec<u32>, Vec<usize>)>> {
     handle.work(py, move |job| {
         let workspace = starting(job, prepend_bos)?;
         let file = workspace.task_file(
@@ -59,7 +60,7 @@ pub fn encode_chats(
         let task =
             file.tokenize(Some(workspace.tokenizer()?), &workspace.task_options(only_prompts())?)?;
         workspace.warn(&task.warnings);
-        Ok(task.examples.into_iter().map(|example| example.clean).collect())
+        Ok(task.examples.into_iter().map(|example| (example.clean, example.template)).collect())
     })
 }
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from conftest import PROMPT, TASK, same
 
@@ -61,6 +62,41 @@ def test_a_graphs_node_names_the_same_token_as_in_the_command(gpt2):
     assert (after - after.mean() - before + before.mean())[paris] == pytest.approx(-0.480, abs=1e-3)
 
 
+def test_a_trace_takes_a_graphs_node_only_if_it_starts_as_a_graph_does(model):
+    change = "scale feature 0_3_2 by=0"
+    with pytest.raises(residuum.InputError, match="prepend_bos=True"):
+        model.trace(PROMPT).resume(change)
+    same(model.trace(PROMPT, prepend_bos=True).resume(change), model.under(change)(PROMPT))
+
+
+def test_the_loss_of_messages_counts_only_their_own_tokens(model, command):
+    messages = [{"role": "user", "content": PROMPT}]
+    expected = command("loss", "--chat", "--prompt", PROMPT)
+    assert None in expected["loss"]
+    for loss in (model(messages, "loss"), model.trace(messages).resume(return_type="loss")):
+        assert loss == pytest.approx(expected["mean"], abs=1e-9)
+    each = model(messages, "loss", loss_per_token=True)[0]
+    np.testing.assert_allclose(each, np.array(expected["loss"], dtype=float))
+    whole = command("loss", "--tokens", ",".join(map(str, expected["tokens"])))
+    assert model(model.to_tokens(messages), "loss") == pytest.approx(whole["mean"], abs=1e-9)
+
+
+def test_a_change_to_generated_tokens_is_refused_where_none_is_run(model, folder):
+    steered = model.under("zero mlp 0 at=generated")
+    sentences = [{"text": "a Mary", "label": "name"}, {"text": "went to", "label": "other"}]
+    for call in (
+        lambda: steered.probe(sentences, sentences),
+        lambda: steered.train_sae(folder / "text.txt", site="blocks.1.hook_resid_pre", features=64, steps=1),
+        lambda: steered.gradients(TASK),
+        lambda: steered.gradients([{"clean": [5, 6], "answer": [7, 8]}], metric="loss"),
+        lambda: steered.generate(PROMPT, 1),
+    ):
+        with pytest.raises(residuum.InputError, match="nothing is generated"):
+            call()
+    steered.generate(PROMPT, 2)
+    steered.gradients([{"clean": [5, 6], "answer": [7, 8]}], metric="logprob")
+
+
 def test_a_warning_travels_with_its_result(model, command, folder, tmp_path):
     task = [{**example, "clean": example["clean"] + "\u00a0"} for example in TASK]
     with pytest.warns(UserWarning, match="no-break space"):
@@ -71,4 +107,7 @@ def test_a_warning_travels_with_its_result(model, command, folder, tmp_path):
     direction.save(tmp_path / "direction.json")
     later = command("logits", "--prompt", PROMPT, "--do", f"add resid 1 file={tmp_path / 'direction.json'}")
     assert "no-break space" in later["warnings"][0]
+    with pytest.warns(UserWarning, match="was made with a warning"):
+        steered = model.under(f"add resid 1 file={tmp_path / 'direction.json'}")
+    assert "no-break space" in steered.evaluate(TASK).warnings[0]
     assert model.evaluate(TASK).warnings == []

@@ -1,7 +1,11 @@
 //! The model under `--do`.
 
 use super::{Models, Workspace};
-use crate::{Corpus, Example, Model, Result, analysis::changes::Instruction};
+use crate::{
+    Corpus, Example, Model, Result,
+    analysis::{changes::Instruction, graph},
+    error::ensure,
+};
 
 /// Of a corpus or of sentences, so many stand for all in a change's mean.
 const AVERAGED_SEQUENCES: usize = 64;
@@ -53,6 +57,23 @@ impl Workspace {
     /// The changes that hold in every run.
     pub fn changes(&self) -> &[Instruction] {
         &self.opening.r#do
+    }
+
+    /// Refuses a change to a graph's nodes on prompts that have been run already, unless they start
+    /// as a graph's do. The position in each node's name would be that of another token.
+    ///
+    /// # Errors
+    /// If one does not, or there is no model.
+    pub fn check_start(&self, change: &Instruction, prompts: &[Example]) -> Result<()> {
+        for Example { clean, .. } in prompts.iter().filter(|_| change.names_nodes()) {
+            let started = graph::with_first_token(self.weights()?, self.tokenizer().ok(), clean);
+            ensure!(
+                started.len() <= clean.len(),
+                "\"{change}\" counts the token that a graph's prompt starts with, and this trace's \
+                 has none; record it with `prepend_bos=True`"
+            );
+        }
+        Ok(())
     }
 
     /// The model under its changes, for some prompts. Its means are still to be taken, which
