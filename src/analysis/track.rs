@@ -60,7 +60,7 @@ pub fn track(
     let runs_answers = match columns {
         Columns::Together(at) => at.names_generated(),
         Columns::EachOf(places) => At::Places(places.clone()).names_generated(),
-        Columns::Each => false,
+        _ => false,
     };
     let places = separate(model, task, columns, runs_answers)?.places(task)?;
     let texts = texts_with_answers_if(runs_answers, model, task, &Vec::from_iter(&places))?;
