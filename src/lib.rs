@@ -71,7 +71,7 @@ pub mod text;
 
 pub use checkpoint::Repo;
 pub use engine::{
-    Activations, Axis, BatchGradient, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast,
+    Activations, Attempt, Guide, Axis, BatchGradient, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast,
     FastReport, Figure, Generation, GradientHook, Gradients, Grid, Intervention, Keep, Layout,
     Logits, Measurements, Metric, MetricGradient, Needs, Objective, Output, RowChange, Rule, Run,
     Sampling, Scorer, Scores, Seed, SiteGradients, Source, Sweep, Term, Trace, TracedPrompt,

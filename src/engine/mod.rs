@@ -14,7 +14,7 @@ mod run;
 
 pub use backward::{BatchGradient, GradientHook, Objective, Rule, Seed, SiteGradients};
 pub use measure::{
-    Axis, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast, FastReport, Figure, Generation,
+    Attempt, Guide, Axis, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast, FastReport, Figure, Generation,
     Gradients, Grid, Layout, Measurements, Metric, MetricGradient, Needs, Sampling, Scorer, Scores,
     Source, Sweep, TracedPrompt, Widened, top_tokens,
 };

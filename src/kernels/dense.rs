@@ -143,6 +143,15 @@ impl Kernels {
         self.backend.run(Dot(a, b))
     }
 
+    /// With `δ` for `new − old`: `gradient · δ` and `δ · δ`. The slices have one length.
+    pub(crate) fn change_along(&self, new: &[f32], old: &[f32], gradient: &[f32]) -> [f32; 2] {
+        if let ([new], [old], [gradient]) = (new, old, gradient) {
+            // One neuron is not worth the call into a back end.
+            return [gradient * (new - old), (new - old) * (new - old)];
+        }
+        self.backend.run(ChangeAlong([new, old, gradient]))
+    }
+
     /// `sum += factor · values`. All of `sum` becomes NaN if the slices differ in length.
     pub fn add_scaled(&self, sum: &mut [f32], factor: f32, values: &[f32]) {
         if sum.len() != values.len() {
@@ -180,6 +189,29 @@ impl Job for Dot<'_> {
             sum = simd.load_part(a_rest, 0.0).mul_add(simd.load_part(b_rest, 0.0), sum);
         }
         sum.sum()
+    }
+}
+
+struct ChangeAlong<'a>([&'a [f32]; 3]);
+
+impl Job for ChangeAlong<'_> {
+    type Output = [f32; 2];
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> [f32; 2] {
+        let [new, old, gradient] = self.0.map(<[f32]>::as_chunks);
+        let [mut along, mut squares] = [simd.splat(0.0); 2];
+        for ((new, old), gradient) in new.0.iter().zip(old.0).zip(gradient.0) {
+            let change = simd.load(new) - simd.load(old);
+            along = change.mul_add(simd.load(gradient), along);
+            squares = change.mul_add(change, squares);
+        }
+        if !new.1.is_empty() {
+            let change = simd.load_part(new.1, 0.0) - simd.load_part(old.1, 0.0);
+            along = change.mul_add(simd.load_part(gradient.1, 0.0), along);
+            squares = change.mul_add(change, squares);
+        }
+        [along.sum(), squares.sum()]
     }
 }
 

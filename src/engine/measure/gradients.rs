@@ -37,6 +37,8 @@ pub struct MetricGradient {
     pub value: f64,
     /// Its gradient with respect to each row of the final stream that it reads.
     pub seeds: Vec<Seed>,
+    /// Each of those rows' share of the metric.
+    pub(super) shares: Vec<f64>,
 }
 
 /// The result of [`Model::gradients`].
@@ -80,6 +82,7 @@ impl Model {
                 tokens,
                 position,
                 stream: &stream[position],
+                unchanged: None,
             };
             rows.extend(scorer.positions.iter().map(row));
         }
@@ -101,7 +104,7 @@ impl Model {
                 seed.vector.iter_mut().for_each(|value| *value *= factor);
                 seeds.push(seed);
             }
-            MetricGradient { value: scorer.total(&shares), seeds }
+            MetricGradient { value: scorer.total(&shares), seeds, shares }
         };
         Ok(scored.iter().zip(shares).map(start).collect())
     }

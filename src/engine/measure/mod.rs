@@ -2,6 +2,7 @@
 
 mod corpus;
 mod experiment;
+mod fast;
 mod generate;
 mod gradients;
 mod mean;
@@ -12,9 +13,10 @@ mod scoring;
 
 pub use corpus::Corpus;
 pub use experiment::{
-    Axis, Chunk, Columns, Experiment, Fast, FastReport, Figure, Grid, Layout, Measurements, Needs,
-    Scores, Source, Sweep, TracedPrompt, Widened,
+    Axis, Chunk, Columns, Experiment, Figure, Grid, Layout, Measurements, Needs,
+    Scores, Source, Sweep, TracedPrompt,
 };
+pub use fast::{Attempt, Fast, FastReport, Guide, Widened};
 pub use generate::Generation;
 pub use gradients::{Gradients, MetricGradient};
 pub use metric::Metric;

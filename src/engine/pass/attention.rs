@@ -4,7 +4,7 @@
 //! a head is recomputed at a position if its query has changed, or a key or value that it sees, or
 //! if its scores or pattern there are read or intervened on. The other heads of that row are the trace's.
 
-use super::{plan::Plan, rows::Rows, state::Pass};
+use super::{cost, plan::Plan, rows::Rows, state::Pass};
 use crate::{
     Site,
     SiteKind::{Pattern, Scores, Z},
@@ -26,6 +26,8 @@ impl<'p> Pass<'p> {
             let count = heads.count(z.slots[row]);
             let slot = plan.slots[z.slots[row]];
             self.work[slot.run].queries += count as u64;
+            self.ledgers[slot.run].multiplications +=
+                count as u64 * cost::of_query(self.model, layer, slot.position);
             if count < dims.heads {
                 let lent = z.lent(slot);
                 z.matrix.row_mut(row).copy_from_slice(lent);

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     Arithmetic, Model, Result,
     SiteKind::ResidPre,
-    engine::run::{Activations, Intervention, Run, Work},
+    engine::run::{Activations, Intervention, Ledger, Run, Work},
     kernels::Kernels,
 };
 
@@ -39,6 +39,7 @@ pub(in crate::engine) struct Finished<'a, T> {
     /// One for each of the run's reads.
     pub tables: Vec<Activations>,
     pub work: Work,
+    pub ledger: Ledger,
 }
 
 /// Runs everything. `finish` turns each batch into one result for each of its runs, on the core that
@@ -56,7 +57,8 @@ pub(in crate::engine) fn execute<'a, T: Send, R: Send>(
         let Wave { batches, at_once, working_bytes, result_bytes } =
             Wave::take(model, &footprint, &mut runs)?;
         if batches.iter().any(|batch| arithmetic_of(model, &batch[0].0) != Arithmetic::F32) {
-            round_weights(model, working_bytes + result_bytes);
+            let rounds_logits = batches.iter().flatten().any(|(run, _)| run.rounds_logits);
+            round_weights(model, rounds_logits, working_bytes + result_bytes);
         }
         let _results = model.count_memory(result_bytes);
         let working = model.make_room(working_bytes);
@@ -79,13 +81,15 @@ fn run_batch<'a, T>(
     let plan = Plan::new(model, &runs);
     let mut pass = Pass::new(model, kernels, &plan, arithmetic_of(model, &runs[0]));
     forward(&mut pass)?;
-    let results = pass.tables.into_iter().zip(pass.work);
+    let results = pass.tables.into_iter().zip(pass.work).zip(pass.ledgers);
     // The start is no change of the caller's, so a trace of the run must not remember it.
     for (run, _) in runs.iter_mut().zip(has_start).filter(|(_, has_start)| *has_start) {
         drop(run.interventions.remove(0));
     }
     let runs = runs.into_iter().zip(tags).zip(results);
-    Ok(runs.map(|((run, tag), (tables, work))| Finished { run, tag, tables, work }).collect())
+    let finished =
+        |((run, tag), ((tables, work), ledger))| Finished { run, tag, tables, work, ledger };
+    Ok(runs.map(finished).collect())
 }
 
 /// A trace that cannot be resumed row by row may still have the stream before the first layer that a

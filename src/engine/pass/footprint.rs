@@ -51,7 +51,7 @@ impl Footprint {
         let backward = 5 * dims.d_model + (inputs + experts).max(3 * queries + 4 * keys);
 
         // In int8, weights that are not kept rounded are rounded by each batch for itself.
-        let widest = dims.d_mlp.max(queries + 2 * keys);
+        let widest = dims.d_mlp.max(queries + 2 * keys).max(dims.vocab);
         let is_rounding = model.arithmetic() != Arithmetic::F32;
         let rounded = if is_rounding { RoundedWeights::bytes_for(dims.d_model, widest) } else { 0 };
         Self {

@@ -8,7 +8,7 @@ use super::{rows::Rows, state::Pass};
 use crate::{
     Arithmetic, Model, Site, SiteKind,
     engine::run::Run,
-    kernels::{ChangedRow, Epilogue, RoundedWeights},
+    kernels::{ChangedRow, Epilogue, Kernels, Matrix, RoundedWeights},
     model::Linear,
 };
 
@@ -29,19 +29,23 @@ pub(super) fn arithmetic_of(model: &Model, run: &Run) -> Arithmetic {
 
 /// Rounds the weights that have not been rounded yet, as far as the model's budget can keep them
 /// beside a wave that needs `wave_bytes`. Any others are rounded anew for each batch.
-pub(super) fn round_weights(model: &Model, wave_bytes: usize) {
+pub(super) fn round_weights(model: &Model, with_unembedding: bool, wave_bytes: usize) {
     let bytes_of =
         |linear: &Linear| RoundedWeights::bytes_for(linear.shape.inputs, linear.shape.outputs);
     // A sweep runs the later layers more often, so those are kept first.
-    let projections = || model.blocks().iter().rev().flat_map(|block| block.projections());
+    let projections = || {
+        let in_layers = model.blocks().iter().rev().flat_map(|block| block.projections());
+        let unembedding = with_unembedding.then(|| model.unembedding());
+        unembedding.into_iter().chain(in_layers.map(|(_, linear)| linear))
+    };
     let is_kept = |linear: &&Linear| linear.rounded.get().is_some();
-    let kept: usize = projections().map(|(_, linear)| linear).filter(is_kept).map(bytes_of).sum();
+    let kept: usize = projections().filter(is_kept).map(bytes_of).sum();
     // They outlive this call, so they must leave most of the memory to later ones.
     let share = model.free_memory().saturating_sub(wave_bytes).saturating_add(kept) / 3;
     let mut room = share.saturating_sub(kept);
     let mut missing = Vec::new();
-    for (output, linear) in projections().filter(|(_, linear)| !is_kept(linear)) {
-        if model.arithmetic().rounds(output) && bytes_of(linear) <= room {
+    for linear in projections().filter(|linear| !is_kept(linear)) {
+        if bytes_of(linear) <= room {
             room -= bytes_of(linear);
             missing.push(linear);
         }
@@ -83,14 +87,23 @@ impl Pass<'_> {
             ChangedRow { input: new, old_input: old(input.site), old_output: old(product) }
         };
         let rows: Vec<_> = out.slots.iter().map(row).collect();
-        let rounded_now;
-        let weights = match linear.rounded.get() {
-            Some((kept, _)) => kept,
-            None => {
-                rounded_now = self.kernels.round_weights(linear.weights());
-                &rounded_now
-            }
-        };
-        self.kernels.product_of_changes(&rows, weights, epilogue, &mut out.matrix);
+        multiply_changes(self.kernels, &rows, linear, epilogue, &mut out.matrix);
+    }
+}
+
+/// The product of some rows' changes with a projection's rounded weights.
+pub(super) fn multiply_changes(
+    kernels: &Kernels,
+    rows: &[ChangedRow],
+    linear: &Linear,
+    epilogue: Epilogue,
+    out: &mut Matrix,
+) {
+    match linear.rounded.get() {
+        Some((kept, _)) => kernels.product_of_changes(rows, kept, epilogue, out),
+        None => {
+            let rounded = kernels.round_weights(linear.weights());
+            kernels.product_of_changes(rows, &rounded, epilogue, out);
+        }
     }
 }

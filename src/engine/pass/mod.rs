@@ -6,6 +6,7 @@
 //! | `rows` | one site's values for a batch |
 //! | `edges` | edge patching |
 //! | `state` | what every step ends with: interventions, reads and the count of work |
+//! | `skip`, `cost` | leaves small changes to the gradient, and counts the multiplications |
 //! | `int8` | projections as changes in 8-bit integers |
 //! | `steps`, `attention`, `heads`, `neurons`, `experts` | the steps |
 //! | `forward` | the transformer |
@@ -18,6 +19,7 @@
 
 mod attention;
 mod batch;
+mod cost;
 mod edges;
 mod execute;
 mod experts;
@@ -31,6 +33,7 @@ mod prefixes;
 mod preview;
 mod record;
 mod rows;
+mod skip;
 mod standing;
 mod state;
 mod steps;
@@ -41,6 +44,8 @@ mod wave;
 pub(super) use batch::{Finished, execute, share_among_cores};
 pub(super) use footprint::Footprint;
 pub use preview::RowChange;
+pub(super) use cost::planned_multiplications;
+pub(super) use skip::first_order;
 pub use terms::Term;
-pub(super) use unembed::{map_logits, map_normed};
+pub(super) use unembed::{Unembedded, map_logits_from, map_normed};
 pub(super) use wave::rows_in_a_batch;

@@ -45,6 +45,7 @@ impl<'p> Pass<'p> {
                 neurons.iter_mut().zip(linear.get(slot)).for_each(|(neuron, gate)| *neuron *= gate);
             }
         });
+        self.count_work(&out);
         out
     }
 

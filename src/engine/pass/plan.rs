@@ -56,6 +56,7 @@ struct Marks {
 pub(super) struct Plan<'a> {
     pub dims: &'a Dims,
     pub runs: &'a [Run<'a>],
+    pub any_run_skips: bool,
     /// By run, and by position within a run.
     pub slots: Vec<Slot>,
     /// For each run, its first slot.
@@ -113,6 +114,7 @@ impl<'a> Plan<'a> {
         let mut plan = Self {
             dims,
             runs,
+            any_run_skips: runs.iter().any(|run| run.skipping.is_some()),
             marks: vec![Marks::default(); levels * slots.len()],
             slots,
             first_slots,

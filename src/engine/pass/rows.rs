@@ -71,6 +71,12 @@ impl<'p> Rows<'p> {
         row
     }
 
+    /// Lets a slot have the trace's values from now on.
+    pub fn make_clean(&mut self, slot: usize) {
+        self.dirty[slot] = false;
+        self.row_of_slot[slot] = None;
+    }
+
     /// A slot's values, to be changed. If they are still the trace's, they are copied first.
     pub fn get_mut(&mut self, slot: usize) -> &mut [f32] {
         let is_lent = self.row_of_slot[slot].is_none();

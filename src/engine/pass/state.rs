@@ -3,10 +3,10 @@
 
 use rayon::prelude::*;
 
-use super::{edges::Edges, plan::Plan, rows::Rows};
+use super::{cost, edges::Edges, plan::Plan, rows::Rows};
 use crate::{
     Arithmetic, Model, Result, Site,
-    engine::run::{Activations, COPY_TASK, Read, Work, same_bits},
+    engine::run::{Activations, COPY_TASK, Ledger, Read, Work, same_bits},
     kernels::Kernels,
 };
 
@@ -21,6 +21,8 @@ pub(super) struct Pass<'p> {
     pub tables: Vec<Vec<Activations>>,
     /// By run.
     pub work: Vec<Work>,
+    /// By run.
+    pub ledgers: Vec<Ledger>,
     /// By slot: whether anything has been computed for it in this layer.
     has_worked: Vec<bool>,
 }
@@ -41,6 +43,7 @@ impl<'p> Pass<'p> {
             edges: Edges::new(model, kernels, plan),
             tables: plan.runs.iter().map(|run| vec![unread.clone(); run.reads.len()]).collect(),
             work: vec![Work::default(); plan.runs.len()],
+            ledgers: vec![Ledger::default(); plan.runs.len()],
             has_worked: vec![false; plan.slots.len()],
         }
     }
@@ -56,6 +59,7 @@ impl<'p> Pass<'p> {
             self.intervene(&mut rows);
         }
         self.find_unchanged(&mut rows);
+        self.skip_small_changes(&mut rows);
         self.edges.note_senders(&rows);
         self.read(&rows);
         rows
@@ -134,7 +138,9 @@ impl<'p> Pass<'p> {
 
     /// Notes the computed rows of a projection or of attention, for [`Work::rows`].
     pub fn count_work(&mut self, rows: &Rows) {
+        let multiplications = cost::of_row(self.model, rows.site);
         for &slot in &rows.slots[..rows.computed] {
+            self.ledgers[self.plan.slots[slot].run].multiplications += multiplications;
             self.has_worked[slot] = true;
         }
     }

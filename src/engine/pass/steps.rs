@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{plan::Slot, rows::Rows, state::Pass};
 use crate::{
-    Site,
+    Arithmetic, Site,
     SiteKind::{Embed, MlpIn, PosEmbed, ResidPre},
     engine::run::Receiver,
     kernels::{Epilogue, Norm},
@@ -165,7 +165,7 @@ impl<'p> Pass<'p> {
         if out.slots.is_empty() {
             return;
         }
-        if self.arithmetic.rounds(product.kind) {
+        if self.arithmetic == Arithmetic::Int8 {
             return self.multiply_change(linear, input, product, epilogue, out);
         }
         let epilogue = Epilogue { bias: linear.bias(), ..epilogue };

@@ -2,11 +2,11 @@
 
 use rayon::prelude::*;
 
-use super::footprint::LEAST_LOGIT_ROWS;
+use super::{footprint::LEAST_LOGIT_ROWS, int8::multiply_changes};
 use crate::{
     Model, Result,
     error::ensure,
-    kernels::{Epilogue, Kernels},
+    kernels::{ChangedRow, Epilogue, Kernels},
 };
 
 /// The memory that one block of logits may take.
@@ -26,11 +26,25 @@ pub(in crate::engine) fn map_normed<T: Send>(
     (0..rows.len()).into_par_iter().with_min_len(16).map(|row| each(row, normed.row(row))).collect()
 }
 
+/// A row of a trace's final stream after the norm, and its logits before any cap.
+pub(in crate::engine) type Unembedded<'a> = [&'a [f32]; 2];
+
 /// For each row of the final stream, `each(index, logits)`. Only a block of logits is ever in memory.
 pub(in crate::engine) fn map_logits<T: Send>(
     model: &Model,
     kernels: &Kernels,
     rows: &[&[f32]],
+    each: impl Fn(usize, &[f32]) -> T + Sync,
+) -> Vec<T> {
+    map_logits_from(model, kernels, rows, None, each)
+}
+
+/// [`map_logits`], in int8 if each row comes with the trace's that it is a change of.
+pub(in crate::engine) fn map_logits_from<'u, T: Send>(
+    model: &Model,
+    kernels: &Kernels,
+    rows: &[&[f32]],
+    unchanged: Option<&[Unembedded<'u>]>,
     each: impl Fn(usize, &[f32]) -> T + Sync,
 ) -> Vec<T> {
     let dims = model.dims();
@@ -47,17 +61,18 @@ pub(in crate::engine) fn map_logits<T: Send>(
         let mut normed = model.scratch.borrow(block.len(), dims.d_model);
         let mut logits = model.scratch.borrow(block.len(), dims.vocab);
         kernels.normalize_rows(block.len(), |row| block[row], model.final_norm(), &mut normed);
-        kernels.product(
-            block.len(),
-            |row| normed.row(row),
-            unembedding.weights(),
-            epilogue,
-            &mut logits,
-        );
+        let first = results.len();
+        if let Some(unchanged) = unchanged {
+            let change = |(input, &[old_input, old_output]): (_, &Unembedded<'u>)| ChangedRow { input, old_input, old_output };
+            let changes: Vec<_> = normed.iter().zip(&unchanged[first..]).map(change).collect();
+            multiply_changes(kernels, &changes, unembedding, epilogue, &mut logits);
+        } else {
+            let input = |row| normed.row(row);
+            kernels.product(block.len(), input, unembedding.weights(), epilogue, &mut logits);
+        }
         if let Some(cap) = model.logit_cap() {
             logits.for_each_row(|_, logits| kernels.soft_cap(cap as f32, logits));
         }
-        let first = results.len();
         results.par_extend(
             (0..block.len()).into_par_iter().map(|row| each(first + row, logits.row(row))),
         );

@@ -14,6 +14,8 @@ use crate::{Model, Result, engine::run::Run};
 const BATCH_BYTES: usize = 18 << 20;
 /// However wide the model, a batch may have this many rows.
 const LEAST_ROWS: usize = 384;
+/// A run that skips takes about one of this many slots through a product, so its batches are taller.
+const SLOTS_FOR_A_ROW: usize = 4;
 /// The memory for each thread's share of the results of a wave.
 const RESULT_BYTES: usize = 28 << 20;
 /// Batches for each thread in a wave. At its end some threads have to help with others' products.
@@ -44,10 +46,11 @@ impl<'a, T> Waiting<'a, T> {
         let slots = span(&run, model.dims()).len();
         let senders = run.edges.map_or(0, |(patch, _)| patch.senders_used());
         let difference_bytes = slots * senders * model.dims().d_model * size_of::<f32>();
+        let rows = if run.skipping.is_some() { slots.div_ceil(SLOTS_FOR_A_ROW) } else { slots };
         Ok(Self {
             slots,
             // Differences are read once, so they need not stay in the cache, and count for less.
-            weight_in_rows: slots.max(difference_bytes / footprint.busy_row_bytes / 2).max(1),
+            weight_in_rows: rows.max(difference_bytes / footprint.busy_row_bytes / 2).max(1),
             unusual_bytes: unusual_bytes(model, &run, slots),
             reported_bytes: run.reported_bytes(model.dims()),
             run,

@@ -299,11 +299,15 @@ impl<'a> Intervention<'a> {
             }
             return;
         }
-        let columns = self.part.columns(self.site, dims);
-        let width = row.len();
-        // A vector is as wide as either the whole row or the part.
-        let start_in_vector = |vector_len| if vector_len == width { columns.start } else { 0 };
-        self.act(position, &mut row[columns.clone()], start_in_vector, |_| columns.start);
+        self.apply_to_part(dims, position, &mut row[self.part.columns(self.site, dims)]);
+    }
+
+    /// Changes the values of its own head or neuron, or the whole row if it has neither.
+    pub(in crate::engine) fn apply_to_part(&self, dims: &Dims, position: usize, part: &mut [f32]) {
+        let (start, len) = (self.part.columns(self.site, dims).start, part.len());
+        // A vector is as wide as either the part or the whole row.
+        let start_in_vector = |vector_len| if vector_len == len { 0 } else { start };
+        self.act(position, part, start_in_vector, |_| start);
     }
 
     /// Applies the change to one head's weights on the keys up to the query's own.

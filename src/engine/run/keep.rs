@@ -27,6 +27,7 @@ use crate::{
 pub struct Keep {
     pub(in crate::engine) for_resuming: bool,
     pub(in crate::engine) for_gradients: bool,
+    pub(in crate::engine) for_approximating: bool,
     pub(in crate::engine) sites: Vec<Site>,
 }
 
@@ -66,7 +67,8 @@ impl Keep {
 
     /// Just these sites. The pass stops at the last of them.
     pub fn only(sites: impl IntoIterator<Item = Site>) -> Self {
-        Self { for_resuming: false, for_gradients: false, sites: sites.into_iter().collect() }
+        let sites = sites.into_iter().collect();
+        Self { for_resuming: false, for_gradients: false, for_approximating: false, sites }
     }
 
     /// These sites too.
@@ -95,9 +97,15 @@ impl Keep {
             .saturating_mul(size_of::<f32>())
     }
 
-    /// Whether the trace is to serve runs in int8.
+    /// What runs need that skip or round, whatever the model's own arithmetic.
+    pub(in crate::engine) fn and_for_approximating(self) -> Self {
+        Self { for_approximating: true, ..self }
+    }
+
+    /// Whether the trace is to serve such runs. It is then never made leaner, since they start from
+    /// its projections, and would have other bits without them.
     pub(in crate::engine) fn has_projections(&self, model: &Model) -> bool {
-        self.for_resuming && model.arithmetic() != Arithmetic::F32
+        self.for_resuming && (self.for_approximating || model.arithmetic() != Arithmetic::F32)
     }
 
     /// The sites under their canonical names, each once.

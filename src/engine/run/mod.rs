@@ -3,6 +3,7 @@
 mod activations;
 mod edge_patch;
 mod graph;
+mod guide;
 mod intervention;
 mod keep;
 mod output;
@@ -16,6 +17,7 @@ pub(super) use activations::{COPY_TASK, same_bits};
 pub use edge_patch::EdgePatch;
 pub(super) use edge_patch::ReceiverInput;
 pub use graph::{EdgeGraph, Receiver, Sender};
+pub(super) use guide::{GATES, Gate, Gradients, Ledger, Skipping};
 pub use intervention::Intervention;
 pub use keep::Keep;
 pub use output::{Output, Work};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{edge_patch::EdgePatch, graph::EdgeGraph, intervention::Intervention, trace::Trace};
+use super::{edge_patch::EdgePatch, graph::EdgeGraph, guide::Skipping, intervention::Intervention, trace::Trace};
 use crate::{Dims, Example, Model, Result, Site, SiteKind, error::ensure, limits};
 
 /// One variant of a forward pass: a prompt, the changes to make, and what to report.
@@ -39,6 +39,9 @@ pub struct Run<'a> {
     pub(in crate::engine) interventions: Vec<Intervention<'a>>,
     /// Edges that carry the terms of another prompt, and that prompt's trace.
     pub(in crate::engine) edges: Option<(&'a EdgePatch, &'a Trace)>,
+    pub(in crate::engine) skipping: Option<Skipping<'a>>,
+    /// Whether its final stream will be unembedded in int8, if the layers are.
+    pub(in crate::engine) rounds_logits: bool,
     pub(in crate::engine) reads: Vec<Read>,
     pub(in crate::engine) logits: Logits,
     /// Whether the engine vouches for the interventions and reads itself. They may then reach past
@@ -86,6 +89,8 @@ impl<'a> Run<'a> {
             undone: Vec::new(),
             interventions: Vec::new(),
             edges: None,
+            skipping: None,
+            rounds_logits: false,
             reads: Vec::new(),
             logits: Logits::Last,
             is_trusted: false,
@@ -175,6 +180,12 @@ impl<'a> Run<'a> {
     /// Whether the run differs from its trace, or from a plain pass, by anything that it was given.
     pub fn has_changes(&self) -> bool {
         !self.interventions.is_empty() || !self.undone.is_empty() || self.edges.is_some()
+    }
+
+    /// The sites that the run itself changes, under their canonical names.
+    pub(in crate::engine) fn changed_sites(&self, dims: &Dims) -> impl Iterator<Item = Site> {
+        let sites = self.interventions.iter().map(Intervention::site);
+        sites.chain(self.undone.iter().copied()).map(move |site| site.canonical(dims))
     }
 
     /// The trace that clean rows are taken from. Without one, every row is computed.

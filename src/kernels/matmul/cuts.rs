@@ -38,7 +38,7 @@ impl Cuts {
         let panels = shape.outputs.div_ceil(LANES);
         let work = rows.saturating_mul(shape.inputs).saturating_mul(panels * LANES);
         let max_tasks = (work / TASK_WORK).max(1);
-        let mut cuts = if few::suits(rows, shape) {
+        let mut cuts = if few::suits(rows, shape, tile_vectors) {
             Self::for_few_rows(rows, shape, max_tasks, threads)
         } else {
             Self::for_many_rows(rows, panels, tile_vectors, max_tasks, threads)
@@ -56,7 +56,11 @@ impl Cuts {
         let panels = shape.outputs.div_ceil(LANES);
         let keeps_threads_busy = |tasks: usize| 8 * tasks >= 7 * tasks.next_multiple_of(threads);
         let column_parts = |input_parts: usize| {
-            let fewest = panels.div_ceil(few::max_panels(rows));
+            let fewest = match shape.layout {
+                Layout::InOut => panels.div_ceil(few::max_panels(rows)),
+                // A second task for each thread lets one that is ahead take over some work.
+                Layout::OutIn => (super::kn(6, 2) * threads).min(panels / super::kn(7, 32)).max(1),
+            };
             let most = (max_tasks / input_parts).clamp(fewest, panels);
             (fewest..most).find(|parts| keeps_threads_busy(input_parts * parts)).unwrap_or(most)
         };

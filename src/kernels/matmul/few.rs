@@ -1,10 +1,10 @@
-//! The product for a few rows, as in generation.
+//! The product for a few rows, as in generation, with `[in, out]` weights.
 //!
 //! Each weight is used only a few times, so the time goes into reading the weights from memory, and
 //! packing them first would not pay. They are read once, in the order in which they are stored, and
-//! each is multiplied by every row of input while it is in a register. So each layout has its loops.
+//! each is multiplied by every row of input while it is in a register. 
 //!
-//! Under `[in, out]`, a stored row is one input's weights. It adds to all the task's outputs, whose
+//! A stored row is one input's weights. It adds to all the task's outputs, whose
 //! running sums are too many for the registers and are kept in a scratch matrix:
 //!
 //! ```text
@@ -15,37 +15,21 @@
 //!         for each row of input: sums[panels][row] += input[row][k..] · weights
 //!     out += sums
 //! ```
-//!
-//! Under `[out, in]`, a stored row is one output's weights. A dot product along it would sum in
-//! another order, so a panel's 16 stored rows are transposed in registers, where the sums stay too:
-//!
-//! ```text
-//! for each panel, and each block of inputs:
-//!     sums = 0
-//!     for k in block:
-//!         weights = element k of each of the panel's 16 stored rows
-//!         for each row of input: sums[row] += input[row][k] · weights
-//!     out[..][panel] += sums
-//! ```
 
 use std::ops::Range;
 
 use super::{
-    pack::{load_panel, panel_rows},
+    pack::load_panel,
     task::{Finish, Task, for_dtype},
 };
 use crate::kernels::{
     Dtype, Layout, Matrix, Shape,
     scratch::Lease,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
-    transpose::transpose,
 };
 
 /// The most rows that are computed here with `[in, out]` weights.
 const MAX_ROWS_IN_OUT: usize = 24;
-/// The same for `[out, in]` weights. It is lower because those must be transposed on either path,
-/// so that packing them adds little.
-const MAX_ROWS_OUT_IN: usize = 3;
 /// How many stored rows ahead `[in, out]` weights are prefetched.
 const PREFETCH_ROWS: usize = 16;
 /// The most running sums that a task keeps, in lines. They outgrow the first-level cache, which
@@ -53,10 +37,10 @@ const PREFETCH_ROWS: usize = 16;
 const MAX_SUMS: usize = 1536;
 
 /// Whether a product is to be computed here.
-pub(super) fn suits(rows: usize, shape: &Shape) -> bool {
+pub(super) fn suits(rows: usize, shape: &Shape, tile_vectors: usize) -> bool {
     match shape.layout {
         Layout::InOut => rows <= MAX_ROWS_IN_OUT,
-        Layout::OutIn => rows <= MAX_ROWS_OUT_IN,
+        Layout::OutIn => rows <= super::transposing::most_rows(tile_vectors),
     }
 }
 
@@ -79,24 +63,6 @@ impl Job for FewInOut<'_> {
             multiply_in_out::<S, 8, 3>(simd, dtype, task, sums);
         } else {
             multiply_in_out::<S, 4, 1>(simd, dtype, task, sums);
-        });
-        simd.run(Finish(task, task.rows.clone()));
-    }
-}
-
-/// A task with `[out, in]` weights.
-pub(super) struct FewOutIn<'a>(pub &'a Task<'a>);
-
-impl Job for FewOutIn<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let Self(task) = self;
-        for_dtype!(task.weights, |dtype| if task.input.len() == 1 {
-            multiply_out_in::<S, 1>(simd, dtype, task);
-        } else {
-            multiply_out_in::<S, MAX_ROWS_OUT_IN>(simd, dtype, task);
         });
         simd.run(Finish(task, task.rows.clone()));
     }
@@ -243,53 +209,10 @@ fn prefetch_panels<const P: usize>(stored_row: *const u8, first_panel: usize, pa
     }
 }
 
-/// The loops for `[out, in]` weights, for up to `R` rows of input.
-#[inline(always)]
-fn multiply_out_in<S: Simd, const R: usize>(simd: S, dtype: Dtype, task: &Task) {
-    let rows = task.input.len();
-    let inputs = task.weights.shape().inputs;
-    // With fewer than `R` rows, the last is computed again and those sums are dropped.
-    let input: [&[f32]; R] = std::array::from_fn(|r| &task.input[r.min(rows - 1)][..inputs]);
-    for (index, panel) in task.panels.clone().enumerate() {
-        let stored = panel_rows(&task.weights, panel, 0..inputs);
-        // The next panel is one run of memory, which is prefetched as fast as this one is read.
-        // The panel after the task's last is another thread's, so the last prefetches itself.
-        let next_panel = (panel + 1).min(task.panels.end - 1);
-        let mut ahead = task.weights.address(next_panel * LANES, 0);
-        for block in task.blocks() {
-            let mut sums = [simd.splat(0.0); R];
-            transpose(
-                simd,
-                dtype,
-                &stored,
-                block.clone(),
-                #[inline(always)]
-                || {
-                    for _ in 0..LANES {
-                        prefetch(ahead);
-                        ahead = ahead.wrapping_add(size_of::<Line>());
-                    }
-                },
-                #[inline(always)]
-                |k, weights| {
-                    for r in 0..R {
-                        // SAFETY: `k` lies in `block`, and every row was cut to all the inputs.
-                        let x = simd.splat(unsafe { *input[r].get_unchecked(k) });
-                        sums[r] = x.mul_add(weights, sums[r]);
-                    }
-                },
-            );
-            for (row, sum) in sums.into_iter().enumerate().take(rows) {
-                add_to_output(simd, task, row, index, &block, &[sum.line()]);
-            }
-        }
-    }
-}
-
 /// Adds one block's sums to a row of the output, from the task's panel `first_panel` on. The first
 /// block replaces whatever the output held.
 #[inline(always)]
-fn add_to_output<'a, S: Simd>(
+pub(super) fn add_to_output<'a, S: Simd>(
     simd: S,
     task: &Task,
     row: usize,

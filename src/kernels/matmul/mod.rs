@@ -30,6 +30,7 @@ mod few;
 mod pack;
 mod tall;
 mod task;
+mod transposing;
 
 use cuts::{Cuts, Path};
 pub(super) use pack::{load_panel, panel_rows};
@@ -135,8 +136,14 @@ impl Kernels {
                 (Path::Few, Layout::InOut) => {
                     self.backend.run(few::FewInOut(&task, &mut self.scratch()));
                 }
-                (Path::Few, Layout::OutIn) => self.backend.run(few::FewOutIn(&task)),
+                (Path::Few, Layout::OutIn) => {
+                    self.backend.run(transposing::Transposing(&task, &mut self.scratch()));
+                }
             }
         });
     }
+}
+pub(super) fn kn(i: usize, default: usize) -> usize {
+    static K: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| (0..16).map(|i| std::env::var(format!("M{i}")).ok().map(|x| x.parse().unwrap())).collect());
+    K[i].unwrap_or(default)
 }

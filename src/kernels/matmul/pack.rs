@@ -15,11 +15,10 @@
 
 use std::ops::Range;
 
-use super::task::{DEPTH, Task, for_dtype};
+use super::task::{Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
-    tile::PREFETCH_INTERVAL,
     transpose::transpose_into,
 };
 
@@ -28,18 +27,18 @@ const PREFETCH_ROWS: usize = 8;
 
 /// Packs a task's weights for one block of inputs. The matrix gets a row for each of the task's
 /// panels, and in it a line for each input.
-pub(super) struct Pack<'a>(pub &'a Task<'a>, pub Range<usize>, pub &'a mut Matrix);
+pub(super) struct Pack<'a, 'w>(pub &'a Task<'a>, pub Range<usize>, pub &'a mut Matrix, pub &'a mut Ahead<'w>);
 
-impl Job for Pack<'_> {
+impl Job for Pack<'_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self(task, block, packed) = self;
+        let Self(task, block, packed, ahead) = self;
         packed.reshape(task.panels.len(), block.len() * LANES);
         for_dtype!(task.weights, |dtype| match task.weights.shape().layout {
-            Layout::InOut => pack_in_out(simd, dtype, task, block, packed),
-            Layout::OutIn => pack_out_in(simd, dtype, task, block, packed),
+            Layout::InOut => pack_in_out(simd, dtype, task, block, packed, ahead),
+            Layout::OutIn => pack_out_in(simd, dtype, task, block, packed, ahead),
         });
     }
 }
@@ -51,10 +50,12 @@ fn pack_in_out<S: Simd>(
     task: &Task,
     block: Range<usize>,
     packed: &mut Matrix,
+    ahead: &mut Ahead,
 ) {
     let (lines, stride) = packed.all_lines();
     for (k, input) in block.enumerate() {
         let stored = task.weights.stored(input, task.outputs());
+        if k % 8 == 0 && super::kn(4,1)==1 { ahead.prefetch_some(); }
         let ahead = task.weights.address(input + PREFETCH_ROWS, task.outputs().start);
         for panel in 0..task.panels.len() {
             prefetch(ahead.wrapping_add(panel * LANES * dtype.bytes()));
@@ -70,27 +71,13 @@ fn pack_out_in<S: Simd>(
     task: &Task,
     block: Range<usize>,
     packed: &mut Matrix,
+    ahead: &mut Ahead,
 ) {
     for (index, panel) in task.panels.clone().enumerate() {
         let stored = panel_rows(&task.weights, panel, block.clone());
         let out = packed.row_mut(index).as_chunks_mut().0;
-        let next_panel = panel_rows(&task.weights, panel + 1, block.clone());
-        let mut offset = 0;
-        transpose_into(
-            simd,
-            dtype,
-            &stored,
-            out,
-            #[inline(always)]
-            || {
-                // Tiles prefetch the later blocks. None may have run before the first, so in that
-                // block each panel prefetches the next.
-                if block.start == 0 {
-                    next_panel.iter().for_each(|row| prefetch(row.as_ptr().wrapping_add(offset)));
-                    offset += size_of::<Line>();
-                }
-            },
-        );
+        let mut n = 0;
+        transpose_into(simd, dtype, &stored, out, #[inline(always)] || { n += 1; if n % 4 == 0 { ahead.prefetch_some() } });
     }
 }
 
@@ -133,88 +120,69 @@ pub(in crate::kernels) fn panel_rows<'a>(
     rows
 }
 
-/// The stored weights of the block that will be packed next, which the current block's tiles share
-/// out and prefetch. Each stored row is cut into pieces of [`PIECE_BYTES`](Self::PIECE_BYTES).
-pub(super) struct NextBlock<'a> {
+/// Some stored weights that will be packed soon, which the tiles prefetch a few cache lines at a time.
+pub(super) struct Ahead<'a> {
     weights: &'a Weights<'a>,
-    /// The stored rows that are not yet wholly prefetched.
+    /// The stored rows that have not been begun.
     rows: Range<usize>,
-    /// Where the block starts in each stored row.
+    /// Where the part starts in each stored row, and its cache lines there.
     first_element: usize,
-    /// The block's bytes in each stored row.
-    row_bytes: usize,
-    /// The bytes of the first of `rows` that are already prefetched.
-    bytes_done: usize,
-    tiles_to_run: usize,
-    pieces_per_tile: usize,
-    /// How much of a piece a tile prefetches from within its loop: all, unless its block is short.
-    bytes_in_loop: usize,
+    row_lines: usize,
+    /// The next cache line, and how many are left in its row.
+    next: *const Line,
+    lines_left: usize,
+    /// The lines for each call, in 256ths, and what is left over from the calls so far.
+    rate: usize,
+    owed: usize,
 }
 
-impl<'a> NextBlock<'a> {
-    /// What a tile prefetches from one address while it runs through a whole block.
-    const PIECE_BYTES: usize = DEPTH * size_of::<f32>();
-
-    /// The block that follows `block`, which takes `tiles` tiles. After a task's last block comes
-    /// the first of the task to its right, which the same thread is likely to run.
+impl<'a> Ahead<'a> {
+    /// The weights that follow some `inputs` of a task, to be fetched in so many `calls`. After its last
+    /// inputs come the first of the panels to its right, which the same thread is likely to run.
     #[inline(always)]
-    pub fn after(task: &'a Task, block: &Range<usize>, tiles: usize) -> Self {
+    pub fn after(task: &'a Task, inputs: &Range<usize>, width: usize, calls: usize) -> Self {
         let shape = task.weights.shape();
         let current = task.outputs();
-        let (first_input, outputs) = if block.end < shape.inputs {
-            (block.end, current)
+        let (first_input, outputs) = if inputs.end < shape.inputs {
+            (inputs.end, current)
         } else {
             (0, current.end..shape.outputs.min(current.end + current.len()))
         };
-        let inputs = first_input..shape.inputs.min(first_input + DEPTH);
+        let inputs = first_input..shape.inputs.min(first_input + width);
         let (rows, elements) = match shape.layout {
             Layout::InOut => (inputs, outputs),
             Layout::OutIn => (outputs, inputs),
         };
-        let row_bytes = elements.len() * shape.dtype.bytes();
-        let pieces = rows.len() * row_bytes.div_ceil(Self::PIECE_BYTES);
+        // A row that is not aligned reaches into one more cache line.
+        let row_lines = (elements.len() * shape.dtype.bytes()).div_ceil(size_of::<Line>()) + 1;
         Self {
             weights: &task.weights,
+            rate: (256 * rows.len() * row_lines).div_ceil(calls.max(1)),
             rows,
             first_element: elements.start,
-            row_bytes,
-            bytes_done: 0,
-            tiles_to_run: tiles,
-            pieces_per_tile: pieces.div_ceil(tiles),
-            bytes_in_loop: block.len() / PREFETCH_INTERVAL * PREFETCH_INTERVAL * size_of::<f32>(),
+            row_lines,
+            next: std::ptr::null(),
+            lines_left: 0,
+            owed: 0,
         }
     }
 
-    /// Takes the pieces of the tile that is about to run. It returns the address of the last one,
-    /// for the tile to prefetch from within its loop, and prefetches everything else at once.
-    ///
-    /// If there are more tiles than the pieces need, the early tiles get none, because the rows of
-    /// input that stream through the cache after them would evict what they fetched.
     #[inline(always)]
-    pub fn take_for_tile(&mut self) -> Option<*const u8> {
-        self.tiles_to_run -= 1;
-        let pieces = self.rows.len() * self.row_bytes.div_ceil(Self::PIECE_BYTES);
-        if self.tiles_to_run * self.pieces_per_tile > pieces {
-            return None;
-        }
-        let mut last_piece = None;
-        for pieces_after in (0..self.pieces_per_tile).rev() {
-            let row = self.rows.clone().next()?;
-            let piece = self.weights.address(row, self.first_element).wrapping_add(self.bytes_done);
-            let len = Self::PIECE_BYTES.min(self.row_bytes - self.bytes_done);
-            let skipped = if pieces_after == 0 { self.bytes_in_loop } else { 0 };
-            for offset in (skipped..len).step_by(size_of::<Line>()) {
-                prefetch(piece.wrapping_add(offset));
+    pub fn prefetch_some(&mut self) {
+        self.owed += self.rate;
+        let mut due = self.owed / 256;
+        self.owed %= 256;
+        while due > 0 {
+            if self.lines_left == 0 {
+                let Some(row) = self.rows.next() else { return };
+                self.next = self.weights.address(row, self.first_element).cast();
+                self.lines_left = self.row_lines;
             }
-            last_piece = Some(piece);
-            self.bytes_done += len;
-            if self.bytes_done == self.row_bytes {
-                // A row that is not aligned reaches into one more cache line.
-                prefetch(piece.wrapping_add(len - 1));
-                self.rows.start = row + 1;
-                self.bytes_done = 0;
-            }
+            let lines = due.min(self.lines_left);
+            (0..lines).for_each(|line| prefetch(self.next.wrapping_add(line)));
+            self.next = self.next.wrapping_add(lines);
+            self.lines_left -= lines;
+            due -= lines;
         }
-        last_piece
     }
 }

@@ -21,11 +21,11 @@
 use std::ops::Range;
 
 use super::{
-    pack::{NextBlock, Pack},
-    task::{Finish, Task, even_part},
+    pack::{Ahead, Pack},
+    task::{DEPTH, Finish, Task, even_part},
 };
 use crate::kernels::{
-    Matrix,
+    Layout, Matrix,
     simd::{Job, LANES, Line, Simd, prefetch},
     tile::{PREFETCH_INTERVAL, accumulate_prefetching},
 };
@@ -58,17 +58,37 @@ impl Job for Tall<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self(task, packed) = self;
+        let Self(whole, packed) = self;
+        let shape = whole.weights.shape();
+        let (group, width) = match shape.layout {
+            Layout::OutIn if whole.rows.len() <= super::kn(0, 64) => (super::kn(1, 3), super::kn(2, 2048)),
+            Layout::OutIn => (whole.panels.len(), super::kn(3, 256)),
+            _ => (whole.panels.len(), DEPTH),
+        };
+        for first in whole.panels.clone().step_by(group) {
+            let task = &Task { panels: first..whole.panels.end.min(first + group), ..whole.clone() };
+            for start in (0..shape.inputs).step_by(width) {
+                multiply(simd, task, start..shape.inputs.min(start + width), width, packed);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(simd: S, task: &Task, part: Range<usize>, width: usize, packed: &mut Matrix) {
+    {
         let inputs = task.weights.shape().inputs;
         let strips = task.rows.len().div_ceil(S::TILE_ROWS);
-        for block in task.blocks() {
-            simd.run(Pack(task, block.clone(), packed));
+        // The panels that do not fill a wide tile get a narrow one each.
+        let panels = task.panels.len();
+        let tiles_per_strip = panels / S::TILE_VECTORS + panels % S::TILE_VECTORS;
+        let in_pack = match task.weights.shape().layout { Layout::OutIn => panels * part.len() * task.weights.shape().dtype.bytes() / 256, _ => if super::kn(4,1)==1 { part.len() / 8 } else { 0 } };
+        let calls = strips * tiles_per_strip * (part.len() / PREFETCH_INTERVAL) + in_pack;
+        let mut next_block = Ahead::after(task, &part, width, calls);
+        for block in part.clone().step_by(DEPTH).map(|start| start..part.end.min(start + DEPTH)) {
+            simd.run(Pack(task, block.clone(), packed, &mut next_block));
             let (lines, stride) = packed.all_lines();
             let packed = Packed { lines, stride };
-            // The panels that do not fill a wide tile get a narrow one each.
-            let panels = task.panels.len();
-            let tiles_per_strip = panels / S::TILE_VECTORS + panels % S::TILE_VECTORS;
-            let mut next_block = NextBlock::after(task, &block, strips * tiles_per_strip);
             for index in 0..strips {
                 // Strips are of nearly equal height. A last strip of one row would have too few
                 // independent sums to hide the latency of a multiply-add.
@@ -116,7 +136,7 @@ struct Strip<'a, 'w> {
     first_row: usize,
     block: &'a Range<usize>,
     packed: Packed<'a>,
-    next_block: &'a mut NextBlock<'w>,
+    next_block: &'a mut Ahead<'w>,
 }
 
 /// Runs the tiles of a strip that is `R` rows high.
@@ -140,16 +160,12 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
             || next_strip.next().map_or(input[0], |row| &row[block.clone()]).as_ptr().cast();
         let mut panel = 0;
         while panel < task.panels.len() {
-            let ahead = [
-                next_row(),
-                next_row(),
-                next_block.take_for_tile().unwrap_or(input[0].as_ptr().cast()),
-            ];
+            let ahead = [next_row(), next_row()];
             if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
-                tile::<S, R, 3>(simd, &input, packed, panel, block, &mut out, ahead);
+                tile::<S, R, 3>(simd, &input, packed, panel, block, &mut out, ahead, next_block);
                 panel += 3;
             } else {
-                tile::<S, R, 1>(simd, &input, packed, panel, block, &mut out, ahead);
+                tile::<S, R, 1>(simd, &input, packed, panel, block, &mut out, ahead, next_block);
                 panel += 1;
             }
         }
@@ -167,7 +183,8 @@ fn tile<S: Simd, const R: usize, const C: usize>(
     first_panel: usize,
     block: &Range<usize>,
     out: &mut [&mut [Line]; R],
-    ahead: [*const u8; 3],
+    ahead: [*const u8; 2],
+    weights: &mut Ahead,
 ) {
     const LINES_PER_INTERVAL: usize = PREFETCH_INTERVAL / LANES;
     let mut panels = [packed.lines; C];
@@ -188,6 +205,7 @@ fn tile<S: Simd, const R: usize, const C: usize>(
                     );
                 }
             }
+            weights.prefetch_some();
             // Each of the first `R` intervals also prefetches one row of the tile's output.
             if let Some(out) = out.get(interval) {
                 for c in 0..C {

@@ -24,14 +24,6 @@ impl<'a> Chunk<'a> {
         &self.model
     }
 
-    /// The prompts of some examples, which are given by their index in the task.
-    pub(super) fn only(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
-        let wanted = self.prompts.iter().filter(|prompt| is_wanted(prompt.example_index));
-        let prompts =
-            wanted.enumerate().map(|(index, prompt)| TracedPrompt { index, ..prompt.clone() });
-        Self { model: self.model.clone(), prompts: prompts.collect() }
-    }
-
     /// The prompts. There is at least one.
     pub fn prompts(&self) -> &[TracedPrompt<'a>] {
         &self.prompts

@@ -4,7 +4,16 @@
 //! keeps only the streams, and each run or gradient computes the layers that it needs from those.
 
 use super::{needs::Needs, settings::Experiment, source::Source};
-use crate::{Model, Result, engine::measure::metric::Metric, engine::run::Keep};
+use crate::{
+    Arithmetic, Result,
+    engine::{
+        measure::{
+            fast::{PILOT_TOKENS, Reach},
+            metric::Metric,
+        },
+        run::Keep,
+    },
+};
 
 /// The memory that a chunk's traces should take. More prompts than that would be no faster.
 const TRACE_BYTES: usize = 48 << 20;
@@ -12,6 +21,8 @@ const TRACE_BYTES: usize = 48 << 20;
 const LEAST_TOKENS: usize = 128;
 /// The memory of a cell's targets, its sums, and its figure with a copy in JSON.
 const CELL_BYTES: usize = 512;
+/// What an approximate measurement keeps of a cell beyond that.
+const APPROXIMATED_CELL_BYTES: usize = 512;
 /// Likewise for its figure on one prompt.
 const PER_PROMPT_BYTES: usize = 56;
 
@@ -23,16 +34,23 @@ pub(super) struct Fit {
 }
 
 impl Fit {
-    /// `model` is the experiment's, in the narrowest arithmetic that the traces have to serve.
     pub fn find(
         experiment: &Experiment,
-        model: &Model,
         needs: &Needs,
         donor_keeps: &Keep,
+        reach: Option<&Reach>,
     ) -> Result<Self> {
+        let model = experiment.model;
         let len = longest_sequence(experiment);
-        // Each sequence holds two numbers for each cell, and perhaps a whole distribution.
-        let beside_trace = 24 * needs.cells + 12 * model.dims().vocab;
+        // Each sequence holds a figure and an account for each cell, and perhaps a whole distribution.
+        let beside_trace = 64 * needs.cells + 12 * model.dims().vocab;
+        let unembedded = match experiment.chosen_metric() {
+            Some(Metric::LogitDiff) => 0,
+            Some(Metric::Loss(_)) => len,
+            _ => 1 + experiment.task.iter().map(|one| experiment.tokens_after(one)).max().unwrap_or(0),
+        };
+        // The logits are held twice while a chunk's are dealt out to its guides.
+        let guide_bytes = reach.map_or(0, |reach| reach.bytes(model, len, 2 * unembedded));
         let source_bytes = match experiment.source {
             Source::Corrupt | Source::Clean => donor_keeps.bytes(model, len),
             // Means are summed in `f64`, while a prompt's own values are held.
@@ -44,14 +62,15 @@ impl Fit {
         let mut held = needs.held.clone();
         let sequence_bytes = |trace_keeps: &Keep, held: &[Keep]| {
             let tables = held.iter().chain([trace_keeps]).map(|keep| keep.bytes(model, len));
-            tables.fold(source_bytes, usize::saturating_add)
+            tables.fold(source_bytes + guide_bytes, usize::saturating_add)
         };
         let pass_bytes = match trace_keeps.for_gradients {
             true => model.memory_for_gradients(len),
             false => model.memory_for_pass(len),
         };
+        let rounding = model.with_arithmetic(Arithmetic::Int8).memory_for_pass(len);
+        let pass_bytes = pass_bytes.max(if trace_keeps.for_approximating { rounding } else { 0 });
         let fixed = figure_bytes(experiment, needs) + needs.held_bytes + beside_trace + pass_bytes;
-        // Runs in int8 start from the trace's products, so a leaner trace would change their bits.
         if !model.has_room_for(sequence_bytes(&trace_keeps, &held).saturating_add(fixed))
             && !trace_keeps.has_projections(model)
         {
@@ -63,6 +82,8 @@ impl Fit {
         model.check_memory(what, sequence_bytes.saturating_add(fixed))?;
 
         let preferred = (TRACE_BYTES / trace_keeps.bytes_per_token(model).max(1)).max(LEAST_TOKENS);
+        // A pilot is run many times, so it should be traced only once.
+        let preferred = preferred.max(if trace_keeps.for_approximating { PILOT_TOKENS } else { 0 });
         // With more threads, a chunk needs more prompts for even one cell to keep them all busy.
         let preferred = preferred * rayon::current_num_threads().div_ceil(4);
         // The chunk takes half of what one prompt's pass leaves, and taller batches the rest.
@@ -78,7 +99,8 @@ impl Fit {
 /// The memory of the cells and their figures, which is held from the first chunk to the last.
 pub(super) fn figure_bytes(experiment: &Experiment, needs: &Needs) -> usize {
     let prompts = if experiment.per_prompt { experiment.task.len() } else { 0 };
-    needs.cells * (CELL_BYTES + prompts * PER_PROMPT_BYTES)
+    let approximated = if needs.keep.for_approximating { APPROXIMATED_CELL_BYTES } else { 0 };
+    needs.cells * (CELL_BYTES + approximated + prompts * PER_PROMPT_BYTES)
 }
 
 /// The most tokens in a prompt, together with any of an answer that are run after it.

@@ -1,12 +1,13 @@
 //! Measuring cells: the public calls.
 
-use std::sync::Arc;
-
 use super::{
-    chunk::Chunk, fast::Request, needs::Needs, scores::Scores, session::Session,
-    settings::Experiment, tally::Measurements, tracer::Tracer,
+    chunk::Chunk, needs::Needs, scores::Scores, session::Session, settings::Experiment,
+    tally::Measurements,
 };
-use crate::{Arithmetic, Metric, Result, Target, Widened, error::ensure};
+use crate::{
+    Fast, Metric, Result, SiteKind, Target, Widened,
+    engine::measure::fast::{Precision, Reach, Request, Size},
+};
 
 impl Experiment<'_> {
     /// Measures each cell: a set of targets that are changed together.
@@ -15,10 +16,53 @@ impl Experiment<'_> {
     /// If the task is empty, an example lacks what the source or the metric needs, or a prompt,
     /// target or position does not fit. That is found before the model runs.
     pub fn measure(&self, cells: &[Vec<Target>]) -> Result<Measurements> {
-        let needs = Needs::new(cells.len()).targets(cells.iter().flatten());
-        self.measure_with(&needs, |_, scores| {
+        Ok(self.measure_top(cells, 0)?.0)
+    }
+
+    /// [`measure`](Self::measure), with the `top` cells of the largest effects exact even under
+    /// [`fast`](Self::fast). It also says of each cell whether it is exact.
+    ///
+    /// # Errors
+    /// As for [`measure`](Self::measure).
+    pub fn measure_top(
+        &self,
+        cells: &[Vec<Target>],
+        top: usize,
+    ) -> Result<(Measurements, Vec<bool>)> {
+        let mut needs = Needs::new(cells.len()).targets(cells.iter().flatten());
+        if self.fast.is_some() {
+            self.check(&needs)?;
+            let [whole, after_last_change] = self.passes(cells, &needs);
+            // A run can skip only from its last change on.
+            needs.can_skip = 2.0 * after_last_change >= whole;
+            needs.passes = whole;
+        }
+        self.measure_cells(&needs, top, |_, scores| {
             scores.measure(|cell, prompt| prompt.run_with(&cells[cell]))
         })
+    }
+
+    /// What some cells' runs come to in full passes, from their first change on and from their last.
+    /// The first example stands for all.
+    fn passes(&self, cells: &[Vec<Target>], needs: &Needs) -> [f64; 2] {
+        let (dims, example) = (self.model.dims(), &self.task[0]);
+        let len = example.clean.len() + self.tokens_after(example);
+        let first_of_all = needs.first_position(self, example);
+        let mut passes = [0.0; 2];
+        for cell in cells.iter().filter(|cell| !cell.is_empty()) {
+            let positions = cell.iter().filter(|target| !target.is_frozen());
+            let positions = positions.map(|target| target.positions().positions(example, len));
+            let first = positions.filter_map(|each| each.ok()?.first().copied()).min();
+            let rows = len.saturating_sub(first.unwrap_or(len).max(first_of_all)) as f64;
+            // With attention frozen, only the scored position is computed.
+            let rows = if cell.iter().any(Target::is_frozen) { rows.min(1.0) } else { rows };
+            let layers = cell.iter().map(|target| target.site().canonical(dims).layer);
+            for (passes, layer) in passes.iter_mut().zip([layers.clone().min(), layers.max()]) {
+                let depth = (dims.layers as f64 - layer.unwrap_or(0) as f64 - 0.5).max(0.0);
+                *passes += rows / len as f64 * depth / dims.layers.max(1) as f64;
+            }
+        }
+        passes
     }
 
     /// Measures cells that targets cannot describe. The task is traced a [`Chunk`] at a time, and
@@ -47,75 +91,81 @@ impl Experiment<'_> {
     pub fn measure_with(
         &self,
         needs: &Needs,
-        mut score_chunk: impl for<'c> FnMut(&'c Chunk<'c>, &mut Scores<'c>) -> Result<()>,
+        score_chunk: impl for<'c> FnMut(&'c Chunk<'c>, &mut Scores<'c>) -> Result<()>,
     ) -> Result<Measurements> {
+        Ok(self.measure_cells(needs, 0, score_chunk)?.0)
+    }
+
+    fn measure_cells(
+        &self,
+        needs: &Needs,
+        top: usize,
+        mut score_chunk: impl for<'c> FnMut(&'c Chunk<'c>, &mut Scores<'c>) -> Result<()>,
+    ) -> Result<(Measurements, Vec<bool>)> {
         self.check(needs)?;
-        let arithmetic = self.first_arithmetic(needs.cells);
-        let session = Session::new(self, needs, arithmetic)?;
-        let mut measure = |request: Request| session.measure(&request, &mut score_chunk);
-        let Some(fast) = self.fast.filter(|_| self.is_smooth()) else {
-            self.fast.inspect(|fast| fast.note_widened(Widened::MetricInSteps));
-            let cells: Vec<usize> = (0..needs.cells).collect();
-            return Ok(measure(Request::main(arithmetic, &cells))?.measurements);
+        let Some(fast) = self.fast else {
+            let precision = Precision { arithmetic: self.model.arithmetic(), ..Precision::EXACT };
+            let cells: Vec<_> = (0..needs.cells).map(|cell| (cell, precision)).collect();
+            let examples: Vec<usize> = (0..self.task.len()).collect();
+            let request = Request { cells: &cells, examples: &examples, per_prompt: false, is_main: true };
+            let trial = Session::new(self, needs, None)?.measure(&request, &mut score_chunk)?;
+            return Ok((trial.measurements, vec![precision == Precision::EXACT; needs.cells]));
         };
-        let mut measurements =
-            fast.measure_checked(self.model, needs.cells, self.task.len(), &mut measure)?;
+        let (mut measurements, are_exact) = self.approximate(fast, needs.clone(), top, score_chunk)?;
         if !self.per_prompt {
             let figures = measurements.cells.iter_mut().chain([&mut measurements.baseline]);
             figures.for_each(|figure| figure.per_prompt = Vec::new());
         }
-        Ok(measurements)
+        Ok((measurements, are_exact))
     }
 
-    /// Each cell's mean over just some examples, given by their rising indices. It is for choosing
-    /// which cells to measure: under [`fast`](Self::fast) it is in int8, and nothing checks it.
-    ///
-    /// # Errors
-    /// As for [`measure`](Self::measure), and if the indices are not rising ones of the task.
-    pub fn screen(&self, cells: &[Vec<Target>], examples: &[usize]) -> Result<Vec<f64>> {
-        let needs = Needs::new(cells.len()).targets(cells.iter().flatten());
-        self.check(&needs)?;
-        ensure!(
-            examples.is_sorted_by(|a, b| a < b)
-                && examples.last().is_some_and(|&last| last < self.task.len()),
-            "expected rising indices of the task's {} examples",
-            self.task.len()
-        );
-        let arithmetic = self.first_arithmetic(cells.len());
-        let all: Vec<usize> = (0..cells.len()).collect();
-        let request = Request { examples: Some(examples), ..Request::aside(arithmetic, &all) };
-        let trial = Session::new(self, &needs, arithmetic)?
-            .measure(&request, &mut |_, scores| {
-                scores.measure(|cell, prompt| prompt.run_with(&cells[cell]))
-            })?;
-        Ok(trial.measurements.cells.into_iter().map(|cell| cell.mean).collect())
+    fn approximate(
+        &self,
+        fast: &Fast,
+        mut needs: Needs,
+        top: usize,
+        mut score_chunk: impl for<'c> FnMut(&'c Chunk<'c>, &mut Scores<'c>) -> Result<()>,
+    ) -> Result<(Measurements, Vec<bool>)> {
+        let length = |example: &crate::Example| example.clean.len() + self.tokens_after(example);
+        let tokens: Vec<usize> = self.task.iter().map(length).collect();
+        let unchanged = needs.first_position(self, &self.task[0]) as f64 / tokens[0] as f64;
+        let size = Size {
+            cells: needs.cells,
+            tokens: &tokens,
+            passes: needs.passes,
+            backward_passes: 1.0 - unchanged,
+        };
+        let mut method = match self.chosen_metric().is_none_or(Metric::is_smooth) {
+            true => fast.choose(self.model, &size, needs.can_skip && self.has_gradient()?),
+            false => Err(Widened::MetricInSteps),
+        };
+        let mut reach = None;
+        if let Ok(method) = &mut method {
+            method.top = top;
+            needs.keep = needs.keep.and_for_approximating();
+            reach = method.skips.then(|| Reach::of(self.model, needs.parts.iter().map(|part| part.0)));
+        }
+        if let Some(reach) = &reach {
+            needs.keep = reach.keep().and(needs.keep.sites);
+        }
+        let mut session = Session::new(self, &needs, reach)?;
+        fast.run(method, &size, &mut |request| session.measure(request, &mut score_chunk))
     }
 
-    /// The same experiment, with the task traced once for all that is measured with it, if those
-    /// traces may be in memory together. `needs` should cover every later measurement.
-    ///
-    /// # Errors
-    /// As for [`check`](Self::check).
-    pub fn keeping_traces(&self, needs: &Needs) -> Result<Self> {
-        self.check(needs)?;
-        let chunk = Tracer::new(self, needs, self.first_arithmetic(needs.cells))?.only_chunk()?;
-        let mut keeping = self.clone();
-        keeping.traced = chunk.map(Arc::new);
-        Ok(keeping)
-    }
-
-    fn is_smooth(&self) -> bool {
-        self.chosen_metric().is_none_or(Metric::is_smooth)
-    }
-
-    /// The narrowest arithmetic that so many cells may be measured in.
-    fn first_arithmetic(&self, cells: usize) -> Arithmetic {
-        match self.fast {
-            Some(_) if !self.is_smooth() => Arithmetic::F32,
-            Some(fast) => {
-                fast.first_arithmetic(self.model, cells, self.task.len()).unwrap_or_default()
-            }
-            None => self.model.arithmetic(),
+    /// Whether the backward pass can take the metric's gradient, or a stand-in for it.
+    fn has_gradient(&self) -> Result<bool> {
+        let example = &self.task[0];
+        let is_opaque = |target: &Target| target.site().kind() == SiteKind::Pattern;
+        let of_logits = || {
+            let logits = vec![0.0; self.model.dims().vocab];
+            let scorer = self.scorers(example)?.swap_remove(0);
+            let last = example.clean.len() - 1;
+            Ok(scorer.gradient(self.model.kernels(), &example.clean, last, &logits).is_some())
+        };
+        match self.chosen_metric() {
+            _ if self.model.changes().iter().any(is_opaque) => Ok(false),
+            Some(_) => Ok(true),
+            None => of_logits(),
         }
     }
 }

@@ -7,7 +7,6 @@
 //! | `source`, `tally` | where values come from, and means over the prompts |
 //! | `prompt`, `chunk` | a traced prompt, what a cell's targets mean on it, and some such prompts |
 //! | `scores` | runs the cells on a chunk |
-//! | `fast` | int8, and the check of it |
 //! | `settings` | the model, the task, the source and the metric |
 //! | `needs` | what some cells need of each prompt, checked before anything runs |
 //! | `fit` | how many prompts fit the budget, and what their traces can keep |
@@ -17,7 +16,6 @@
 //! | `measure`, `sweep` | the public calls |
 
 mod chunk;
-mod fast;
 mod fit;
 mod layout;
 mod measure;
@@ -32,7 +30,6 @@ mod tally;
 mod tracer;
 
 pub use chunk::Chunk;
-pub use fast::{Fast, FastReport, Widened};
 pub use layout::{Axis, Columns, Layout};
 pub use needs::Needs;
 pub use prompt::TracedPrompt;

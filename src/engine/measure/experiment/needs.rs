@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use super::{settings::Experiment, source::Source};
 use crate::{
     At, Error, Example, Keep, Metric, Result, Site, Target, Verb, error::ensure, limits,
-    model::Part,
+    model::Part, engine::run::shared_prefix,
 };
 
 /// What the cells of [`Experiment::measure_with`] need: how many there are, what has to be checked
@@ -22,12 +22,17 @@ use crate::{
 pub struct Needs {
     pub(super) cells: usize,
     /// In the order in which they were first given, so that an error names the first bad one.
-    parts: Vec<(Site, Part)>,
+    pub(super) parts: Vec<(Site, Part)>,
+    /// Whether every target takes its values from the source.
+    are_all_patches: bool,
+    pub(super) can_skip: bool,
+    /// What the cells' runs come to, in full passes over the task.
+    pub(super) passes: f64,
     places: BTreeSet<At>,
     pub(super) source_sites: Vec<Site>,
     frozen_sites: Vec<Site>,
-    keep: Keep,
-    pub(super) held: Vec<Keep>,
+    pub(super) keep: Keep,
+    pub(super) held:  Vec<Keep>,
     pub(super) held_bytes: usize,
 }
 
@@ -37,6 +42,9 @@ impl Needs {
         Self {
             cells,
             parts: Vec::new(),
+            are_all_patches: true,
+            can_skip: false,
+            passes: cells as f64,
             places: BTreeSet::new(),
             source_sites: Vec::new(),
             frozen_sites: Vec::new(),
@@ -59,6 +67,7 @@ impl Needs {
                     self.places.insert(at.clone());
                 }
             }
+            self.are_all_patches &= target.verb == Verb::Source;
             match target.verb {
                 Verb::Source => add_once(&mut self.source_sites, target.site),
                 Verb::Freeze => add_once(&mut self.frozen_sites, target.site),
@@ -66,6 +75,22 @@ impl Needs {
             }
         }
         self
+    }
+
+    /// Each run resumes from its prompt's trace, and changes nothing beyond the [`targets`](Self::targets).
+    /// Under [`fast`](Experiment::fast), it may then leave small changes to the gradient.
+    pub fn skipping(self) -> Self {
+        Self { can_skip: true, ..self }
+    }
+
+    /// The first position of an example that a target can change.
+    pub(super) fn first_position(&self, experiment: &Experiment, example: &Example) -> usize {
+        let len = example.clean.len() + experiment.tokens_after(example);
+        let firsts = self.places.iter().map(|at| at.positions(example, len).ok()?.first().copied());
+        // Where two prompts are the same so far, a patch changes nothing.
+        let is_patch = self.are_all_patches && experiment.source.is_a_prompt();
+        let corrupt = example.corrupt.as_deref().filter(|_| is_patch).unwrap_or_default();
+        firsts.flatten().min().unwrap_or(0).max(shared_prefix(&example.clean, corrupt))
     }
 
     /// The cells read these sites of [`TracedPrompt::donor`](crate::TracedPrompt::donor) too.

@@ -6,7 +6,7 @@ use super::source::Source;
 use crate::{
     At, Error, Example, Result, Site, Target, Verb,
     engine::{
-        measure::scorer::Scorer,
+        measure::{fast::Guide, scorer::Scorer},
         run::{Activations, Intervention, Run, Trace, shared_prefix},
     },
 };
@@ -39,6 +39,9 @@ pub struct TracedPrompt<'a> {
     pub(super) source: Source,
     pub(super) donor: Option<Trace>,
     pub(super) means: Means,
+    /// The scorer's figure on the trace.
+    pub(super) baseline: f64,
+    pub(super) guide: Option<Arc<Guide>>,
 }
 
 impl<'a> TracedPrompt<'a> {

@@ -1,14 +1,13 @@
 //! The cells' figures on one chunk of prompts, as they come in.
 
-use std::{fmt, sync::Mutex};
+use std::fmt;
 
 use super::{chunk::Chunk, prompt::TracedPrompt};
 use crate::{
-    Error, Model, Result, SiteKind,
+    Error, Model, Result,
     engine::{
-        measure::scoring::{figures, to_be_scored},
-        pass::{Finished, execute},
-        run::{Activations, Run, Work},
+        measure::fast::{self, Account, Entry, score_entries},
+        run::{Run, Work},
     },
 };
 
@@ -29,39 +28,24 @@ pub struct Scores<'c> {
     model: &'c Model,
     chunk: &'c Chunk<'c>,
     cells: &'c [usize],
-    /// By prompt.
-    baselines: Vec<f64>,
+    /// For each of those, the score below which its runs skip a row.
+    thresholds: &'c [f64],
     /// By cell, as `cells` lists them, then by prompt.
-    figures: Vec<Option<f64>>,
-    /// Likewise, how far each run moved the final stream.
-    change_sizes: Vec<f64>,
+    results: Vec<Option<(f64, Account)>>,
     pub(super) work: Work,
     /// Told how many more runs are done.
     progress: &'c (dyn Fn(usize) + Sync),
 }
 
 impl<'c> Scores<'c> {
-    /// Starts with the baseline.
     pub(super) fn new(
         model: &'c Model,
         chunk: &'c Chunk<'c>,
-        cells: &'c [usize],
+        (cells, thresholds): (&'c [usize], &'c [f64]),
         progress: &'c (dyn Fn(usize) + Sync),
-    ) -> Result<Self> {
-        let unchanged = chunk.prompts().iter().map(|prompt| (prompt.run(), prompt.scorer()));
-        let baselines = model.score_all(unchanged)?;
-        let figures = vec![None; cells.len() * baselines.len()];
-        let change_sizes = vec![0.0; figures.len()];
-        Ok(Self {
-            model,
-            chunk,
-            cells,
-            baselines,
-            change_sizes,
-            figures,
-            work: Work::default(),
-            progress,
-        })
+    ) -> Self {
+        let results = vec![None; cells.len() * chunk.prompts().len()];
+        Self { model, chunk, cells, thresholds, results, work: Work::default(), progress }
     }
 
     /// The model to run any further passes on. Under [`Fast`](crate::Fast) it has the arithmetic that
@@ -103,36 +87,24 @@ impl<'c> Scores<'c> {
         &mut self,
         runs: impl IntoIterator<Item = Result<(usize, usize, Run<'r>)>>,
     ) -> Result<()> {
-        let Self { model, chunk, cells, progress, .. } = *self;
+        let Self { model, chunk, cells, thresholds, progress, .. } = *self;
         let prompts = chunk.prompts();
-        let prepare = |(cell, prompt, run): (usize, usize, Run<'r>)| {
+        let entry = |(cell, prompt, run): (usize, usize, Run<'r>)| {
             let place = place_of(cells, prompts.len(), cell, prompt)?;
             let prompt = &prompts[prompt];
-            let resumes_prompt = run.trace.is_some_and(|trace| std::ptr::eq(trace, prompt.trace()));
-            if resumes_prompt && !run.has_changes() && run.tokens == prompt.trace().tokens() {
+            let resumes_prompt = run.tokens == prompt.trace().tokens()
+                && run.trace.is_some_and(|trace| std::ptr::eq(trace, prompt.trace()));
+            if resumes_prompt && !run.has_changes() {
                 return Ok(None);
             }
-            Ok(Some((to_be_scored(model, run, prompt.scorer())?, (place, prompt))))
+            let guide = prompt.guide.as_deref().filter(|_| resumes_prompt);
+            let threshold = thresholds[place / prompts.len()];
+            Ok(Some(Entry { run, scorer: prompt.scorer(), guide, threshold, tag: place }))
         };
-        // Reports come from the cores, and the lock keeps them in order.
-        let reporting = Mutex::new(());
-        let score_batch = |kernels: &_, batch: Vec<Finished<(usize, &TracedPrompt)>>| {
-            let figures = figures(model, kernels, &batch, |(_, prompt)| prompt.scorer());
-            if let Ok(_in_turn) = reporting.lock() {
-                progress(batch.len());
-            }
-            let result = |(run, figure): (&Finished<(usize, &TracedPrompt)>, f64)| {
-                let (place, prompt) = run.tag;
-                (place, figure, change_size(prompt, &run.tables[0]), run.work)
-            };
-            batch.iter().zip(figures).map(result).collect()
-        };
-        let runs = runs.into_iter().filter_map(|run| run.and_then(prepare).transpose());
-        execute(model, runs, score_batch, |(place, figure, change_size, work)| {
-            self.change_sizes[place] = change_size;
-            self.figures[place] = Some(figure);
+        let entries = runs.into_iter().filter_map(|run| run.and_then(entry).transpose());
+        score_entries(model, entries, progress, |place, figure, account, work| {
+            self.results[place] = Some((figure, account));
             self.work += work;
-            Ok(())
         })
     }
 
@@ -141,43 +113,26 @@ impl<'c> Scores<'c> {
     /// # Errors
     /// If the cell is not wanted, or the prompt does not exist.
     pub fn add(&mut self, cell: usize, prompt: usize, change: f64) -> Result<()> {
-        let place = place_of(self.cells, self.baselines.len(), cell, prompt)?;
-        self.figures[place] = Some(self.figures[place].unwrap_or(self.baselines[prompt]) + change);
+        let prompts = self.chunk.prompts();
+        let place = place_of(self.cells, prompts.len(), cell, prompt)?;
+        self.results[place].get_or_insert((prompts[prompt].baseline, Account::default())).0 += change;
         Ok(())
     }
 
-    /// How far each cell moved the final stream on one prompt.
-    pub(super) fn change_sizes_of(&self, prompt: usize) -> impl Iterator<Item = f64> {
-        self.change_sizes.iter().skip(prompt).step_by(self.baselines.len()).copied()
+    /// Each cell with its figure on one prompt, and its account there.
+    pub(super) fn of_prompt(&self, prompt: &TracedPrompt) -> impl Iterator<Item = (usize, (f64, Account))> {
+        let unchanged = (prompt.baseline, Account::default());
+        let results = self.results.iter().skip(prompt.index).step_by(self.chunk.prompts().len());
+        self.cells.iter().copied().zip(results.map(move |result| result.unwrap_or(unchanged)))
     }
-
-    /// One prompt's figures: the baseline, then each cell's.
-    pub(super) fn of_prompt(&self, prompt: usize) -> impl Iterator<Item = f64> {
-        let baseline = self.baselines[prompt];
-        let figures = self.figures.iter().skip(prompt).step_by(self.baselines.len());
-        std::iter::once(baseline).chain(figures.map(move |figure| figure.unwrap_or(baseline)))
-    }
-}
-
-/// How far some rows of the final stream lie from a prompt's own, relative to the length of those.
-fn change_size(prompt: &TracedPrompt, rows: &Activations) -> f64 {
-    let Some(unchanged) = prompt.trace().stored(SiteKind::Final.at(0)) else { return 1.0 };
-    let unchanged = &unchanged.as_slice()[prompt.scorer().positions().start * rows.width()..];
-    let mut distance = 0.0;
-    let mut length = f64::MIN_POSITIVE;
-    for (&new, &old) in rows.as_slice().iter().zip(unchanged) {
-        distance += f64::from(new - old).powi(2);
-        length += f64::from(old).powi(2);
-    }
-    (distance / length).sqrt()
 }
 
 /// Where the figure of a cell on a prompt lies.
 fn place_of(cells: &[usize], prompts: usize, cell: usize, prompt: usize) -> Result<usize> {
-    let is_in_place = cells.get(cell) == Some(&cell);
-    let index = if is_in_place { Some(cell) } else { cells.binary_search(&cell).ok() };
-    let place = index.filter(|_| prompt < prompts).map(|index| index * prompts + prompt);
-    place.ok_or_else(|| Error::Input(format!("cell {cell} is not wanted on prompt {prompt}")))
+    if prompt >= prompts {
+        return Err(Error::Input(format!("this chunk has no prompt {prompt}")));
+    }
+    Ok(fast::place_of(cells, cell)? * prompts + prompt)
 }
 
 impl fmt::Debug for Scores<'_> {

@@ -1,11 +1,12 @@
 //! Everything about an experiment but what it changes.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-use super::{chunk::Chunk, fast::Fast, source::Source};
+use super::source::Source;
 use crate::{
     Example, Model, Result,
     engine::measure::{
+        fast::Fast,
         metric::Metric,
         scorer::{CustomMetric, Scorer},
     },
@@ -36,8 +37,6 @@ pub struct Experiment<'a> {
     custom_metric: Option<&'a dyn CustomMetric>,
     pub(super) per_prompt: bool,
     pub(super) fast: Option<&'a Fast>,
-    /// The whole task, traced, after [`keeping_traces`](Self::keeping_traces).
-    pub(super) traced: Option<Arc<Chunk<'a>>>,
     pub(super) progress: &'a (dyn Fn(u64, u64) + Sync),
 }
 
@@ -52,19 +51,18 @@ impl<'a> Experiment<'a> {
             custom_metric: None,
             per_prompt: false,
             fast: None,
-            traced: None,
             progress: &|_, _| {},
         }
     }
 
     /// Chooses where new values come from.
     pub fn source(self, source: Source) -> Self {
-        Self { source, traced: None, ..self }
+        Self { source,  ..self }
     }
 
     /// Chooses what is measured.
     pub fn metric(self, metric: Metric) -> Self {
-        Self { metric, custom_metric: None, traced: None, ..self }
+        Self { metric, custom_metric: None,  ..self }
     }
 
     /// Measures a function of your own, of each example and its last token's logits.
@@ -80,7 +78,7 @@ impl<'a> Experiment<'a> {
     /// # Ok::<(), residuum::Error>(())
     /// ```
     pub fn custom_metric(self, metric: &'a dyn CustomMetric) -> Self {
-        Self { custom_metric: Some(metric), traced: None, ..self }
+        Self { custom_metric: Some(metric),  ..self }
     }
 
     /// Whether to keep each prompt's figures beside their mean.
@@ -88,7 +86,7 @@ impl<'a> Experiment<'a> {
         Self { per_prompt, ..self }
     }
 
-    /// Measures in int8 where the model bears that, which is several times as fast and not exact.
+    /// Leaves small changes to the gradient and rounds the rest, which is faster and not exact.
     /// `fast` says afterwards what was done, and how large the error was on a sample.
     pub fn fast(self, fast: &'a Fast) -> Self {
         Self { fast: Some(fast), ..self }
@@ -99,7 +97,7 @@ impl<'a> Experiment<'a> {
         Self { fast: None, ..self.clone() }
     }
 
-    /// Whether it may measure in int8.
+    /// Whether it may approximate.
     pub fn is_fast(&self) -> bool {
         self.fast.is_some()
     }
@@ -111,12 +109,12 @@ impl<'a> Experiment<'a> {
 
     /// The same experiment on other prompts.
     pub fn on_task(&self, task: &'a [Example]) -> Self {
-        Self { task, traced: None, ..self.clone() }
+        Self { task,  ..self.clone() }
     }
 
     /// The same experiment on another model.
     pub fn on_model(&self, model: &'a Model) -> Self {
-        Self { model, traced: None, ..self.clone() }
+        Self { model,  ..self.clone() }
     }
 
     /// The model.

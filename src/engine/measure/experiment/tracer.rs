@@ -1,6 +1,6 @@
 //! Tracing a task, as many prompts at a time as may be in memory together.
 
-use std::collections::BTreeMap;
+use std::{cell::OnceCell, collections::BTreeMap, sync::Arc};
 
 use super::{
     chunk::Chunk,
@@ -11,9 +11,10 @@ use super::{
     source::Source,
 };
 use crate::{
-    Arithmetic, Example, Model, Result, SiteKind,
+    Example, Model, Result, SiteKind,
     engine::{
         measure::{
+            fast::{Guide, Guided, Reach},
             mean,
             metric::Metric,
             scorer::{Formula, Prediction, Scorer},
@@ -37,8 +38,11 @@ struct Sequence<'a> {
 /// Makes the chunks of one experiment.
 pub(super) struct Tracer<'e, 'a> {
     experiment: &'e Experiment<'a>,
-    /// The experiment's model, in the narrowest arithmetic that the traces have to serve.
-    model: Model,
+    model: &'a Model,
+    /// What the prompts' guides cover, if runs are to skip.
+    reach: Option<Reach>,
+    /// The means of the whole task, which every pass over it needs.
+    task_means: OnceCell<Means>,
     needs: &'e Needs,
     fit: Fit,
     donor_keeps: Keep,
@@ -50,15 +54,17 @@ impl<'e, 'a> Tracer<'e, 'a> {
     pub fn new(
         experiment: &'e Experiment<'a>,
         needs: &'e Needs,
-        arithmetic: Arithmetic,
+        reach: Option<Reach>,
     ) -> Result<Self> {
-        let model = experiment.model.with_arithmetic(arithmetic);
+        let model = experiment.model;
         let mut donor_keeps = Keep::only(needs.source_sites.iter().copied());
         if experiment.source == Source::Clean && experiment.chosen_metric() == Some(&Metric::Kl) {
             donor_keeps = donor_keeps.and([SiteKind::Final.at(0)]);
         }
-        let fit = Fit::find(experiment, &model, needs, &donor_keeps)?;
-        let mut tracer = Self { experiment, model, needs, fit, donor_keeps, common_start: None };
+        let fit = Fit::find(experiment, needs, &donor_keeps, reach.as_ref())?;
+        let task_means = OnceCell::new();
+        let mut tracer =
+            Self { experiment, model, reach, task_means, needs, fit, donor_keeps, common_start: None };
         tracer.common_start = tracer.trace_common_start()?;
         Ok(tracer)
     }
@@ -74,7 +80,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
         let rows_saved = start.len() * (examples.len() - 1);
         let keeps = &self.fit.trace_keeps;
         // It is held beside every chunk, so it must be small beside what those leave free.
-        let fits = self.model.has_room_for(6 * keeps.bytes(&self.model, start.len()));
+        let fits = self.model.has_room_for(6 * keeps.bytes(self.model, start.len()));
         if rows_saved < 2 * ROWS_FOR_A_PASS || !keeps.for_resuming || !fits {
             return Ok(None);
         }
@@ -82,53 +88,52 @@ impl<'e, 'a> Tracer<'e, 'a> {
         self.model.unchanged().record(Run::new(start), keeps).map(Some)
     }
 
-    /// Traces some examples a chunk at a time, and hands each chunk to `each`.
+    /// Traces some examples a chunk at a time, with their `guides` or without. `each` gets every chunk,
+    /// and whether it is the only one.
     pub fn for_each_chunk(
         &self,
-        is_wanted: impl Fn(usize) -> bool,
-        mut each: impl FnMut(Chunk<'a>) -> Result<()>,
+        examples: &[usize],
+        guides: bool,
+        mut each: impl FnMut(Chunk<'a>, bool) -> Result<()>,
     ) -> Result<()> {
         let Fit { most_tokens, most_sequences, .. } = self.fit;
-        for group in self.groups() {
-            if !group.iter().copied().any(&is_wanted) {
+        let groups = self.groups();
+        for group in &groups {
+            let wanted: Vec<_> = group.iter().filter(|one| examples.binary_search(one).is_ok()).collect();
+            if wanted.is_empty() {
                 continue;
             }
-            let means = self.means(&group)?;
+            let means = match self.task_means.get() {
+                Some(means) => means.clone(),
+                None => self.means(group)?,
+            };
+            if groups.len() == 1 {
+                self.task_means.get_or_init(|| means.clone());
+            }
+            let mut is_only = wanted.len() == examples.len();
             let mut waiting: Vec<Sequence> = Vec::new();
             let mut tokens = 0;
-            for &index in group.iter().filter(|&&index| is_wanted(index)) {
+            for &index in wanted {
                 for sequence in self.sequences(index)? {
                     tokens += sequence.tokens.len();
                     if !waiting.is_empty()
                         && (tokens > most_tokens || waiting.len() >= most_sequences)
                     {
-                        each(self.record(std::mem::take(&mut waiting), &means)?)?;
+                        is_only = false;
+                        each(self.record(std::mem::take(&mut waiting), &means, guides)?, false)?;
                         tokens = sequence.tokens.len();
                     }
                     waiting.push(sequence);
                 }
             }
-            each(self.record(waiting, &means)?)?;
+            each(self.record(waiting, &means, guides)?, is_only)?;
         }
         Ok(())
     }
 
-    /// The whole task, if it is one chunk.
-    pub fn only_chunk(&self) -> Result<Option<Chunk<'a>>> {
-        let [group] = &self.groups()[..] else { return Ok(None) };
-        let Fit { most_tokens, most_sequences, .. } = self.fit;
-        let mut sequences = Vec::new();
-        let mut tokens = 0;
-        for &index in group {
-            for sequence in self.sequences(index)? {
-                tokens += sequence.tokens.len();
-                sequences.push(sequence);
-            }
-            if tokens > most_tokens || sequences.len() > most_sequences {
-                return Ok(None);
-            }
-        }
-        self.record(sequences, &self.means(group)?).map(Some)
+    /// Whether a chunk has whatever guides its runs can use.
+    pub fn has_guided(&self, chunk: &Chunk) -> bool {
+        self.reach.is_none() || chunk.prompts.iter().all(|prompt| prompt.guide.is_some())
     }
 
     /// The examples, by index, in the sets that share their means.
@@ -188,7 +193,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
         Ok(scorers.into_iter().enumerate().map(sequence).collect())
     }
 
-    fn record(&self, sequences: Vec<Sequence<'a>>, means: &Means) -> Result<Chunk<'a>> {
+    fn record(&self, sequences: Vec<Sequence<'a>>, means: &Means, guides: bool) -> Result<Chunk<'a>> {
         let (traces, donors) = self.traces_and_donors(&sequences)?;
         let mut donors = donors.into_iter();
         let prompt = |(index, (sequence, trace)): (usize, (Sequence<'a>, Trace))| TracedPrompt {
@@ -201,18 +206,45 @@ impl<'e, 'a> Tracer<'e, 'a> {
             source: self.experiment.source,
             donor: donors.next(),
             means: means.clone(),
+            baseline: 0.0,
+            guide: None,
         };
         let mut prompts: Vec<_> =
             sequences.into_iter().zip(traces).enumerate().map(prompt).collect();
         if self.experiment.chosen_metric() == Some(&Metric::Kl) {
             self.add_clean_predictions(&mut prompts)?;
         }
-        Ok(Chunk { model: self.experiment.model.clone(), prompts })
+        match self.reach.as_ref().filter(|_| guides) {
+            Some(reach) => self.add_guides(reach, &mut prompts)?,
+            None => {
+                let unchanged = prompts.iter().map(|prompt| (prompt.run(), prompt.scorer()));
+                let baselines = self.model.score_all(unchanged)?;
+                prompts.iter_mut().zip(baselines).for_each(|(prompt, own)| prompt.baseline = own);
+            }
+        }
+        Ok(Chunk { model: self.model.clone(), prompts })
+    }
+
+    fn add_guides(&self, reach: &Reach, prompts: &mut [TracedPrompt]) -> Result<()> {
+        let is_flat = self.experiment.chosen_metric() == Some(&Metric::Kl)
+            && self.experiment.source != Source::Clean;
+        let guided = prompts.iter().map(|prompt| Guided {
+            trace: &prompt.trace,
+            scorer: &prompt.scorer,
+            first_position: self.needs.first_position(self.experiment, prompt.example),
+            flat: is_flat.then_some((prompt.example, prompt.example_index as u64)),
+        });
+        let guides = Guide::all(self.model, reach, &guided.collect::<Vec<_>>())?;
+        for (prompt, guide) in prompts.iter_mut().zip(guides) {
+            prompt.baseline = guide.baseline;
+            prompt.guide = Some(Arc::new(guide));
+        }
+        Ok(())
     }
 
     /// A trace of each sequence, and one of each donor if there are donors.
     fn traces_and_donors(&self, sequences: &[Sequence]) -> Result<(Vec<Trace>, Vec<Trace>)> {
-        let model = &self.model;
+        let model = self.model;
         let example_of = |sequence: &Sequence| &self.experiment.task[sequence.example_index];
         let runs = sequences.iter().map(|sequence| {
             let run = match &self.common_start {
@@ -243,7 +275,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
 
     /// Gives each divergence the prediction that it is measured from.
     fn add_clean_predictions(&self, prompts: &mut [TracedPrompt]) -> Result<()> {
-        let model = &self.model;
+        let model = self.model;
         let mut rows = Vec::new();
         for prompt in prompts.iter() {
             let clean =

@@ -1,0 +1,65 @@
+//! How far off a figure may be, as far as its own runs can tell.
+//!
+//! The constants were fitted to the true errors of some 800 sweeps, of trained models and of random
+//! ones, so that the worst cell of any was off by 1.6% of the largest effect. They are no proof, which
+//! is why `search.rs` also checks a sample.
+
+use super::attempt::Account;
+
+/// One cell's account, as sizes that go with its mean over the task.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Doubt {
+    pub skipped: f64,
+    pub rounded: f64,
+    /// How far its effect is from the first-order estimate. The further, the less the gradient holds.
+    pub bend: f64,
+}
+
+/// The errors of a few examples partly cancel in their mean. Those of many have much in common, since
+/// the prompts of a task are alike, so the gain levels off.
+pub(super) fn independent_examples(examples: usize) -> f64 {
+    let examples = examples as f64;
+    examples.min((8.0 * examples).sqrt()).min(32.0)
+}
+
+impl Doubt {
+    /// From the runs on `measured` examples, for the mean over `examples`.
+    pub fn new(account: &Account, measured: usize, examples: usize) -> Self {
+        let of_mean = |squares: f64| (squares / measured as f64 / independent_examples(examples)).sqrt();
+        Self {
+            skipped: of_mean(account.skipped),
+            rounded: of_mean(account.rounded),
+            bend: (account.bend / measured as f64).abs(),
+        }
+    }
+
+    /// For a cell that was run: above 1, it has skipped too much. `leniency` is 1 or more, and lets a
+    /// cell that came out close to its estimate skip more.
+    pub fn risk_of_skipping(&self, largest: f64, leniency: f64) -> f64 {
+        let bend = self.bend / largest + 0.0064 / leniency;
+        libm::pow(self.skipped / largest, 0.63) * libm::pow(bend, 0.37) / 0.0024
+    }
+
+    /// Above 1, int8 is too coarse. Its error is typically 1.5% of the rows' size.
+    pub fn risk_of_rounding(&self, largest: f64) -> f64 {
+        self.rounded / (0.22 * largest)
+    }
+
+    /// Given a cell's estimate, the threshold that it probably needs. The larger its change, the
+    /// further from linear it is.
+    pub fn first_threshold(&self, largest: f64, examples: usize) -> f64 {
+        let for_one_example = 1.7e-4 * largest / libm::pow(1.0 + self.skipped / largest, 1.5);
+        for_one_example * independent_examples(examples).sqrt().sqrt()
+    }
+
+    /// Given a cell's estimate, the share of its multiplications that it typically does at a threshold.
+    pub fn likely_share(&self, threshold: f64, examples: usize) -> f64 {
+        let of_one_example = self.skipped * independent_examples(examples).sqrt();
+        1.0 / (1.0 + 100.0 * libm::pow(threshold / of_one_example, 0.7))
+    }
+}
+
+pub(super) fn knob(i: usize, default: f64) -> f64 {
+    static K: std::sync::LazyLock<Vec<Option<f64>>> = std::sync::LazyLock::new(|| (0..16).map(|i| std::env::var(format!("K{i}")).ok().map(|x| x.parse().unwrap())).collect());
+    K[i].unwrap_or(default)
+}
