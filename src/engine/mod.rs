@@ -15,7 +15,7 @@ mod run;
 pub use backward::{BatchGradient, GradientHook, Objective, Rule, Seed, SiteGradients};
 pub use measure::{
     Attempt, Guide, Axis, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast, FastReport, Figure, Generation,
-    Gradients, Grid, Layout, Measurements, Metric, MetricGradient, Needs, Sampling, Scorer, Scores,
+    Gradients, Grid, GridLayout, Measurements, Metric, MetricGradient, Needs, Sampling, Scorer, Scores,
     Source, Sweep, TracedPrompt, Widened, top_tokens,
 };
 pub use pass::{RowChange, Term};

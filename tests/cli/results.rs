@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, fs};
 
 use residuum::{
-    At, Columns, Example, Experiment, Figure, Layout, Source,
+    At, Example, Experiment, Figure, Source,
     analysis::{
         Top,
         circuit::{Circuit, Goal, Level, Search, discover},
         shards, top_cells,
     },
+    experiments::{Columns, GridLayout},
     report::{Figures, PromptLabels, SweepReport, View},
 };
 use serde_json::{Value, json};
@@ -204,8 +205,8 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
     let experiment = Experiment::new(&model, &task).source(Source::Zero);
     let labels = PromptLabels::new(&task, None);
     let by_mark: Columns = "each:subject.last,-1".parse().unwrap();
-    let knockout = Layout::knockout("subject".parse().unwrap()).at(At::last()).window(2);
-    let neurons = Layout::neurons().layers("1".parse().unwrap());
+    let knockout = GridLayout::knockout("subject".parse().unwrap()).at(At::last()).window(2);
+    let neurons = GridLayout::neurons().layers("1".parse().unwrap());
     for (index, (layout, start, shown)) in [
         (knockout, "layer,metric,error,effect,effect_error,baseline,baseline_error\n0,", "effect"),
         (neurons.clone(), "layer,neuron,metric,", "strongest neurons"),
@@ -214,7 +215,7 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
     .into_iter()
     .enumerate()
     {
-        let grid = experiment.grid_of(&layout).unwrap();
+        let grid = experiment.grid(&layout).unwrap();
         let paths = [0, 1].map(|share| folder.path(&format!("{index}-{share}")));
         for (share, path) in paths.iter().enumerate() {
             shards::compute(&experiment, &grid, (share, 2), "", path).unwrap();
@@ -235,11 +236,12 @@ fn every_layout_is_shown_and_keeps_its_axes_through_shares() {
 fn the_strongest_neurons_are_named_and_estimates_are_marked() {
     let (model, task) = (Folder::new().model(), prompts_of_several_lengths());
     let experiment = Experiment::new(&model, &task);
-    let grid = experiment.grid_of(&Layout::neurons()).unwrap();
+    let grid = experiment.grid(&GridLayout::neurons()).unwrap();
     let top = top_cells(&experiment, &grid.cells, &Top::new(2)).unwrap();
     let sweep = grid.fill(|_| Ok(top.measurements.clone())).unwrap();
     let mut view = View::default();
-    view.sweep(&SweepReport::new(&sweep, "Title").top(Some(&top))).unwrap();
+    view.sweep(&SweepReport::new(&sweep, "Title").partly_measured(&top.measured, &top.ranking))
+        .unwrap();
 
     let row = &rows(&view.to_csv())[top.ranking[0]];
     assert_eq!(row["measured"], "true");

@@ -13,7 +13,7 @@ mod scoring;
 
 pub use corpus::Corpus;
 pub use experiment::{
-    Axis, Chunk, Columns, Experiment, Figure, Grid, Layout, Measurements, Needs,
+    Axis, Chunk, Columns, Experiment, Figure, Grid, GridLayout, Measurements, Needs,
     Scores, Source, Sweep, TracedPrompt,
 };
 pub use fast::{Attempt, Fast, FastReport, Guide, Widened};

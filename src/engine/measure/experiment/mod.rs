@@ -30,7 +30,7 @@ mod tally;
 mod tracer;
 
 pub use chunk::Chunk;
-pub use layout::{Axis, Columns, Layout};
+pub use layout::{Axis, Columns, GridLayout};
 pub use needs::Needs;
 pub use prompt::TracedPrompt;
 pub use scores::Scores;
