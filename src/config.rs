@@ -45,7 +45,7 @@ impl Config {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read::text(path, limits::CONFIG_BYTES)?;
-        crate::checkpoint::refuse_lfs_pointer(path, text.as_bytes())?;
+        read::refuse_lfs_pointer(path, text.as_bytes())?;
         let settings = serde_json::from_str(&text)
             .or_else(|error| serde_json::from_str(&quote_non_finite(&text)).map_err(|_| error))
             .map_err(|error| Error::file(path, format!("not a JSON object: {error}")))?;

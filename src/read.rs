@@ -38,6 +38,17 @@ pub(crate) fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
     }
 }
 
+/// A clone made without Git LFS holds a few lines of text in place of each large file.
+pub(crate) fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(Error::file(
+            path,
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+        ));
+    }
+    Ok(())
+}
+
 /// Reads a JSON file of at most `limit` bytes.
 ///
 /// # Errors

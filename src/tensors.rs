@@ -26,8 +26,8 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Repo, Result,
     checkpoint::{
-        mapped::{self, Stored},
-        npz, save,
+        formats::{self, Stored, npz},
+        save,
     },
     error::ensure,
     files,
@@ -59,7 +59,7 @@ impl TensorFile {
     /// If it cannot be read, or is damaged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self { path: path.into(), description: Value::Null, tensors: mapped::open(path)? })
+        Ok(Self { path: path.into(), description: Value::Null, tensors: formats::open(path)? })
     }
 
     /// Opens a safetensors file of which only scattered rows will be used. [`open`](Self::open) asks
@@ -69,7 +69,7 @@ impl TensorFile {
     /// If it cannot be read, or is damaged.
     pub fn open_for_rows(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let tensors = mapped::open_for_rows(path)?;
+        let tensors = formats::open_for_rows(path)?;
         Ok(Self { path: path.into(), description: Value::Null, tensors })
     }
 
@@ -88,7 +88,7 @@ impl TensorFile {
     /// As for [`open`](Self::open) and for [`files::check_format`].
     pub fn open_described(path: impl AsRef<Path>, format: &str, latest: u32) -> Result<Self> {
         let path = path.as_ref();
-        let (description, tensors) = mapped::open_own(path, format, latest)?;
+        let (description, tensors) = formats::open_own(path, format, latest)?;
         Ok(Self { path: path.into(), description, tensors })
     }
 

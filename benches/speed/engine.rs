@@ -5,52 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput, measurement::WallTime};
-use residuum::{
-    At, Example, Experiment, Fast, Intervention, Logits, Model, Run, Sampling, SiteKind,
-};
+use criterion::{BenchmarkGroup, Throughput, measurement::WallTime};
+use residuum::{At, Experiment, Fast, Intervention, Logits, Run, Sampling, SiteKind};
 
-use crate::common::{Random, Spec};
-
-/// Loaded by the first benchmark that is not filtered out.
-pub type Lazy = LazyCell<Model>;
-
-pub fn bench(criterion: &mut Criterion) {
-    let model: Lazy = LazyCell::new(|| match std::env::var_os("RESIDUUM_BENCH_MODEL") {
-        Some(name) => Model::load(name).unwrap(),
-        None if crate::timed() => Spec::gpt2_small().model(),
-        None => Spec { layers: 3, vocab: 2048, ..Spec::gpt2_small() }.model(),
-    });
-    type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
-    let groups: &[(&str, Bench)] = &[
-        ("forward", forward),
-        ("attention", attention),
-        ("generate", generate),
-        ("intervention", intervention),
-        ("sweep", |group, model| sweep(group, model, false)),
-        ("sweep-fast", |group, model| sweep(group, model, true)),
-        ("threads", threads),
-        #[cfg(feature = "analysis")]
-        ("gradient", crate::methods::gradient),
-        #[cfg(feature = "analysis")]
-        ("circuits", crate::methods::circuits),
-        #[cfg(feature = "analysis")]
-        ("graph", crate::graphs::graphs),
-    ];
-    for &(name, bench) in groups {
-        bench(criterion.benchmark_group(name).sampling_mode(SamplingMode::Flat), &model);
-    }
-}
-
-pub fn prompt(model: &Model, len: usize, seed: u64) -> Vec<u32> {
-    Random::new(seed).tokens(len, model.dims().vocab)
-}
+use crate::setup::{Lazy, back_ends, pairs, prompt};
 
 /// A full pass with the last position's logits. An element is a token.
-fn forward(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn forward(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     for (len, isa) in [14, 128, 1024]
         .into_iter()
-        .flat_map(|len| crate::back_ends().into_iter().map(move |k| (len, k.isa())))
+        .flat_map(|len| back_ends().into_iter().map(move |k| (len, k.isa())))
     {
         group.throughput(Throughput::Elements(len as u64)).bench_function(
             format!("{len}/{isa}"),
@@ -63,9 +27,9 @@ fn forward(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
 }
 
 /// One layer's attention for every query, with no projection. An element is a query and a key.
-fn attention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn attention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     let (len, trace) = (1024, LazyCell::new(|| model.trace(&prompt(model, 1024, 0)).unwrap()));
-    for isa in crate::back_ends().iter().map(|kernels| kernels.isa()) {
+    for isa in back_ends().iter().map(|kernels| kernels.isa()) {
         group.throughput(Throughput::Elements(len * (len + 1) / 2)).bench_function(
             format!("{len}/{isa}"),
             |b| {
@@ -82,8 +46,8 @@ fn attention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
 }
 
 /// One token, with 15 to 46 before it.
-fn generate(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
-    for isa in crate::back_ends().iter().map(|kernels| kernels.isa()) {
+pub fn generate(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+    for isa in back_ends().iter().map(|kernels| kernels.isa()) {
         group.throughput(Throughput::Elements(1)).bench_function(format!("token/{isa}"), |b| {
             let model = &model.with_isa(isa).unwrap();
             b.iter_custom(|wanted| {
@@ -108,7 +72,7 @@ fn generate(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
 }
 
 /// Zeroing one head at one of 128 positions, beside a full pass. Depths are twelfths of the layers.
-fn intervention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn intervention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     let trace = LazyCell::new(|| model.trace(&prompt(model, 128, 0)).unwrap());
     group.bench_function("full", |b| {
         let tokens = trace.tokens();
@@ -125,19 +89,9 @@ fn intervention(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     }
 }
 
-/// Pairs of 14 tokens that differ at some positions.
-pub fn pairs(model: &Model, count: u64, differs: std::ops::Range<usize>) -> Vec<Example> {
-    let example = |seed| {
-        let (clean, mut corrupt) = (prompt(model, 14, seed), prompt(model, 14, seed));
-        corrupt[differs.clone()].copy_from_slice(&prompt(model, differs.len(), !seed));
-        Example::new(clean).corrupt(corrupt).answer([0]).foil([1])
-    };
-    (0..count).map(example).collect()
-}
-
 /// Every head, patched from prompts that differ from the second token or only at the tenth. In int8
 /// the checks are included, and rounding the weights is not, since the model keeps them.
-fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy, is_fast: bool) {
+pub fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy, is_fast: bool) {
     for (name, count, differs, at) in [
         ("heads", 8, 1..10, Some(At::All)),
         ("heads-swap", 8, 9..10, Some(At::All)),
@@ -157,7 +111,7 @@ fn sweep(group: &mut BenchmarkGroup<WallTime>, model: &Lazy, is_fast: bool) {
 }
 
 /// The exact sweep of `heads`, on 1, 2, 4 and so on up to all the pool's threads.
-fn threads(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn threads(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     let most = rayon::current_num_threads();
     for threads in (0..).map(|power| 1 << power).take_while(|&threads| threads < most).chain([most])
     {

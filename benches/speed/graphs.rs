@@ -9,14 +9,14 @@ use residuum::{
     },
 };
 
-use crate::engine::{Lazy, prompt};
+use crate::setup::{Lazy, prompt, timed};
 
 #[path = "../../tests/common/stand_ins.rs"]
 mod stand_ins;
 
 pub fn graphs(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     // Under `cargo test` the graphs are small.
-    let [neurons, features] = if crate::timed() { [1000, 3000] } else { [32, 32] };
+    let [neurons, features] = if timed() { [1000, 3000] } else { [32, 32] };
     group.bench_function("neurons", |b| {
         let tokens = prompt(model, 11, 0);
         let settings = Settings::default().max_features(neurons);

@@ -7,7 +7,10 @@ use std::cell::LazyCell;
 use criterion::{Criterion, SamplingMode, Throughput};
 use residuum::kernels::{Dtype, Int8Kernel, Kernels, Layout, Matrix, Weights};
 
-use crate::common::{Random, Tensor};
+use crate::{
+    common::{Random, Tensor},
+    setup::timed,
+};
 
 const SHAPES: [(&str, usize, usize); 3] =
     [("gpt2-attn", 768, 768), ("gpt2-up", 768, 3072), ("gpt2-down", 3072, 768)];
@@ -15,7 +18,7 @@ const SHAPES: [(&str, usize, usize); 3] =
 const POOL: usize = 85_000_000;
 
 pub fn bench(criterion: &mut Criterion) {
-    let rows = if crate::timed() { 384 } else { 16 };
+    let rows = if timed() { 384 } else { 16 };
     let mut kernels = Int8Kernel::available();
     if kernels.len() > 1 {
         kernels.retain(|&kernel| kernel != Int8Kernel::Portable);
@@ -29,7 +32,7 @@ pub fn bench(criterion: &mut Criterion) {
         group.throughput(Throughput::Elements((inputs * outputs) as u64));
         group.bench_function("round", |b| b.iter(|| Kernels::default().round_weights(weights)));
 
-        let count = if crate::timed() { POOL / (inputs * outputs) } else { 1 };
+        let count = if timed() { POOL / (inputs * outputs) } else { 1 };
         let copies = LazyCell::new(|| vec![Kernels::default().round_weights(weights); count]);
         let [input, old_input, old_output] =
             [inputs, inputs, outputs].map(|width| random.floats(rows * width, 1.0));

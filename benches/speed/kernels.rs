@@ -3,7 +3,7 @@
 use criterion::{Criterion, Throughput};
 use residuum::kernels::{Activation, Norm};
 
-use crate::common::Random;
+use crate::{common::Random, setup::back_ends};
 
 const WIDTH: usize = 3072;
 
@@ -11,7 +11,7 @@ pub fn bench(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("rows");
     group.throughput(Throughput::Elements(WIDTH as u64));
     let (row, mut out) = (Random::new(0).floats(WIDTH, 4.0), vec![0.0; WIDTH]);
-    for kernels in crate::back_ends() {
+    for kernels in back_ends() {
         let isa = kernels.isa();
         for (name, activation) in [
             ("gelu", Activation::Gelu),

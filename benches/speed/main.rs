@@ -15,21 +15,37 @@ mod machine;
 mod matmul;
 #[cfg(feature = "analysis")]
 mod methods;
+mod setup;
 
 use std::time::Duration;
 
-use criterion::Criterion;
-use residuum::kernels::{Isa, Kernels};
+use criterion::{BenchmarkGroup, Criterion, SamplingMode, measurement::WallTime};
+use residuum::kernels::Isa;
 
-/// The SIMD back ends that this CPU has, or else the portable one.
-fn back_ends() -> Vec<Kernels> {
-    let wanted = |&isa: &Isa| isa != Isa::Scalar || Isa::best() == Isa::Scalar;
-    Isa::available().into_iter().filter(wanted).map(|isa| Kernels::new(isa).unwrap()).collect()
-}
+use crate::setup::Lazy;
 
-/// Under `cargo test` each benchmark runs once, only to show that it works, and on less data.
-fn timed() -> bool {
-    std::env::args().any(|argument| argument == "--bench")
+/// The groups that share one model.
+fn on_a_model(criterion: &mut Criterion) {
+    let model = setup::model();
+    type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
+    let groups: &[(&str, Bench)] = &[
+        ("forward", engine::forward),
+        ("attention", engine::attention),
+        ("generate", engine::generate),
+        ("intervention", engine::intervention),
+        ("sweep", |group, model| engine::sweep(group, model, false)),
+        ("sweep-fast", |group, model| engine::sweep(group, model, true)),
+        ("threads", engine::threads),
+        #[cfg(feature = "analysis")]
+        ("gradient", methods::gradient),
+        #[cfg(feature = "analysis")]
+        ("circuits", methods::circuits),
+        #[cfg(feature = "analysis")]
+        ("graph", graphs::graphs),
+    ];
+    for &(name, bench) in groups {
+        bench(criterion.benchmark_group(name).sampling_mode(SamplingMode::Flat), &model);
+    }
 }
 
 fn main() {
@@ -43,7 +59,7 @@ fn main() {
     rayon::scope(|_| {
         let brief = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(300));
         let mut criterion = brief.measurement_time(Duration::from_secs(1)).configure_from_args();
-        for bench in [machine::bench, matmul::bench, int8::bench, kernels::bench, engine::bench] {
+        for bench in [machine::bench, matmul::bench, int8::bench, kernels::bench, on_a_model] {
             bench(&mut criterion);
         }
         criterion.final_summary();

@@ -8,7 +8,10 @@ use std::cell::LazyCell;
 use criterion::{Criterion, SamplingMode, Throughput};
 use residuum::kernels::{Dtype, Layout, Matrix, Weights};
 
-use crate::common::{Random, Tensor};
+use crate::{
+    common::{Random, Tensor},
+    setup::{back_ends, timed},
+};
 
 const SHAPES: [(&str, usize, usize, Layout, Dtype); 5] = [
     ("gpt2-attn", 768, 768, Layout::InOut, Dtype::F32),
@@ -26,7 +29,7 @@ pub fn bench(criterion: &mut Criterion) {
         let mut group = criterion.benchmark_group(format!("matmul/{name}"));
         group.sampling_mode(SamplingMode::Flat);
         let one = Random::new(0).floats(inputs * outputs, 0.1);
-        let copies = if crate::timed() { POOL / one.len() } else { 1 };
+        let copies = if timed() { POOL / one.len() } else { 1 };
         let stored = Tensor::new(
             if dtype == Dtype::F32 { "F32" } else { "BF16" },
             Vec::new(),
@@ -38,7 +41,7 @@ pub fn bench(criterion: &mut Criterion) {
         for rows in HEIGHTS {
             let input = Random::new(1).floats(rows * inputs, 1.0);
             group.throughput(Throughput::Elements((2 * rows * inputs * outputs) as u64));
-            for kernels in crate::back_ends() {
+            for kernels in back_ends() {
                 group.bench_function(format!("{rows}/{}", kernels.isa()), |b| {
                     let (mut copies, mut out) =
                         (ours[3..].chunks(stored.len()).cycle(), Matrix::default());

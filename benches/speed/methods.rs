@@ -10,7 +10,7 @@ use residuum::{
     },
 };
 
-use crate::engine::{Lazy, pairs, prompt};
+use crate::setup::{Lazy, pairs, prompt};
 
 /// Forward and then back to the embedding. Less `forward` at that length, it is the backward pass.
 pub fn gradient(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {

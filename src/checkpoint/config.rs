@@ -2,8 +2,23 @@
 
 use serde_json::Value;
 
+use super::repo::Repo;
 pub(super) use crate::config::Config;
-use crate::{Dims, Result, kernels::Activation, limits, model::SpecialTokens};
+use crate::{Dims, Error, Result, kernels::Activation, limits, model::SpecialTokens};
+
+/// `config.json`, if it describes the whole model. transformers applies an adapter that lies beside
+/// it, or in its place.
+pub(super) fn read_config(repo: &Repo) -> Result<Config> {
+    let config = repo.find(&["config.json"])?;
+    if let Some(path) = repo.find_optional("adapter_config.json")? {
+        let problem = "this is an adapter, such as a LoRA, and adapters are not supported. Merge it \
+                       with peft's `merge_and_unload` and save that model, or for the base model \
+                       give a folder without this file";
+        return Err(Error::file(&path, problem));
+    }
+    let problem = "there is no config.json; expected a Hugging Face checkpoint";
+    Config::read(config.ok_or_else(|| Error::file(repo.location(), problem))?.1)
+}
 
 impl Config {
     pub(super) fn positive_if_any(&self, names: &[&str]) -> Result<Option<f64>> {

@@ -7,8 +7,11 @@ use std::{
     sync::Arc,
 };
 
+use super::cache::Variables;
+#[cfg(not(feature = "hub"))]
+use super::cache_only::Hub;
 #[cfg(feature = "hub")]
-use super::hub::{Hub, Settings};
+use super::hub::Hub;
 use crate::{Error, Result, error::ensure};
 
 /// Told a file's name, the bytes downloaded so far and its size.
@@ -18,7 +21,8 @@ type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 ///
 /// Hub files are downloaded on first use into the cache that Python's client uses. All files of
 /// one `Repo` and its clones come from one commit. A download that fails is retried and resumed,
-/// and each retry is reported as a warning through the `log` crate.
+/// and each retry is reported as a warning through the `log` crate. Without the `hub` feature,
+/// only what is in that cache can be opened.
 ///
 /// ```
 /// use residuum::{Model, Repo};
@@ -30,7 +34,6 @@ type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 #[derive(Clone)]
 pub struct Repo {
     location: PathBuf,
-    #[cfg(feature = "hub")]
     hub: Option<Arc<Hub>>,
     progress: Arc<Progress>,
 }
@@ -40,16 +43,15 @@ impl Repo {
     /// with an optional `@revision`. This does not use the network.
     ///
     /// # Errors
-    /// If the argument is neither a folder nor a valid id, or is an id and the `hub` feature is off.
+    /// If the argument is neither a folder nor a valid id, or, without the `hub` feature, is an id
+    /// that is not in the cache.
     pub fn open(id_or_dir: impl AsRef<Path>) -> Result<Self> {
-        let path = id_or_dir.as_ref();
+        Self::open_under(id_or_dir.as_ref(), &|name| std::env::var_os(name))
+    }
+
+    fn open_under(path: &Path, variables: Variables) -> Result<Self> {
         ensure!(!path.as_os_str().is_empty(), "no model is named: give a folder or a hub id");
-        let repo = Self {
-            location: path.into(),
-            #[cfg(feature = "hub")]
-            hub: None,
-            progress: Arc::new(|_, _, _| ()),
-        };
+        let repo = Self { location: path.into(), hub: None, progress: Arc::new(|_, _, _| ()) };
         match path.metadata() {
             Ok(found) if found.is_dir() => return Ok(repo),
             Ok(_) => {
@@ -63,19 +65,7 @@ impl Repo {
             "no such folder, and not a hub id (`name`, `org/name` or `org/name@revision`)";
         let (id, revision) =
             path.to_str().and_then(split_id).ok_or_else(|| Error::file(path, problem))?;
-        repo.on_hub(id, revision)
-    }
-
-    #[cfg(feature = "hub")]
-    fn on_hub(self, id: &str, revision: &str) -> Result<Self> {
-        let settings = Settings::from_variables(|name| std::env::var_os(name))?;
-        Ok(Self { hub: Some(Arc::new(Hub::new(id, revision, settings))), ..self })
-    }
-
-    #[cfg(not(feature = "hub"))]
-    fn on_hub(self, id: &str, _revision: &str) -> Result<Self> {
-        let problem = format!("no such folder, and downloading {id} needs the `hub` feature");
-        Err(Error::file(&self.location, problem))
+        Ok(Self { hub: Some(Arc::new(Hub::open(id, revision, variables)?)), ..repo })
     }
 
     /// Calls `report(file, done, total)`, in bytes, during each download. A finished download ends
@@ -102,7 +92,6 @@ impl Repo {
     /// # Errors
     /// If the hub cannot be asked, or has no such model or revision. The cache is then unchanged.
     pub fn refresh(self) -> Result<Self> {
-        #[cfg(feature = "hub")]
         if let Some(hub) = &self.hub {
             return Ok(Self { hub: Some(Arc::new(hub.refreshed()?)), ..self });
         }
@@ -132,7 +121,6 @@ impl Repo {
     /// # Errors
     /// Otherwise as for [`Repo::find`].
     pub fn find_optional(&self, name: &str) -> Result<Option<PathBuf>> {
-        #[cfg(feature = "hub")]
         if let Some(hub) = self.hub.as_ref().filter(|_| stays_inside(name)) {
             return hub.find_optional(name, &*self.progress);
         }
@@ -149,7 +137,6 @@ impl Repo {
             let problem = format!("{name:?} is not the name of a file inside the model's folder");
             return Err(Error::file(&self.location, problem));
         }
-        #[cfg(feature = "hub")]
         if let Some(hub) = &self.hub {
             return hub.find(names, &*self.progress);
         }
@@ -167,7 +154,6 @@ impl Repo {
 
     /// The names in the folder, sorted. The hub is asked only about files by name, so it lists none.
     pub(crate) fn names_in_folder(&self) -> Result<Vec<String>> {
-        #[cfg(feature = "hub")]
         if self.hub.is_some() {
             return Ok(Vec::new());
         }
@@ -233,6 +219,47 @@ mod tests {
         let absolute = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
         for name in ["../Cargo.toml", "text/../../Cargo.toml", absolute, "..\\x", "C:x", ""] {
             assert!(repo.find(&[name]).is_err(), "{name}");
+        }
+    }
+
+    /// CI runs this with the feature `hub` and without it.
+    #[test]
+    fn a_cached_id_opens_without_the_network() {
+        let (root, commit) = (tempfile::tempdir().unwrap(), "a".repeat(40));
+        let put = |name: &str, bytes: &[u8]| {
+            let path = root.path().join("models--org--model").join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, bytes).unwrap();
+        };
+        put("refs/main", commit.as_bytes());
+        put(&format!(".no_exist/{commit}/absent"), b"");
+        let folder = Path::new("tests/reference/tiny/gpt2-relu");
+        for name in ["config.json", "model.safetensors"] {
+            put(&format!("snapshots/{commit}/{name}"), &std::fs::read(folder.join(name)).unwrap());
+        }
+        let variables = |name: &str| match name {
+            "HF_HUB_CACHE" => Some(root.path().into()),
+            "HF_HUB_OFFLINE" => Some("1".into()),
+            _ => None,
+        };
+        let open = |id: &str| Repo::open_under(id.as_ref(), &variables);
+
+        let expected = crate::Model::load(folder).unwrap().logits(&[5, 17]).unwrap();
+        for id in ["org/model".into(), format!("org/model@{commit}")] {
+            let model = crate::Model::from_repo(&open(&id).unwrap()).unwrap();
+            assert_eq!(model.logits(&[5, 17]).unwrap(), expected);
+        }
+        let repo = open("org/model").unwrap();
+        assert_eq!(repo.find(&["absent"]).unwrap(), None);
+        assert_eq!(repo.find_optional("unknown").unwrap(), None);
+
+        let remedy = if cfg!(feature = "hub") { "HF_HUB_OFFLINE" } else { "the `hub` feature" };
+        for error in [
+            repo.find(&["absent", "unknown"]).unwrap_err(),
+            repo.refresh().unwrap_err(),
+            open("org/model@v2").and_then(|other| other.find(&["config.json"])).unwrap_err(),
+        ] {
+            assert!(error.to_string().contains(remedy), "{error}");
         }
     }
 

@@ -10,7 +10,9 @@ use safetensors::tensor::TensorView;
 use serde_json::Value;
 
 use super::{
-    Repo, mapped,
+    config::read_config,
+    formats,
+    repo::Repo,
     weight_files::{NAMED_FILE, weight_files},
 };
 use crate::{Error, Model, Result, error::ensure, files};
@@ -100,10 +102,10 @@ impl Model {
 
 /// Writes a copy of a checkpoint in which some tensors hold other `f32` bytes.
 fn save_changed(folder: &Path, source: &Repo, changed: &BTreeMap<&str, Cow<[u8]>>) -> Result<()> {
-    let config = super::read_config(source)?;
+    let config = read_config(source)?;
     let mut stored = Vec::new();
     for file in weight_files(&config, source)?.1 {
-        stored.extend(mapped::open(&file)?.into_values());
+        stored.extend(formats::open(&file)?.into_values());
     }
     let mut tensors = Vec::new();
     for tensor in &stored {

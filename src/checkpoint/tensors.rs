@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use super::{
-    Repo,
     config::Config,
-    mapped::{self, Stored},
+    formats::{self, Stored},
+    repo::Repo,
     weight_files::{NAMED_FILE, weight_files},
 };
 use crate::{
@@ -40,7 +40,7 @@ impl Tensors {
         let (listing, files) = weight_files(config, repo)?;
         let mut left = BTreeMap::new();
         for file in files {
-            for (name, tensor) in mapped::open(&file)? {
+            for (name, tensor) in formats::open(&file)? {
                 let own = without_wrappers(&name);
                 let own = own.strip_prefix(prefix).unwrap_or(own);
                 if let Some(twin) = left.insert(own.to_owned(), tensor) {

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Repo, config::Config};
+use super::{config::Config, repo::Repo};
 use crate::{Error, Result, limits};
 
 /// The names that weights and their indexes have, from the most preferred. The last is that of

@@ -17,6 +17,18 @@ pub(crate) struct Bytes {
 }
 
 impl Bytes {
+    /// The whole of a buffer.
+    pub fn owning(buffer: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..buffer.as_ref().len(), owner: Arc::new(buffer) }
+    }
+
+    /// `size` of these bytes from `offset`, if there are as many.
+    pub fn part(&self, offset: usize, size: usize) -> Option<Self> {
+        let start = self.range.start.checked_add(offset)?;
+        let end = start.checked_add(size).filter(|&end| end <= self.range.end)?;
+        Some(Self { owner: self.owner.clone(), range: start..end })
+    }
+
     pub fn get(&self) -> &[u8] {
         &(*self.owner).as_ref()[self.range.clone()]
     }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{linear::Linear, transformer::Model};
+use super::{dims::Dims, linear::Linear, transformer::Model};
 use crate::{
-    Dims, Result,
+    Result,
     error::ensure,
     kernels::{Dtype, Layout, Matrix, Shape},
 };

@@ -1,6 +1,7 @@
 //! Which sites one model has.
 
 use super::{
+    changes::Part,
     site::{Site, SiteKind, SiteKind::*},
     transformer::Model,
 };
@@ -76,6 +77,15 @@ impl Model {
         let neurons = self.dims().d_mlp;
         ensure!(neuron < neurons, "there is no neuron {neuron}: {site} has {neurons} neurons");
         Ok(())
+    }
+
+    /// Checks that the model has a site, and the site a part.
+    pub(crate) fn check_part(&self, site: Site, part: Part) -> Result<()> {
+        match part {
+            Part::Whole => self.check_site(site),
+            Part::Head(head) => self.check_head(site, head),
+            Part::Neuron(neuron) => self.check_neuron(site, neuron),
+        }
     }
 
     /// Why the model has no such site, given that it has the site's layer.

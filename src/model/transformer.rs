@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{
     arithmetic::Arithmetic, block::Block, budget::Budget, cancel::Cancel, changes::Standing,
-    dims::Dims, linear::Linear, mlp::Mlp, scratch::Scratch,
+    dims::Dims, linear::Linear, mlp::Mlp, scratch::Scratch, warnings::Warnings,
 };
 use crate::{
     Error, Result,
@@ -31,7 +31,7 @@ pub struct Model {
     pub(crate) standing: Option<Arc<Standing>>,
     pub(crate) arithmetic: Arithmetic,
     pub(crate) cancel: Option<Cancel>,
-    pub(crate) warnings: super::Warnings,
+    pub(crate) warnings: Warnings,
 }
 
 /// The weights.
@@ -252,12 +252,12 @@ impl Model {
 
     /// The same weights, with results that are saved with some warnings.
     #[must_use]
-    pub fn with_warnings(&self, warnings: &super::Warnings) -> Self {
+    pub fn with_warnings(&self, warnings: &Warnings) -> Self {
         Self { warnings: warnings.clone(), ..self.clone() }
     }
 
     /// Those of [`with_warnings`](Self::with_warnings).
-    pub fn warnings(&self) -> &super::Warnings {
+    pub fn warnings(&self) -> &Warnings {
         &self.warnings
     }
 

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use crate::{
     Error, Model, Result, Site, SiteKind,
-    checkpoint::mapped::{self, Stored},
+    checkpoint::formats::{self, Stored},
     error::ensure,
     limits,
 };
@@ -53,7 +53,7 @@ impl Dump {
     pub fn read(model: &Model, tokens: &[u32], path: impl AsRef<Path>) -> Result<Self> {
         let (path, mut dump) = (path.as_ref(), Self::new(model, tokens)?);
         let (mut known, mut others) = (Vec::new(), Vec::new());
-        for (name, tensor) in mapped::open(path)? {
+        for (name, tensor) in formats::open(path)? {
             match name.parse::<Site>() {
                 Ok(site) if site.kind.is_main() => known.push((Some(site), tensor)),
                 Err(_) if name == "logits" => known.push((None, tensor)),

@@ -269,7 +269,7 @@ fn main_file(repo: &Repo) -> Result<PathBuf> {
 
 fn read_text(path: &Path) -> Result<String> {
     let text = read::text(path, limits::TOKENIZER_BYTES)?;
-    crate::checkpoint::refuse_lfs_pointer(path, text.as_bytes())?;
+    read::refuse_lfs_pointer(path, text.as_bytes())?;
     Ok(text)
 }
 

@@ -7,7 +7,7 @@ use npyz::{NpyFile, Order};
 use safetensors::{Dtype, SafeTensors};
 
 use super::printable::excerpt;
-use crate::{Activations, Error, Result, checkpoint::torch, limits, read};
+use crate::{Activations, Error, Result, checkpoint::formats::torch, limits, read};
 
 /// Reads a file of [`read_vectors`] that holds just one.
 ///

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, rope::Defaults},
+    checkpoint::{config::Config, repo::Repo, rope::Defaults},
     limits,
     model::Parts,
 };

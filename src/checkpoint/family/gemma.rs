@@ -10,8 +10,8 @@ use super::llama_like::{Design, QkNorms, windows};
 use crate::{
     Result,
     checkpoint::{
-        Repo,
         config::Config,
+        repo::Repo,
         rope::{self, Defaults},
         tensors::Tensors,
     },

@@ -2,7 +2,7 @@
 
 use crate::{
     Dims, Result,
-    checkpoint::{Repo, config::Config, tensors::Tensors},
+    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
     kernels::Layout::InOut,
     model::{Attention, Block, Parts},
 };

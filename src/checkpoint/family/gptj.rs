@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, tensors::Tensors},
+    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts, Rope, Rotation},
 };

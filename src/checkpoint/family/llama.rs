@@ -6,7 +6,7 @@ use serde_json::json;
 use super::llama_like::{Design, QkNorms, stated_window, windows};
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, rope::Defaults},
+    checkpoint::{config::Config, repo::Repo, rope::Defaults},
     model::Parts,
 };
 

@@ -9,8 +9,8 @@ use super::gated::{GATED, Mixture, gated};
 use crate::{
     Dims, Result,
     checkpoint::{
-        Repo,
         config::{Config, USUAL_DIMS},
+        repo::Repo,
         rope,
         tensors::Tensors,
     },

@@ -15,7 +15,7 @@ mod phi;
 mod phi3;
 mod toy;
 
-use super::{Repo, config::Config};
+use super::{config::Config, repo::Repo};
 use crate::{Result, model::Parts};
 
 type Build = fn(&Config, &Repo) -> Result<Parts>;

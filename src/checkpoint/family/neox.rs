@@ -3,8 +3,8 @@
 use crate::{
     Result,
     checkpoint::{
-        Repo,
         config::{Config, USUAL_DIMS},
+        repo::Repo,
         rope,
         tensors::Tensors,
     },

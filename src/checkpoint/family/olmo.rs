@@ -5,7 +5,7 @@ use serde_json::json;
 use super::llama_like::{Design, QkNorms};
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, rope::Defaults},
+    checkpoint::{config::Config, repo::Repo, rope::Defaults},
     model::Parts,
 };
 

@@ -2,7 +2,7 @@
 
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, tensors::Tensors},
+    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };

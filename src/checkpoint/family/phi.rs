@@ -4,7 +4,7 @@
 use super::llama_like::grouped_dims;
 use crate::{
     Result,
-    checkpoint::{Repo, config::Config, rope, tensors::Tensors},
+    checkpoint::{config::Config, repo::Repo, rope, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Dims, Result,
-    checkpoint::{Repo, config::Config, tensors::Tensors},
+    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
     kernels::{
         Layout::{self, InOut, OutIn},
         Norm, Shape,

@@ -9,11 +9,13 @@ use ureq::{
 };
 
 use super::{
-    address, cache,
+    address,
     failure::{Failure, header},
     partial::Partial,
     settings::Settings,
+    writing,
 };
+use crate::checkpoint::cache;
 
 const REDIRECTS: usize = 10;
 /// Linux caches a file in pages as large as its writes, and weights are faster in huge ones.
@@ -72,7 +74,7 @@ impl Client {
         let etag = header(&response, "x-linked-etag")
             .or_else(|| header(&response, "etag"))
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
-            .filter(|etag| cache::is_etag(etag))
+            .filter(|etag| writing::is_etag(etag))
             .ok_or(Failure::Protocol("names no valid etag"))?;
         // A redirect's own length is not the file's.
         let size = header(&response, "x-linked-size")

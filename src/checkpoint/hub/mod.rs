@@ -1,7 +1,6 @@
 //! Files from the Hugging Face hub, through the cache that Python shares.
 
 mod address;
-mod cache;
 mod client;
 mod failure;
 #[cfg(test)]
@@ -12,6 +11,7 @@ mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod writing;
 
 use std::{
     path::PathBuf,
@@ -24,14 +24,14 @@ use std::{
 
 use ring::digest::{SHA256, digest};
 
-pub(super) use self::settings::Settings;
 use self::{
-    cache::Cache,
     client::{Client, Entry, Lookup},
     failure::Failure,
     partial::Partial,
     retry::Retries,
+    settings::Settings,
 };
+use super::cache::{self, Cache, Variables};
 use crate::{Error, Result};
 
 /// Told a file's name, the bytes downloaded so far and its size.
@@ -60,7 +60,11 @@ pub(super) struct Hub {
 }
 
 impl Hub {
-    pub fn new(id: &str, revision: &str, settings: Settings) -> Self {
+    pub fn open(id: &str, revision: &str, variables: Variables) -> Result<Self> {
+        Ok(Self::new(id, revision, Settings::from_variables(variables)?))
+    }
+
+    fn new(id: &str, revision: &str, settings: Settings) -> Self {
         let cache = Cache::new(&settings.cache, id);
         let commit = cache.commit(revision).map(OnceLock::from).unwrap_or_default();
         let client = Client::new(settings);
@@ -87,8 +91,8 @@ impl Hub {
     }
 
     pub fn find(&self, names: &[&str], progress: Progress) -> Result<Option<(usize, PathBuf)>> {
-        let cached = |(index, name): (usize, &&str)| Some((index, self.cached(name)?));
-        if let Some(found) = names.iter().enumerate().find_map(cached) {
+        if let Some(found) = self.commit.get().and_then(|commit| self.cache.first_of(commit, names))
+        {
             return Ok(Some(found));
         }
         for (index, name) in names.iter().enumerate() {
@@ -164,7 +168,7 @@ impl Hub {
     }
 
     fn cached(&self, name: &str) -> Option<PathBuf> {
-        Some(self.cache.snapshot(self.commit.get()?, name)).filter(|path| path.is_file())
+        Some(self.cache.first_of(self.commit.get()?, &[name])?.1)
     }
 
     fn lookup(&self, name: &str) -> Result<Option<Entry>, Failure> {

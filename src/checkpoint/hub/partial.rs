@@ -16,7 +16,8 @@ use std::{
 
 use ring::digest::{Context, SHA256, digest};
 
-use super::cache;
+use super::writing;
+use crate::checkpoint::cache;
 
 /// The start of a blob, in a file that no other process uses.
 pub struct Partial {
@@ -29,12 +30,12 @@ pub struct Partial {
 impl Partial {
     /// The caller holds the blob's lock.
     pub fn open(blob: &Path, lock_works: bool) -> io::Result<Self> {
-        cache::make_parent(blob)?;
+        writing::make_parent(blob)?;
         // In a cache that several users share, this host's file may be another user's.
         if lock_works && let Ok(partial) = Self::resume(blob) {
             return Ok(partial);
         }
-        let (file, path) = cache::temporary(blob, ".incomplete")?.keep()?;
+        let (file, path) = writing::temporary(blob, ".incomplete")?.keep()?;
         Ok(Self { file, path, len: 0, is_resumable: false })
     }
 

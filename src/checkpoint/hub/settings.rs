@@ -1,13 +1,16 @@
 //! The environment variables that Python's hub client reads.
 
 use std::{
-    ffi::OsString,
     path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 
 use super::proxy::Proxies;
-use crate::{Error, Result, limits, read};
+use crate::{
+    Result,
+    checkpoint::cache::{self, Variables},
+    limits, read,
+};
 
 /// A mirror may fetch a whole file before it sends the first byte.
 const DOWNLOAD_SECONDS: f64 = 600.0;
@@ -17,7 +20,7 @@ const MOST_SECONDS: f64 = 2e6;
 
 /// How to reach the hub and where to keep its files. Not `Debug`, since it holds the token.
 #[derive(Clone)]
-pub(in crate::checkpoint) struct Settings {
+pub struct Settings {
     pub cache: PathBuf,
     /// The hub's address, without a final slash.
     pub endpoint: String,
@@ -38,11 +41,10 @@ pub(in crate::checkpoint) struct Settings {
 }
 
 impl Settings {
-    /// Reads the settings through `variable`. An empty value counts as unset.
-    pub fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let value = |name: &str| variable(name).filter(|value| !value.is_empty());
+    /// An empty value counts as unset.
+    pub fn from_variables(variables: Variables) -> Result<Self> {
+        let value = |name: &str| variables(name).filter(|value| !value.is_empty());
         let text = |name: &str| value(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let path = |name: &str| value(name).map(|path| expand(path.as_ref(), &variable));
         let is_on = |value: Option<String>| {
             value.is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true"))
         };
@@ -52,19 +54,10 @@ impl Settings {
             Duration::from_secs_f64(seconds.clamp(0.001, MOST_SECONDS))
         };
 
-        let home = path("HF_HOME").or_else(|| {
-            let caches = path("XDG_CACHE_HOME").or(std::env::home_dir().map(|h| h.join(".cache")));
-            Some(caches?.join("huggingface"))
-        });
-        let cache = path("HF_HUB_CACHE")
-            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home.as_ref()?.join("hub")))
-            .ok_or_else(|| {
-                Error::Input("there is no home folder for downloads; set HF_HOME".into())
-            })?;
         let mut login_has_expired = false;
         let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
-            let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
+            let file = cache::path_in("HF_TOKEN_PATH", variables)
+                .or_else(|| Some(cache::home(variables)?.join("token")))?;
             let token = read::text(&file, limits::CONFIG_BYTES).ok()?.trim().to_owned();
             login_has_expired = has_expired(&token, &file.with_file_name("stored_tokens"));
             (!login_has_expired).then_some(token)
@@ -72,7 +65,7 @@ impl Settings {
         let anonymous = is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         Ok(Self {
-            cache,
+            cache: cache::root(variables)?,
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty() && !anonymous),
             login_has_expired: login_has_expired && !anonymous,
@@ -102,45 +95,13 @@ fn has_expired(token: &str, stored_tokens: &Path) -> bool {
     })
 }
 
-/// Expands a leading `~`, and then `$NAME` and `${NAME}`. A variable that is not set stays as it is
-/// written, as it does in Python, so that both programs arrive at the same cache.
-fn expand(path: &Path, variable: impl Fn(&str) -> Option<OsString>) -> PathBuf {
-    let path = match (path.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.into(),
-    };
-    let Some(text) = path.to_str() else { return path };
-    let lookup = |name: &str| variable(name)?.into_string().ok();
-    shellexpand::env_with_context_no_errors(text, lookup).into_owned().into()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn with(variables: &[(&str, &str)]) -> Settings {
         let lookup = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.into());
-        Settings::from_variables(lookup).unwrap()
-    }
-
-    #[test]
-    fn the_most_specific_variable_places_the_cache() {
-        let all = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
-        for (skip, cache) in ["/a", "/b/hub", "/c/huggingface/hub"].into_iter().enumerate() {
-            assert_eq!(with(&all[skip..]).cache, Path::new(cache));
-        }
-    }
-
-    #[test]
-    fn variables_are_expanded_in_paths() {
-        for (name, path, cache) in [
-            ("HF_HOME", "$SCRATCH/hf", "/scratch/hf/hub"),
-            ("HF_HUB_CACHE", "${SCRATCH}2", "/scratch2"),
-            ("XDG_CACHE_HOME", "$SCRATCH", "/scratch/huggingface/hub"),
-            ("HF_HOME", "/a/$UNSET", "/a/$UNSET/hub"),
-        ] {
-            assert_eq!(with(&[(name, path), ("SCRATCH", "/scratch")]).cache, Path::new(cache));
-        }
+        Settings::from_variables(&lookup).unwrap()
     }
 
     #[test]

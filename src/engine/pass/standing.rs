@@ -88,7 +88,7 @@ impl Model {
     /// Refuses a target that fits no prompt.
     pub(in crate::engine) fn check_target(&self, target: &Target) -> Result<()> {
         let site = target.site;
-        target.part.check(self, site)?;
+        self.check_part(site, target.part)?;
         let mut intervention = match &target.verb {
             Verb::ProjectOut(direction) => Intervention::project_out(site, &direction[..]),
             Verb::Add(vector) | Verb::Replace(vector) if !site.kind.has_keys() => {

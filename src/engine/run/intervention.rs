@@ -158,7 +158,7 @@ impl<'a> Intervention<'a> {
         prompt_len: usize,
         len: usize,
     ) -> Result<()> {
-        self.part.check(model, self.site)?;
+        model.check_part(self.site, self.part)?;
         self.positions.check(prompt_len, len)?;
         if let Action::Knockout(keys) = &self.action {
             for &key in keys.iter() {

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, fmt, str::FromStr};
 
+use super::places::absolute;
 use crate::{Error, Result, error::ensure};
 
 /// Some of a model's layers, or some heads or neurons of a layer.
@@ -45,7 +46,7 @@ impl Indices {
 
 impl Entry {
     fn among(self, count: usize, noun: &str) -> Result<std::ops::Range<usize>> {
-        let from_start = |index: isize| super::absolute(index, count);
+        let from_start = |index: isize| absolute(index, count);
         let range = match self {
             Self::One(index) => from_start(index).map_or(0..0, |one| one..count.min(one + 1)),
             Self::Range(start, end) => {

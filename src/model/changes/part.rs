@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{Dims, Model, Result, Site, SiteKind};
+use crate::model::{
+    dims::Dims,
+    site::{Site, SiteKind},
+};
 
 /// Some columns of a site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,14 +16,6 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    pub fn check(self, model: &Model, site: Site) -> Result<()> {
-        match self {
-            Self::Whole => model.check_site(site),
-            Self::Head(head) => model.check_head(site, head),
-            Self::Neuron(neuron) => model.check_neuron(site, neuron),
-        }
-    }
-
     /// Where this part lies in a row of any site but scores or a pattern.
     pub fn columns(self, site: Site, dims: &Dims) -> Range<usize> {
         match self {

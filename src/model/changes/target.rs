@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::{example::Example, part::Part, places::At};
-use crate::{Result, Site, SiteKind};
+use crate::{
+    Result,
+    model::site::{Site, SiteKind},
+};
 
 /// A site, or one head or neuron of it, that an [`Experiment`](crate::Experiment) changes in every
 /// prompt, or that [`Model::under`](crate::Model::under) changes in every run. By default it is

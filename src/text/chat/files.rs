@@ -11,7 +11,7 @@ use crate::{Error, Repo, Result, config::Config, limits, read, text::printable::
 pub fn read(repo: &Repo) -> Result<(PathBuf, String)> {
     if let Some(path) = repo.find_optional("chat_template.jinja")? {
         let source = read::text(&path, limits::CONFIG_BYTES)?;
-        crate::checkpoint::refuse_lfs_pointer(&path, source.as_bytes())?;
+        read::refuse_lfs_pointer(&path, source.as_bytes())?;
         return Ok((path, source));
     }
     for name in ["tokenizer_config.json", "chat_template.json"] {

@@ -117,7 +117,7 @@ impl Experiment<'_> {
             let what = "the number of figures for single prompts";
             limits::check(what, figures, limits::PER_PROMPT_FIGURES)?;
         }
-        needs.parts.iter().try_for_each(|&(site, part)| part.check(self.model, site))?;
+        needs.parts.iter().try_for_each(|&(site, part)| self.model.check_part(site, part))?;
         needs.source_sites.iter().try_for_each(|&site| self.model.check_site(site))?;
         for (index, example) in self.task.iter().enumerate() {
             let name_example = |error| Error::Input(format!("{}: {error}", example.name(index)));

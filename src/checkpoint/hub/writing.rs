@@ -1,4 +1,4 @@
-//! One repository's part of the cache that Python shares. A file appears there whole or not at all.
+//! Writing to the cache that Python shares. A file appears there whole or not at all.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -8,25 +8,12 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-/// Whether `text` is a full commit hash, SHA-1 or SHA-256, and so safe as a folder's name.
-pub fn is_commit(text: &str) -> bool {
-    matches!(text.len(), 40 | 64) && is_hex(text)
-}
-
-pub fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
+use crate::checkpoint::cache::Cache;
 
 /// Whether `text` is safe as a blob's name.
 pub fn is_etag(text: &str) -> bool {
     (1..=200).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=+".contains(&byte))
-}
-
-/// Callers pass only commits, etags, revisions and names that they have checked.
-pub struct Cache {
-    folder: PathBuf,
-    locks: PathBuf,
 }
 
 /// Keeps other downloads of a blob waiting while it lives, as far as the file system allows.
@@ -38,45 +25,11 @@ pub struct Lock {
 }
 
 impl Cache {
-    pub fn new(root: &Path, id: &str) -> Self {
-        let name = format!("models--{}", id.replace('/', "--"));
-        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    fn ref_path(&self, revision: &str) -> PathBuf {
-        self.folder.join("refs").join(revision)
-    }
-
-    /// The commit that `revision` was last seen at.
-    pub fn commit(&self, revision: &str) -> Option<String> {
-        if is_commit(revision) {
-            return Some(revision.into());
-        }
-        let text = fs::read_to_string(self.ref_path(revision)).ok()?;
-        is_commit(text.trim()).then(|| text.trim().into())
-    }
-
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         let path = self.ref_path(revision);
         let mut file = temporary(&path, ".tmp")?;
         file.write_all(commit.as_bytes())?;
         finish(file, &path)
-    }
-
-    pub fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
-        self.folder.join("snapshots").join(commit).join(name)
-    }
-
-    fn absence(&self, commit: &str, name: &str) -> PathBuf {
-        self.folder.join(".no_exist").join(commit).join(name)
-    }
-
-    pub fn is_absent(&self, commit: &str, name: &str) -> bool {
-        self.absence(commit, name).is_file()
     }
 
     pub fn set_absent(&self, commit: &str, name: &str) -> io::Result<()> {
@@ -86,13 +39,15 @@ impl Cache {
     }
 
     pub fn blob(&self, etag: &str) -> PathBuf {
-        self.folder.join("blobs").join(etag)
+        self.folder().join("blobs").join(etag)
     }
 
     /// Waits until nobody else is downloading this blob, and keeps them out while the result lives.
     pub fn lock(&self, etag: &str) -> io::Result<Lock> {
-        fs::create_dir_all(&self.locks)?;
-        let path = self.locks.join(format!("{etag}.lock"));
+        let repository = self.folder().file_name().unwrap_or_default();
+        let locks = self.folder().with_file_name(".locks").join(repository);
+        fs::create_dir_all(&locks)?;
+        let path = locks.join(format!("{etag}.lock"));
         // In a cache that several users share, another's lock file may be read-only to us.
         let file = File::options().create(true).append(true).open(&path);
         let file = file.or_else(|error| File::open(&path).map_err(|_| error))?;

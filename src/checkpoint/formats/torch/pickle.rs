@@ -10,7 +10,7 @@
 
 use std::{collections::HashMap, path::Path};
 
-use crate::{Error, Result, checkpoint::mapped::cut_off, limits};
+use crate::{Error, Result, checkpoint::formats::stored::cut_off, limits};
 
 /// The most instructions in one pickle. A tensor takes about 35.
 const INSTRUCTIONS: usize = 1 << 21;

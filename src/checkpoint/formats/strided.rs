@@ -4,7 +4,7 @@ use std::path::Path;
 
 use safetensors::Dtype;
 
-use super::mapped::CopyBudget;
+use super::copies::CopyBudget;
 use crate::{Error, Result, model::Bytes};
 
 /// The most dimensions in a tensor.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use rawzip::{CompressionMethod, ZipArchive};
 
-use super::mapped::{CopyBudget, cut_off};
+use super::{copies::CopyBudget, stored::cut_off};
 use crate::{Error, Result, limits, model::Bytes};
 
 /// The most entries in one archive. A checkpoint has one for each tensor.

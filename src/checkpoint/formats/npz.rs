@@ -5,11 +5,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use npyz::NpyHeader;
 use safetensors::Dtype;
 
-use super::{
-    mapped::{self, CopyBudget, Stored},
-    strided::View,
-    zip::Archive,
-};
+use super::{copies::CopyBudget, mapped, stored::Stored, strided::View, zip::Archive};
 use crate::{Error, Result, model::Bytes};
 
 /// Lists the arrays by name. Those that are in C order and not compressed stay in the file's map.

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use super::pickle::{Id, NAME_BYTES, Object, Pickle};
 use crate::{
     Error, Result,
-    checkpoint::strided::{RANK, View},
+    checkpoint::formats::strided::{RANK, View},
 };
 
 /// The keys under which training scripts keep the state dict, beside the optimiser and the step.

@@ -28,7 +28,8 @@ use self::{
     state_dict::{Storage, Tensor, is_known},
 };
 use super::{
-    mapped::{CopyBudget, Stored, cut_off},
+    copies::CopyBudget,
+    stored::{Stored, cut_off},
     zip::{self, Archive},
 };
 use crate::{Error, Result, model::Bytes};
