@@ -1,7 +1,5 @@
 //! What the fuzz targets share. Run them with `fuzz/run`, from the top of the repository.
 
-#[path = "../../tests/engine/changes.rs"]
-pub mod changes;
 #[path = "../../tests/common/mod.rs"]
 pub mod common;
 

@@ -18,7 +18,7 @@ use residuum::{
 
 use crate::{
     assert_near,
-    common::{LATER_FAMILIES, Spec, assert_mentions, refusal},
+    common::{FIRST_FAMILIES, Spec, all_families, assert_mentions, refusal},
     corpus, means,
     plain::Plain,
     quiet, task, with_tokenizer,
@@ -191,7 +191,7 @@ fn neurons_and_autoencoders_work_or_are_refused_for_want_of_mlps() {
 
 #[test]
 fn facts_are_edited_in_and_saved_in_every_family_that_has_mlps() {
-    for family in LATER_FAMILIES {
+    for family in all_families().filter(|family| !FIRST_FAMILIES.contains(family)) {
         let (source, model, tokenizer) = with_tokenizer(family);
         let corpus = corpus(&model, 30);
         for (method, layers) in [(Method::Rome, vec![1]), (Method::Memit, vec![0, 1])] {

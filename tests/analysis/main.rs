@@ -16,7 +16,9 @@ mod circuits;
 mod edges;
 mod estimates;
 mod families;
+mod gemma_scope;
 mod heads;
+mod hooks;
 mod memories;
 mod memory;
 mod plain;
@@ -26,13 +28,13 @@ mod shards;
 mod toolkit;
 mod top;
 
-use common::{FAMILIES, Random, Spec, distance};
+use common::{FIRST_FAMILIES, Random, Spec, distance};
 use residuum::{Example, Model, Repo, text::Tokenizer};
 
 /// A small model of each family, and GPT-NeoX with its layers in sequence too.
 fn models() -> impl Iterator<Item = Model> {
     let sequential = Spec { variant: false, ..Spec::tiny("gpt_neox") };
-    let specs = FAMILIES.map(Spec::tiny).into_iter().chain([sequential]);
+    let specs = FIRST_FAMILIES.map(Spec::tiny).into_iter().chain([sequential]);
     specs.map(|spec| Spec { window: 4, ..spec }.model())
 }
 

@@ -18,7 +18,7 @@ use residuum::{
 
 use crate::{
     assert_near,
-    common::{FAMILIES, Spec, assert_mentions, refusal},
+    common::{FIRST_FAMILIES, Spec, assert_mentions, refusal},
     corpus, models,
     plain::Plain,
     quiet, with_tokenizer,
@@ -87,7 +87,7 @@ fn causal_tracing_restores_everything_at_the_end_and_nothing_before_the_subject(
 
 #[test]
 fn scaling_a_value_is_scaling_its_neuron_and_a_saved_edit_gives_the_same_bits() {
-    for family in FAMILIES {
+    for family in FIRST_FAMILIES {
         let (source, model, _) = with_tokenizer(family);
         let (tokens, folder) = ([5, 6, 7], tempfile::tempdir().unwrap());
         let tripled: Vec<_> =

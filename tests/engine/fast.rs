@@ -1,19 +1,19 @@
 //! Changes in int8, and the check that decides whether a model bears them.
 
+use proptest::{sample::select, strategy::Just};
 use residuum::{
     Arithmetic, At, Example, Experiment, Fast, Intervention, Logits, Measurements, Metric, Model,
     Run, SiteKind::*, Source, Target, Widened, kernels::Int8Kernel,
 };
 
-use crate::{
-    changes::Change,
-    common::{FAMILIES, Random, Spec, all_families, distance},
-    properties::for_any_model,
+use crate::common::{
+    FIRST_FAMILIES, Random, Spec, all_families, distance,
+    strategies::{changes, for_any_model},
 };
 
 #[test]
 fn an_empty_change_is_exact() {
-    for_any_model(|exact, _, donor, _| {
+    for_any_model(Just(()), |exact, _, donor, ()| {
         let model = exact.with_arithmetic(Arithmetic::Int8);
         let trace = model.trace(donor.tokens()).unwrap();
         let expected = exact.run(Run::new(donor.tokens()).logits(Logits::All)).unwrap();
@@ -27,10 +27,11 @@ fn an_empty_change_is_exact() {
 #[test]
 fn most_changes_come_out_near_the_exact_ones_with_the_same_bits_in_a_batch_and_in_any_budget() {
     let is_near = std::cell::RefCell::new(Vec::new());
-    for_any_model(|exact, _, donor, random| {
-        let model = exact.with_arithmetic(random.pick(&[Arithmetic::Int8, Arithmetic::Int8Mlp]));
-        let trace = model.trace(&random.tokens(donor.tokens().len(), model.dims().vocab)).unwrap();
-        let changes = Change::several(donor, random);
+    let arithmetic = select(&[Arithmetic::Int8, Arithmetic::Int8Mlp][..]);
+    for_any_model((changes(), arithmetic), |exact, trace, donor, (changes, arithmetic)| {
+        let model = exact.with_arithmetic(arithmetic);
+        let trace = model.trace(trace.tokens()).unwrap();
+        let changes = changes.fitted_to(donor);
         let run = Run::resume(&trace).logits(Logits::All);
         let unchanged = exact.run(run.clone()).unwrap();
         let run = run.with_all(changes.iter().map(|change| change.intervention(donor)));
@@ -135,7 +136,7 @@ fn no_cell_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
             }
         }
     }
-    assert!(in_int8 > FAMILIES.len() * 8, "only {in_int8} sweeps passed their check");
+    assert!(in_int8 > FIRST_FAMILIES.len() * 8, "only {in_int8} sweeps passed their check");
 }
 
 #[test]

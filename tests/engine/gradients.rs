@@ -5,20 +5,30 @@ use residuum::{
     reference,
 };
 
-use crate::{
-    common::{FAMILIES, Random, Spec, all_families, assert_mentions, back_ends, refusal},
-    properties::{cases, for_any_model},
+use crate::common::{
+    Random, Spec, assert_mentions, back_ends, refusal,
+    strategies::{for_any_model, for_each_family, pick, seed, tokens},
 };
+
+const METRICS: [Metric; 4] =
+    [Metric::LogitDiff, Metric::LogProb, Metric::Kl, Metric::Loss(At::All)];
 
 fn log_probs(logits: &[f64]) -> Vec<f64> {
     let sum = logits.iter().map(|x| x.exp()).sum::<f64>().ln();
     logits.iter().map(|x| x - sum).collect()
 }
 
-/// The metric in `f64`, with the first layer's MLP zeroed at position 0 and `shift` added to a site.
-fn plain(model: &Model, example: &Example, metric: &Metric, (site, shift): (Site, &[f64])) -> f64 {
-    let (len, answer) = (example.clean.len(), &example.answers[0]);
-    let tokens = [&example.clean, &answer[..answer.len() - 1]].concat();
+/// Each of [`METRICS`] in `f64`, with the first layer's MLP zeroed at position 0 and `shift` added to
+/// a site. Only the log-probability takes both tokens of the answer. The foil is token 0, and
+/// `unchanged` holds the last logits of the prompt without those changes.
+fn plain(
+    model: &Model,
+    (prompt, answer): (&[u32], &[u32]),
+    unchanged: &[f64],
+    (site, shift): (Site, &[f64]),
+) -> [f64; 4] {
+    let len = prompt.len();
+    let tokens = [prompt, &answer[..1]].concat();
     let logits = reference::forward_at_all_sites(model, &tokens, |at, rows| {
         if at == SiteKind::MlpOut.at(0) {
             rows[0].fill(0.0);
@@ -26,7 +36,7 @@ fn plain(model: &Model, example: &Example, metric: &Metric, (site, shift): (Site
         for (row, shift) in
             rows.iter_mut().zip(shift.chunks(shift.len() / len)).filter(|_| at == site)
         {
-            // A pattern's row has a part for each head, which a longer answer widens.
+            // A pattern's row has a part for each head, which the answer widens.
             let parts = if site.kind().has_keys() { model.dims().heads } else { 1 };
             for (row, shift) in
                 row.chunks_mut(row.len() / parts).zip(shift.chunks(shift.len() / parts))
@@ -37,18 +47,13 @@ fn plain(model: &Model, example: &Example, metric: &Metric, (site, shift): (Site
     });
     let logits = logits.unwrap();
     let said = |at: usize, token: u32| log_probs(&logits[at])[token as usize];
-    match metric {
-        Metric::LogitDiff => said(len - 1, answer[0]) - said(len - 1, example.foils[0][0]),
-        Metric::LogProb => {
-            answer.iter().enumerate().map(|(at, &token)| said(len - 1 + at, token)).sum()
-        }
-        Metric::Kl => {
-            let clean = reference::forward(model, &example.clean, |_, _| ()).unwrap();
-            let pairs = log_probs(&clean[len - 1]).into_iter().zip(log_probs(&logits[len - 1]));
-            pairs.map(|(clean, changed)| clean.exp() * (clean - changed)).sum()
-        }
-        _ => -(1..len).map(|at| said(at - 1, tokens[at])).sum::<f64>() / (len - 1) as f64,
-    }
+    let pairs = log_probs(unchanged).into_iter().zip(log_probs(&logits[len - 1]));
+    [
+        said(len - 1, answer[0]) - said(len - 1, 0),
+        said(len - 1, answer[0]) + said(len, answer[1]),
+        pairs.map(|(clean, changed)| clean.exp() * (clean - changed)).sum(),
+        -(1..len).map(|at| said(at - 1, tokens[at])).sum::<f64>() / (len - 1) as f64,
+    ]
 }
 
 /// An expert starts to run as soon as its weight leaves zero, so a derivative must not move those.
@@ -61,49 +66,46 @@ fn keep_the_choice_of_experts(site: Site, weights: &[f32], direction: &mut [f32]
 
 #[test]
 fn every_sites_gradient_is_the_plain_models_derivative_on_every_back_end() {
-    let metrics = [Metric::LogitDiff, Metric::LogProb, Metric::Kl, Metric::Loss(At::All)];
-    let mut random = Random::new(5);
-    // The later families have many more sites, so they take each metric only once.
-    let most_cases = |family| if FAMILIES.contains(&family) { 8 } else { 4 };
-    let cases_of =
-        |family| (0..cases().min(most_cases(family)) as usize).map(move |case| (family, case));
-    for (family, case) in all_families().flat_map(cases_of) {
-        let (model, metric) = (Spec::random(family, &mut random).model(), &metrics[case % 4]);
-        let (len, vocab, sites) = (random.pick(&[2, 5, 19]), model.dims().vocab, model.all_sites());
-        let answer = random.tokens(if *metric == Metric::LogProb { 2 } else { 1 }, vocab);
-        let example = Example::new(random.tokens(len, vocab)).answer(answer).foil([0]);
+    // Each case runs the plain model twice for every site, so there are few.
+    for_each_family(4, (tokens(2..=19), tokens(2..=2), seed()), |model, (prompt, answer, seed)| {
+        let [prompt, answer] = [prompt, answer].map(|tokens| tokens.fitted_to(model));
+        let sites = model.all_sites();
         let zero = Intervention::zero(SiteKind::MlpOut.at(0)).at([0]);
         let changes = &[zero][..usize::from(model.has_site(SiteKind::MlpOut.at(0)))];
-        let found = model.gradients(&example, metric, changes, &sites).unwrap();
-        let run = Run::new(&example.clean).with_all(changes.iter().cloned());
+        let found = METRICS.map(|metric| {
+            let answer = if metric == Metric::LogProb { &answer[..] } else { &answer[..1] };
+            let example = Example::new(prompt.clone()).answer(answer.to_vec()).foil([0]);
+            let on = |model: &Model| model.gradients(&example, &metric, changes, &sites).unwrap();
+            let found = on(model);
+            assert!(back_ends(model).all(|own| on(&own).tables == found.tables), "{metric:?}");
+            found
+        });
+
+        let run = Run::new(&prompt).with_all(changes.iter().cloned());
         let trace = model.record(run, &Keep::only(sites.clone())).unwrap();
-        for own in back_ends(&model) {
-            assert_eq!(
-                own.gradients(&example, metric, changes, &sites).unwrap().tables,
-                found.tables
-            );
-        }
-        for (&site, table) in sites.iter().zip(&found.tables) {
-            let mut direction = random.floats(table.as_slice().len(), 1.0);
-            keep_the_choice_of_experts(
-                site,
-                trace.activations(site).unwrap().as_slice(),
-                &mut direction,
-            );
+        let unchanged = reference::forward(model, &prompt, |_, _| ()).unwrap().pop().unwrap();
+        let mut random = Random::new(seed);
+        for (index, &site) in sites.iter().enumerate() {
+            let values = trace.activations(site).unwrap();
+            let mut direction = random.floats(values.as_slice().len(), 1.0);
+            keep_the_choice_of_experts(site, values.as_slice(), &mut direction);
             let [above, below] = [1e-7, -1e-7].map(|step| {
                 let shift: Vec<_> = direction.iter().map(|&x| step * f64::from(x)).collect();
-                plain(&model, &example, metric, (site, &shift))
+                plain(model, (&prompt, &answer), &unchanged, (site, &shift))
             });
-            let terms = || table.as_slice().iter().zip(&direction).map(|(&a, &b)| f64::from(a * b));
-            let (derivative, size) = (terms().sum::<f64>(), terms().map(f64::abs).sum::<f64>());
-            let exact = (above - below) / 2e-7;
-            assert!(
-                (derivative - exact).abs() < 1e-4 * size + 1e-5,
-                "{family} {metric:?} {site}: {derivative}, not {exact}"
-            );
-            assert!((found.value - above).abs() < 1e-4);
+            for (which, metric) in METRICS.iter().enumerate() {
+                let table = found[which].tables[index].as_slice();
+                let terms = || table.iter().zip(&direction).map(|(&a, &b)| f64::from(a * b));
+                let (derivative, size) = (terms().sum::<f64>(), terms().map(f64::abs).sum::<f64>());
+                let exact = (above[which] - below[which]) / 2e-7;
+                assert!(
+                    (derivative - exact).abs() < 1e-4 * size + 1e-5,
+                    "{metric:?} by {site} is {derivative}, not {exact}"
+                );
+                assert!((found[which].value - above[which]).abs() < 1e-4, "{metric:?}");
+            }
         }
-    }
+    });
 }
 
 #[test]
@@ -142,55 +144,65 @@ fn projections_at_one_site_are_undone_in_reverse_order() {
 
 #[test]
 fn a_seed_at_any_site_has_the_plain_models_derivative() {
-    for_any_model(|model, trace, _, random| {
-        let mut sites = model.all_sites();
-        sites.retain(|site| !site.kind().has_keys());
-        let end = random.below(sites.len());
-        let [moved, seeded] = [sites[random.below(end + 1)], sites[end]];
-        let position = random.below(trace.tokens().len());
-        let vector = random.floats(trace.activations(seeded).unwrap().width(), 1.0);
-        let seed = Seed::new(seeded, position, &vector[..]);
-        let gradients = model.backward(trace, [seed], &[moved], Rule::gradient()).unwrap();
-        let gradient = gradients.tables()[0].as_slice();
+    for_any_model(
+        ([pick(), pick(), pick()], seed()),
+        |model, trace, _, ([start, end, position], seed)| {
+            let mut random = Random::new(seed);
+            let mut sites = model.all_sites();
+            sites.retain(|site| !site.kind().has_keys());
+            let end = end.below(sites.len());
+            let [moved, seeded] = [sites[start.below(end + 1)], sites[end]];
+            let position = position.below(trace.tokens().len());
+            let vector = random.floats(trace.activations(seeded).unwrap().width(), 1.0);
+            let seed = Seed::new(seeded, position, &vector[..]);
+            let gradients = model.backward(trace, [seed], &[moved], Rule::gradient()).unwrap();
+            let gradient = gradients.tables()[0].as_slice();
 
-        let mut direction = random.floats(gradient.len(), 1.0);
-        keep_the_choice_of_experts(
-            moved,
-            trace.activations(moved).unwrap().as_slice(),
-            &mut direction,
-        );
-        let [above, below] = [1e-7, -1e-7].map(|step| {
-            let mut value = 0.0;
-            let hook = |site, rows: &mut [&mut [f64]]| {
-                if site == moved {
-                    let values = rows.iter_mut().flat_map(|row| row.iter_mut());
-                    values.zip(&direction).for_each(|(x, &d)| *x += step * f64::from(d));
-                }
-                if site == seeded {
-                    value =
-                        rows[position].iter().zip(&vector).map(|(x, &v)| x * f64::from(v)).sum();
-                }
-            };
-            reference::forward_at_all_sites(model, trace.tokens(), hook).unwrap();
-            value
-        });
-        let size: f64 = gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b).abs()).sum();
-        let error = dot(gradient, &direction) - (above - below) / 2e-7;
-        assert!(error.abs() < 1e-4 * size + 1e-5, "{seeded} by {moved} is off by {error}");
-    });
+            let mut direction = random.floats(gradient.len(), 1.0);
+            keep_the_choice_of_experts(
+                moved,
+                trace.activations(moved).unwrap().as_slice(),
+                &mut direction,
+            );
+            let [above, below] = [1e-7, -1e-7].map(|step| {
+                let mut value = 0.0;
+                let hook = |site, rows: &mut [&mut [f64]]| {
+                    if site == moved {
+                        let values = rows.iter_mut().flat_map(|row| row.iter_mut());
+                        values.zip(&direction).for_each(|(x, &d)| *x += step * f64::from(d));
+                    }
+                    if site == seeded {
+                        value = rows[position]
+                            .iter()
+                            .zip(&vector)
+                            .map(|(x, &v)| x * f64::from(v))
+                            .sum();
+                    }
+                };
+                reference::forward_at_all_sites(model, trace.tokens(), hook).unwrap();
+                value
+            });
+            let size: f64 =
+                gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b).abs()).sum();
+            let error = dot(gradient, &direction) - (above - below) / 2e-7;
+            assert!(error.abs() < 1e-4 * size + 1e-5, "{seeded} by {moved} is off by {error}");
+        },
+    );
 }
 
 #[test]
 fn an_objective_has_the_same_gradients_alone_in_a_batch_and_at_fewer_positions() {
-    for_any_model(|model, trace, other, random| {
+    let place = || [pick(), pick(), pick()];
+    for_any_model(([place(), place(), place()], seed()), |model, trace, other, (places, seed)| {
+        let mut random = Random::new(seed);
         let len = trace.tokens().len();
         let sites = [model.stream(0), model.stream(model.dims().layers / 2)];
         let mut objectives = Vec::new();
-        for trace in [trace, other, trace] {
-            let site = model.stream(random.below(model.dims().layers + 1));
-            let position = random.below(len);
+        for (trace, [depth, position, first]) in [trace, other, trace].into_iter().zip(places) {
+            let site = model.stream(depth.below(model.dims().layers + 1));
+            let position = position.below(len);
             let seed = Seed::new(site, position, random.floats(model.dims().d_model, 1.0));
-            objectives.push((trace, seed, random.below(position + 1)..position + 1));
+            objectives.push((trace, seed, first.below(position + 1)..position + 1));
         }
         for rule in [Rule::gradient(), Rule::frozen()] {
             let batch = objectives

@@ -5,7 +5,6 @@ mod common;
 #[path = "../common/precise.rs"]
 mod precise;
 
-mod changes;
 mod checkpoints;
 mod cone;
 mod exact;
@@ -17,6 +16,7 @@ mod gradients;
 mod pickles;
 mod properties;
 mod refusals;
+mod repos;
 mod same_bits;
 mod sites;
 mod traces;

@@ -2,46 +2,24 @@
 
 use std::collections::HashMap;
 
-use proptest::test_runner::{Config, RngSeed, TestRunner};
-use residuum::{Intervention, Logits, Model, Run, SiteKind, Trace, Work, reference};
+use proptest::{collection::vec, strategy::Just};
+use residuum::{Intervention, Logits, Model, Run, SiteKind, Work, reference};
 
-use crate::{
-    changes::{Change, plain_logits},
-    common::{Random, Spec, all_families, back_ends, distance},
+use crate::common::{
+    EVERY_FAMILY, Spec,
+    changes::plain_logits,
+    distance, refusal,
+    strategies::{changes, for_any_model, pick, tokens},
 };
 
-/// How many models a family has: `PROPTEST_CASES`, or 12.
-pub fn cases() -> u32 {
-    std::env::var("PROPTEST_CASES").map_or(12, |cases| cases.parse().unwrap())
-}
-
-/// Checks a fact on random models of each family, each on every back end, with two random prompts
-/// of one length that share a prefix.
-pub fn for_any_model(fact: impl Fn(&Model, &Trace, &Trace, &mut Random)) {
-    for (number, family) in (0..).zip(all_families()) {
-        let config = Config {
-            cases: cases(),
-            rng_seed: RngSeed::Fixed(number),
-            failure_persistence: None,
-            max_shrink_iters: 0,
-            ..Config::default()
-        };
-        let outcome = TestRunner::new(config).run(&proptest::num::u64::ANY, |seed| {
-            for model in back_ends(&Spec::random(family, &mut Random::new(seed)).model()) {
-                let mut random = Random::new(!seed);
-                let (len, vocab) = (random.pick(&[1, 2, 5, 9, 17, 23, 35]), model.dims().vocab);
-                let (tokens, shared) = (random.tokens(len, vocab), random.below(len));
-                let other = [&tokens[..shared], &random.tokens(len - shared, vocab)].concat();
-                fact(
-                    &model,
-                    &model.trace(&tokens).unwrap(),
-                    &model.trace(&other).unwrap(),
-                    &mut random,
-                );
-            }
-            Ok(())
-        });
-        outcome.unwrap_or_else(|failure| panic!("{family}: {failure}"));
+#[test]
+fn every_family_that_loads_is_tested() {
+    let mut checkpoint = Spec::tiny("gpt2").checkpoint();
+    checkpoint.config["model_type"] = "unknown".into();
+    let message = refusal(checkpoint.load());
+    for name in message.split_once("the families are ").unwrap().1.split(", ") {
+        let is_listed = EVERY_FAMILY.iter().any(|family| family.name == name);
+        assert!(is_listed, "{name} needs a line in tests/common/families.rs");
     }
 }
 
@@ -70,7 +48,7 @@ fn plain_sites(model: &Model, tokens: &[u32]) -> HashMap<residuum::Site, Vec<f64
 
 #[test]
 fn the_terms_add_up_to_the_unfused_models_stream_at_every_layer() {
-    for_any_model(|model, trace, _, _| {
+    for_any_model(Just(()), |model, trace, _, ()| {
         let (plain, layers) = (plain_sites(model, trace.tokens()), model.dims().layers);
         for depth in 0..=layers {
             let site =
@@ -88,7 +66,7 @@ fn the_terms_add_up_to_the_unfused_models_stream_at_every_layer() {
 
 #[test]
 fn every_site_matches_the_plain_model() {
-    for_any_model(|model, trace, _, _| {
+    for_any_model(Just(()), |model, trace, _, ()| {
         let plain = plain_sites(model, trace.tokens());
         assert_eq!(plain.len(), model.all_sites().len());
         for site in model.all_sites() {
@@ -99,8 +77,8 @@ fn every_site_matches_the_plain_model() {
 
 #[test]
 fn interventions_do_what_they_do_in_the_plain_model() {
-    for_any_model(|model, trace, donor, random| {
-        let changes = Change::several(donor, random);
+    for_any_model(changes(), |model, trace, donor, changes| {
+        let changes = changes.fitted_to(donor);
         let run =
             Run::resume(trace).with_all(changes.iter().map(|change| change.intervention(donor)));
         let output = model.run(run.logits(Logits::All)).unwrap();
@@ -115,9 +93,10 @@ fn interventions_do_what_they_do_in_the_plain_model() {
 
 #[test]
 fn a_resumed_pass_has_the_bits_of_a_full_pass() {
-    for_any_model(|model, trace, donor, random| {
-        for _ in 0..6 {
-            let changes = Change::several(donor, random);
+    let rounds = vec((changes(), pick(), pick()), 1..=8);
+    for_any_model(rounds, |model, trace, donor, rounds| {
+        for (changes, read, recomputed) in rounds {
+            let changes = changes.fitted_to(donor);
             let edits = || changes.iter().map(|change| change.intervention(donor));
             // Reading every site leaves the full pass nothing to skip.
             let full = model
@@ -128,7 +107,7 @@ fn a_resumed_pass_has_the_bits_of_a_full_pass() {
                         .logits(Logits::All),
                 )
                 .unwrap();
-            let site = random.pick(&model.all_sites());
+            let site = read.of(&model.all_sites());
             for start in [Run::resume(trace), Run::new(trace.tokens())] {
                 let run = start.with_all(edits());
                 let variants = [
@@ -150,14 +129,14 @@ fn a_resumed_pass_has_the_bits_of_a_full_pass() {
                 );
             }
             // Later rounds find this site in the trace, even if it is one that is not kept at first.
-            trace.activations(random.pick(&model.all_sites())).unwrap();
+            trace.activations(recomputed.of(&model.all_sites())).unwrap();
         }
     });
 }
 
 #[test]
 fn patching_a_site_with_itself_changes_nothing_and_recomputes_nothing() {
-    for_any_model(|model, trace, _, _| {
+    for_any_model(Just(()), |model, trace, _, ()| {
         let unchanged = model.run(Run::new(trace.tokens()).logits(Logits::All)).unwrap();
         for site in model.all_sites() {
             let patch = Intervention::patch(site, trace.activations(site).unwrap());
@@ -173,7 +152,7 @@ fn patching_a_site_with_itself_changes_nothing_and_recomputes_nothing() {
 
 #[test]
 fn a_later_token_changes_no_earlier_logit() {
-    for_any_model(|model, trace, other, _| {
+    for_any_model(Just(()), |model, trace, other, ()| {
         let shared = trace.tokens().iter().zip(other.tokens()).take_while(|(a, b)| a == b).count();
         let [a, b] = [trace, other]
             .map(|trace| model.run(Run::new(trace.tokens()).logits(Logits::All)).unwrap());
@@ -184,21 +163,21 @@ fn a_later_token_changes_no_earlier_logit() {
 
 #[test]
 fn a_run_has_the_same_bits_alone_and_in_a_batch() {
-    for_any_model(|model, trace, donor, random| {
-        let changes = [Change::several(donor, random), Change::several(donor, random)];
+    let more = ([changes(), changes()], tokens(3..=41), pick());
+    for_any_model(more, |model, trace, donor, (changes, third, site)| {
+        let changes = changes.map(|changes| changes.fitted_to(donor));
         let edits = |which: usize| changes[which].iter().map(|change| change.intervention(donor));
-        let (longer, site) =
-            (random.tokens(41, model.dims().vocab), random.pick(&model.all_sites()));
+        let (third, site) = (third.fitted_to(model), site.of(&model.all_sites()));
         let runs = [
             Run::resume(trace).with_all(edits(0)),
-            Run::new(&longer).read(site),
-            Run::new(&longer[..3]).logits(Logits::All).read(site),
+            Run::new(&third).read(site),
+            Run::new(&third[..3]).logits(Logits::All).read(site),
             Run::resume(donor),
             Run::new(donor.tokens()).with_all(edits(1)).logits(Logits::All),
         ];
         for (together, run) in model.run_all(runs.clone()).unwrap().iter().zip(runs) {
             let alone = model.run(run).unwrap();
-            assert_eq!(together.logits(), alone.logits());
+            assert_eq!(together.logits(), alone.logits(), "{changes:?}");
             assert_eq!(
                 (together.activations(site), together.work()),
                 (alone.activations(site), alone.work())

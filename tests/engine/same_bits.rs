@@ -5,17 +5,25 @@ use residuum::{
 };
 
 use crate::{
-    common::{FAMILIES, Random, Spec, back_ends},
+    common::{EVERY_FAMILY, FIRST_FAMILIES, Random, Spec, back_ends},
     experiments::task,
 };
 
-/// A model of each family, with every activation function and way of storing weights among them.
+/// A model of each family. The first release's come first, with every activation function and way
+/// of storing weights among them.
 fn models() -> impl Iterator<Item = (&'static str, Model)> {
     let activations = ["gelu_new", "gelu", "silu", "tanh", "relu", "silu"];
-    FAMILIES.into_iter().zip(activations).enumerate().map(|(number, (family, activation))| {
-        let dtype = ["F32", "F16", "BF16"][number % 3];
-        (family, Spec { activation, dtype, layers: 2, d_mlp: 301, ..Spec::tiny(family) }.model())
-    })
+    let dtypes = ["F32", "F16", "BF16"].into_iter().cycle();
+    let first = FIRST_FAMILIES.into_iter().zip(activations).zip(dtypes).map(
+        |((family, activation), dtype)| {
+            (
+                family,
+                Spec { activation, dtype, layers: 2, d_mlp: 301, ..Spec::tiny(family) }.model(),
+            )
+        },
+    );
+    let later = EVERY_FAMILY.iter().filter(|family| !FIRST_FAMILIES.contains(&family.name));
+    first.chain(later.map(|family| (family.name, family.tiny().model())))
 }
 
 const METRICS: [(Metric, Source); 4] = [
@@ -28,7 +36,8 @@ const METRICS: [(Metric, Source); 4] = [
 /// The bits of logits, of a sweep's means and a gradient under each of `metrics`, and of sampled tokens.
 fn results(model: &Model, metrics: &[(Metric, Source)]) -> Vec<u64> {
     let mut random = Random::new(9);
-    let (tokens, task) = (random.tokens(70, 45), task(&mut random, 45));
+    let (len, vocab) = (model.dims().context.min(70), model.dims().vocab.min(45));
+    let (tokens, task) = (random.tokens(len, vocab), task(&mut random, vocab));
     let logits = model.run(Run::new(&tokens).logits(Logits::All)).unwrap();
     let mut bits: Vec<u64> =
         logits.logits().as_slice().iter().map(|logit| logit.to_bits().into()).collect();
@@ -59,31 +68,57 @@ fn any_number_of_threads_gives_the_same_bits() {
     }
 }
 
-/// The digest of every kind of result. If it changes, shares from before the change must not merge
-/// with later ones: raise `ARITHMETIC` in `src/analysis/shards`, or change the hash of the one
-/// source that is affected, as that of the mean is.
+/// The digest of every kind of result, in the first release's families together. If it changes,
+/// shares from before the change must not merge with later ones: raise `ARITHMETIC` in
+/// `src/analysis/shards`, or change the hash of the one source that is affected, as that of the
+/// mean is.
 const RELEASED_DIGEST: &str = "dd04df00283c536c";
+
+/// The same for each later family, so that a new one leaves the others' digests as they are.
+const LATER_DIGESTS: &[(&str, &str)] = &[
+    ("gemma2", "446df73dda9b5596"),
+    ("olmo2", "f5f3f0f357b9f673"),
+    ("qwen3_moe", "958f8d213aee1d24"),
+    ("gptj", "07bf999bb14dc1f6"),
+    ("toy", "1fc563a349fa5857"),
+    ("gemma", "a4fa70eb64709d22"),
+    ("gemma3", "c28bca4609360e8c"),
+    ("gemma3_text", "2a6adec17f3e0d54"),
+    ("gpt_neo", "2263f05d95f81758"),
+    ("mixtral", "ba9e670dd3c6e2fd"),
+    ("olmoe", "992d695bd3920529"),
+    ("opt", "c3b36f0b6314b7b8"),
+    ("phi", "1a2b14d51f87d73d"),
+    ("phi3", "adb87b8ca1c7083c"),
+    ("toy_with_mlps", "7135a42e863746f1"),
+];
+
+/// FNV-1a, because the standard library's hash may differ between the compilers that CI uses.
+fn digest(bits: &[u64]) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    let hash = bits.iter().flat_map(|bits| bits.to_le_bytes()).fold(0xcbf2_9ce4_8422_2325, step);
+    format!("{hash:016x}")
+}
 
 /// CI runs this on x86-64, on the same without AVX, and on aarch64, and reads what it prints.
 #[test]
 fn every_back_end_gives_one_digest() {
-    let mut digest = Vec::new();
+    let (mut released, mut later) = (Vec::new(), Vec::new());
     // One metric for each family, in turn: emulators run this test.
     for ((family, model), metric) in models().zip(METRICS.chunks(1).cycle()) {
         let by_back_end: Vec<_> = back_ends(&model).map(|model| results(&model, metric)).collect();
         assert!(by_back_end.iter().all(|bits| *bits == by_back_end[0]), "{family}");
-        digest.extend(&by_back_end[0]);
+        if FIRST_FAMILIES.contains(&family) {
+            released.extend(&by_back_end[0]);
+        } else {
+            later.push((family, digest(&by_back_end[0])));
+        }
     }
-    // FNV-1a: the standard library's hash may differ between the compilers that CI uses.
-    let digest = digest
-        .iter()
-        .flat_map(|bits: &u64| bits.to_le_bytes())
-        .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-        });
-    println!("\ndigest of results: {digest:016x}");
+    println!();
     Isa::available().iter().for_each(|isa| println!("back end that ran: {isa}"));
-    assert_eq!(format!("{digest:016x}"), RELEASED_DIGEST);
+    assert_eq!(digest(&released), RELEASED_DIGEST);
+    let later: Vec<_> = later.iter().map(|(family, digest)| (*family, &**digest)).collect();
+    assert_eq!(later, LATER_DIGESTS);
 }
 
 #[test]

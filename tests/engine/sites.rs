@@ -8,9 +8,9 @@ use residuum::{
     reference,
 };
 
-use crate::{
-    common::{Random, Spec, all_families, assert_mentions, distance, refusal},
-    properties::for_any_model,
+use crate::common::{
+    Random, Spec, all_families, assert_mentions, distance, refusal,
+    strategies::{for_any_model, pick, seed},
 };
 
 const TOKENS: [u32; 7] = [3, 1, 4, 1, 5, 9, 2];
@@ -86,52 +86,59 @@ fn a_knockout_hands_its_keys_weight_to_the_others_or_leaves_zeros() {
 
 #[test]
 fn gradients_pass_through_changed_scores_and_results() {
-    for_any_model(|model, trace, _, random| {
-        let dims = model.dims();
-        if dims.layers == 0 {
-            return;
-        }
-        let tokens = trace.tokens();
-        let len = tokens.len();
-        let layer = random.below(dims.layers);
-        let head = random.below(dims.heads);
-        let key = random.below(len);
-        let changes = [
-            Intervention::scale(Scores.at(layer), 0.5).at([-1]),
-            Intervention::knockout(layer, [key]).head(head),
-            Intervention::scale(AttnResult.at(layer), 2.0).head(0),
-        ];
-        let changed = model.record(Run::new(tokens).with_all(changes), &Keep::default()).unwrap();
-        let vector = random.floats(dims.d_model, 1.0);
-        let seed = Seed::new(Final.at(0), len - 1, &vector[..]);
-        let gradients = model.backward(&changed, [seed], &[Embed.at(0)], Rule::gradient()).unwrap();
-        let gradient = gradients.tables()[0].as_slice();
+    for_any_model(
+        ([pick(), pick(), pick()], seed()),
+        |model, trace, _, ([layer, head, key], seed)| {
+            let dims = model.dims();
+            if dims.layers == 0 {
+                return;
+            }
+            let tokens = trace.tokens();
+            let len = tokens.len();
+            let layer = layer.below(dims.layers);
+            let head = head.below(dims.heads);
+            let key = key.below(len);
+            let mut random = Random::new(seed);
+            let changes = [
+                Intervention::scale(Scores.at(layer), 0.5).at([-1]),
+                Intervention::knockout(layer, [key]).head(head),
+                Intervention::scale(AttnResult.at(layer), 2.0).head(0),
+            ];
+            let changed =
+                model.record(Run::new(tokens).with_all(changes), &Keep::default()).unwrap();
+            let vector = random.floats(dims.d_model, 1.0);
+            let seed = Seed::new(Final.at(0), len - 1, &vector[..]);
+            let gradients =
+                model.backward(&changed, [seed], &[Embed.at(0)], Rule::gradient()).unwrap();
+            let gradient = gradients.tables()[0].as_slice();
 
-        let direction = random.floats(gradient.len(), 1.0);
-        let [above, below] = [1e-7, -1e-7].map(|step| {
-            let mut value = 0.0;
-            let hook = |site, rows: &mut [&mut [f64]]| {
-                if site == Embed.at(0) {
-                    let values = rows.iter_mut().flat_map(|row| row.iter_mut());
-                    values.zip(&direction).for_each(|(x, &d)| *x += step * f64::from(d));
-                } else if site == Scores.at(layer) {
-                    rows[len - 1].iter_mut().for_each(|score| *score *= 0.5);
-                    rows.iter_mut().for_each(|row| row[head * len + key] = f64::NEG_INFINITY);
-                } else if site == AttnResult.at(layer) {
-                    rows.iter_mut()
-                        .flat_map(|row| &mut row[..dims.d_model])
-                        .for_each(|x| *x *= 2.0);
-                } else if site == Final.at(0) {
-                    value = rows[len - 1].iter().zip(&vector).map(|(x, &v)| x * f64::from(v)).sum();
-                }
-            };
-            reference::forward_at_all_sites(model, tokens, hook).unwrap();
-            value
-        });
-        let terms = gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b));
-        let error = terms.clone().sum::<f64>() - (above - below) / 2e-7;
-        assert!(error.abs() < 1e-4 * terms.map(f64::abs).sum::<f64>() + 1e-5, "off by {error}");
-    });
+            let direction = random.floats(gradient.len(), 1.0);
+            let [above, below] = [1e-7, -1e-7].map(|step| {
+                let mut value = 0.0;
+                let hook = |site, rows: &mut [&mut [f64]]| {
+                    if site == Embed.at(0) {
+                        let values = rows.iter_mut().flat_map(|row| row.iter_mut());
+                        values.zip(&direction).for_each(|(x, &d)| *x += step * f64::from(d));
+                    } else if site == Scores.at(layer) {
+                        rows[len - 1].iter_mut().for_each(|score| *score *= 0.5);
+                        rows.iter_mut().for_each(|row| row[head * len + key] = f64::NEG_INFINITY);
+                    } else if site == AttnResult.at(layer) {
+                        rows.iter_mut()
+                            .flat_map(|row| &mut row[..dims.d_model])
+                            .for_each(|x| *x *= 2.0);
+                    } else if site == Final.at(0) {
+                        value =
+                            rows[len - 1].iter().zip(&vector).map(|(x, &v)| x * f64::from(v)).sum();
+                    }
+                };
+                reference::forward_at_all_sites(model, tokens, hook).unwrap();
+                value
+            });
+            let terms = gradient.iter().zip(&direction).map(|(a, b)| f64::from(a * b));
+            let error = terms.clone().sum::<f64>() - (above - below) / 2e-7;
+            assert!(error.abs() < 1e-4 * terms.map(f64::abs).sum::<f64>() + 1e-5, "off by {error}");
+        },
+    );
 }
 
 #[test]

@@ -1,27 +1,30 @@
 //! Traces of changed runs, traces that keep little, and the bounds on a call.
 
+use proptest::{arbitrary::any, collection::vec};
 use residuum::{
     At, Cancel, Error, Example, Experiment, Intervention, Keep, Logits, Metric, Run, SiteKind::*,
     Source, Target,
 };
 
-use crate::{
-    changes::Change,
-    common::{Random, Spec, assert_mentions, refusal},
-    properties::for_any_model,
+use crate::common::{
+    Random, Spec, assert_mentions,
+    changes::{Action, Change},
+    refusal,
+    strategies::{changes, for_any_model, pick, tokens},
 };
 
 #[test]
 fn a_changed_trace_resumes_with_the_bits_of_a_full_pass_under_all_the_changes() {
-    for_any_model(|model, trace, donor, random| {
-        for _ in 0..4 {
-            let recorded = Change::several_to_keep(donor, random);
-            let added = Change::several(donor, random);
-            let undone =
-                recorded.first().filter(|_| random.below(2) == 0).map(|change| change.site);
-            let extra = random.pick(&model.all_sites());
+    let round = (changes(), changes(), any::<bool>(), [pick(), pick(), pick()]);
+    for_any_model(vec(round, 1..=6), |model, trace, donor, rounds| {
+        for (recorded, added, undoes, [extra, keep, site]) in rounds {
+            let [mut recorded, added] = [recorded, added].map(|changes| changes.fitted_to(donor));
+            // A trace cannot keep a closure.
+            recorded.retain(|change| change.action != Action::Closure);
+            let undone = recorded.first().filter(|_| undoes).map(|change| change.site);
+            let extra = extra.of(&model.all_sites());
             let keeps = [Keep::default(), Keep::default().and([extra]), Keep::only([extra])];
-            let keep = &keeps[random.below(3)];
+            let keep = &keeps[keep.below(3)];
 
             let first = Run::resume(trace)
                 .with_all(recorded.iter().map(|change| change.intervention(donor)));
@@ -34,7 +37,7 @@ fn a_changed_trace_resumes_with_the_bits_of_a_full_pass_under_all_the_changes() 
             let full =
                 Run::new(trace.tokens()).with_all(holding.map(|change| change.intervention(donor)));
 
-            let site = random.pick(&model.all_sites());
+            let site = site.of(&model.all_sites());
             let [resumed, full] = [resumed, full].map(|run| {
                 let run = run.with_all(added.iter().map(|change| change.intervention(donor)));
                 model.run(run.read(site).logits(Logits::All)).unwrap()
@@ -48,10 +51,12 @@ fn a_changed_trace_resumes_with_the_bits_of_a_full_pass_under_all_the_changes() 
 
 #[test]
 fn a_run_on_other_tokens_takes_from_a_trace_only_what_is_the_same() {
-    for_any_model(|model, trace, other, random| {
-        let longer = [trace.tokens(), &random.tokens(3, model.dims().vocab)].concat();
-        for tokens in [other.tokens(), &longer, &longer[..1]] {
-            let site = random.pick(&model.all_sites());
+    let more = (tokens(1..=5), [pick(), pick(), pick()]);
+    for_any_model(more, |model, trace, other, (added, sites)| {
+        let added = added.fitted_to(model);
+        let longer = [trace.tokens(), &added].concat();
+        for (tokens, site) in [other.tokens(), &longer, &longer[..1]].into_iter().zip(sites) {
+            let site = site.of(&model.all_sites());
             let [resumed, full] = [Run::resume_on(trace, tokens), Run::new(tokens)]
                 .map(|run| model.run(run.read(site).logits(Logits::All)).unwrap());
             assert_eq!(
@@ -61,7 +66,7 @@ fn a_run_on_other_tokens_takes_from_a_trace_only_what_is_the_same() {
             );
         }
         let work = model.run(Run::resume_on(trace, &longer).logits(Logits::All)).unwrap().work();
-        assert_eq!(work.rows as usize, 3 * model.dims().layers);
+        assert_eq!(work.rows as usize, added.len() * model.dims().layers);
     });
 }
 

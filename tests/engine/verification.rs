@@ -9,8 +9,8 @@ use residuum::{
 };
 
 use crate::common::{
-    Checkpoint, FAMILIES, LATER_FAMILIES, Random, Spec, Tensor, assert_mentions, refusal,
-    safetensors,
+    Checkpoint, Spec, Tensor, assert_mentions, refusal, safetensors,
+    strategies::{for_each_family, tokens},
 };
 
 /// The prompt of the dumps in `tests/fixtures/dumps`, which `scripts/dump.py` wrote.
@@ -53,15 +53,12 @@ fn with_fault(name: &str, plant: impl FnOnce(&mut Checkpoint)) -> Report {
 
 #[test]
 fn the_engine_passes_in_every_family() {
-    let mut random = Random::new(9);
-    for family in [FAMILIES.repeat(3), LATER_FAMILIES.repeat(3)].concat() {
-        let spec = Spec::random(family, &mut random);
-        let (model, len) = (spec.model(), 1 + random.below(30));
-        let report = verify(&model, &random.tokens(len, spec.vocab)).unwrap();
-        assert_eq!(report.first_divergence(), None, "{spec:?}");
+    for_each_family(3, tokens(1..=30), |model, tokens| {
+        let report = verify(model, &tokens.fitted_to(model)).unwrap();
+        assert_eq!(report.first_divergence(), None);
         assert_eq!(report.checks.len(), model.sites().len() + 1);
         assert!(report.logit_error().unwrap() < 3e-5 && report.residual_error.unwrap() < 3e-5);
-    }
+    });
 }
 
 #[test]

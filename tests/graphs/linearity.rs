@@ -9,7 +9,10 @@ use residuum::{
 
 use crate::{
     TOKENS,
-    common::{Random, Spec, all_families},
+    common::{
+        Random, Spec,
+        strategies::{for_each_family, seed},
+    },
     dictionary::Dictionary,
     dot,
     frozen::{Frozen, Rows, Write},
@@ -153,14 +156,11 @@ fn check_model(model: &Model, dictionary: Option<&Dictionary>, random: &mut Rand
 
 #[test]
 fn the_links_into_a_node_add_up_to_its_value_in_random_models_of_every_family() {
-    for (family, seed) in all_families().flat_map(|family| (0..5).map(move |seed| (family, seed))) {
+    for_each_family(3, seed(), |model, seed| {
         let random = &mut Random::new(seed);
-        let spec = Spec::random(family, random);
-        let model = Spec { d_mlp: spec.d_mlp.min(70), ..spec }.model();
-        let what = format!("{family} {seed}");
-        check_model(&model, None, random, &what);
+        check_model(model, None, random, "neurons");
         if !model.has_site(MlpOut.at(0)) {
-            continue;
+            return;
         }
         for (skips, crosses) in [(false, false), (true, false), (false, true)] {
             let unit =
@@ -171,15 +171,10 @@ fn the_links_into_a_node_add_up_to_its_value_in_random_models_of_every_family() 
                 random.pick(&["mlp.hook_in", unit, raw]),
                 random.pick(&["mlp.hook_out", "hook_mlp_out"]),
             ];
-            let dictionary = Dictionary::random(&model, hooks, skips, crosses);
-            check_model(
-                &model,
-                Some(&dictionary),
-                random,
-                &format!("{what} {hooks:?} {skips} {crosses}"),
-            );
+            let dictionary = Dictionary::random(model, hooks, skips, crosses);
+            check_model(model, Some(&dictionary), random, &format!("{hooks:?} {skips} {crosses}"));
         }
-    }
+    });
 }
 
 #[test]

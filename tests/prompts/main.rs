@@ -1,4 +1,4 @@
-//! Text as users give it: through chat templates, as lines, with marks, as facts and as a corpus.
+//! Text as users give it: tokenizers, task files, chat templates, marks, facts and corpora.
 #![cfg(feature = "text")]
 
 #[path = "../common/mod.rs"]
@@ -8,7 +8,9 @@ mod chat;
 mod corpus;
 #[cfg(feature = "analysis")]
 mod facts;
+mod task_files;
 mod tasks;
+mod tokenizer;
 
 use std::fs;
 

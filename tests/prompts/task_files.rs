@@ -1,5 +1,4 @@
 //! Task files in every format, with the faults that users bring.
-#![cfg(feature = "text")]
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use residuum::{

@@ -1,5 +1,4 @@
 //! The tokenizer, on a tiny byte-level vocabulary and a tiny SentencePiece-style one.
-#![cfg(feature = "text")]
 
 use residuum::{
     Corpus, Repo, Result,
@@ -16,7 +15,7 @@ fn load(files: &[(&str, &Value)]) -> Result<Tokenizer> {
 }
 
 fn tiny_json() -> Value {
-    serde_json::from_str(include_str!("fixtures/tokenizer/tokenizer.json")).unwrap()
+    serde_json::from_str(include_str!("../fixtures/tokenizer/tokenizer.json")).unwrap()
 }
 
 fn tiny() -> Tokenizer {
@@ -135,7 +134,7 @@ fn an_absent_or_broken_tokenizer_is_an_error() {
 #[test]
 fn the_files_beside_tokenizer_json_give_transformers_ids() {
     let fixture: Value =
-        serde_json::from_str(include_str!("fixtures/tokenizer-configs.json")).unwrap();
+        serde_json::from_str(include_str!("../fixtures/tokenizer-configs.json")).unwrap();
     let byte_level = tiny_json();
     for case in fixture["cases"].as_array().unwrap() {
         let base =
@@ -192,8 +191,8 @@ fn auto_circuits_marks_skip_the_token_that_a_tokenizer_adds() {
     assert_eq!(task.examples[0].marks["second"], 2);
 }
 
-const VOCAB: &str = include_str!("fixtures/vocab-and-merges/vocab.json");
-const MERGES: &str = include_str!("fixtures/vocab-and-merges/merges.txt");
+const VOCAB: &str = include_str!("../fixtures/vocab-and-merges/vocab.json");
+const MERGES: &str = include_str!("../fixtures/vocab-and-merges/merges.txt");
 
 /// A folder with no `tokenizer.json`. `beside` maps the names of further files to their JSON.
 fn load_vocab(vocab: &str, merges: &str, beside: &Value) -> Result<Tokenizer> {
@@ -208,7 +207,7 @@ fn load_vocab(vocab: &str, merges: &str, beside: &Value) -> Result<Tokenizer> {
 #[test]
 fn vocab_and_merges_give_transformers_ids_also_when_saved_on_windows() {
     let fixture: Value =
-        serde_json::from_str(include_str!("fixtures/vocab-and-merges/expected.json")).unwrap();
+        serde_json::from_str(include_str!("../fixtures/vocab-and-merges/expected.json")).unwrap();
     let on_windows = |text: &str| format!("\u{feff}{text}\n").replace('\n', "\r\n");
     for case in fixture["cases"].as_array().unwrap() {
         let files = &case["files"];

@@ -1,7 +1,5 @@
 //! Hooks that see a whole batch give the bits of the same changes as interventions.
 
-#![cfg(feature = "analysis")]
-
 use residuum::{
     Activations, Error, Intervention, Logits, Model, Result, Run, Sampling, Site, SiteKind, Target,
     analysis::{all_logits, generate_with_hooks, next_token_losses, run_with_hooks},

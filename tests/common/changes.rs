@@ -1,27 +1,38 @@
-//! Random interventions, each in two forms: for the engine, and written out for the plain model.
+//! Interventions in two forms: for the engine, and written out for the plain model.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use residuum::{Intervention, Model, Site, SiteKind, Trace, reference};
 
-use crate::common::Random;
-
-#[derive(Clone, Debug)]
+/// One intervention on one model and prompt. [`strategies::changes`](super::strategies::changes)
+/// generates them.
+#[derive(Clone)]
 pub struct Change {
     pub site: Site,
     /// A head or a neuron.
-    part: Option<usize>,
-    positions: Option<Vec<isize>>,
-    action: Action,
+    pub part: Option<usize>,
+    pub positions: Option<Vec<isize>>,
+    pub action: Action,
+    /// What `Replace` and `Add` put in.
+    pub vector: Vec<f32>,
 }
 
-#[derive(Clone, Debug)]
-enum Action {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
     Zero,
-    Replace(Vec<f32>),
-    Add(Vec<f32>),
     Patch,
-    Scale,
+    Add,
+    Replace,
+    /// A closure scales the values by a factor that depends on the position.
+    Closure,
+}
+
+/// The vector is left out, since it would bury the rest.
+impl fmt::Debug for Change {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { site, part, positions, action, .. } = self;
+        write!(f, "{action:?} at {site}, part {part:?}, positions {positions:?}")
+    }
 }
 
 fn factor(position: usize) -> f32 {
@@ -29,52 +40,13 @@ fn factor(position: usize) -> f32 {
 }
 
 impl Change {
-    /// Up to four changes to a prompt of the donor's length.
-    pub fn several(donor: &Trace, random: &mut Random) -> Vec<Self> {
-        (0..random.below(5)).map(|_| Self::random(donor, random)).collect()
-    }
-
-    fn random(donor: &Trace, random: &mut Random) -> Self {
-        let (dims, len) = (donor.model().dims(), donor.tokens().len());
-        let site = random.pick(&donor.model().all_sites());
-        let width = donor.activations(site).unwrap().width();
-        let neurons = site.kind().has_neurons().then_some(dims.d_mlp);
-        let parts = site.kind().heads(dims).or(neurons).filter(|_| random.below(3) > 0);
-        let part = parts.map(|count| random.below(count));
-        let mut position = || random.below(2 * len).cast_signed() - len.cast_signed();
-        let positions =
-            [None, Some(vec![position()]), Some(vec![position(), position()]), Some(vec![-1])];
-        let positions = positions[random.below(4)].clone();
-        let own = if site.kind().has_keys() {
-            len
-        } else {
-            random.pick(&[width, width / parts.unwrap_or(1)])
-        };
-        let vector = random.floats(own, 0.5);
-        let actions = [
-            Action::Zero,
-            Action::Replace(vector.clone()),
-            Action::Add(vector),
-            Action::Patch,
-            Action::Scale,
-        ];
-        Self { site, part, positions, action: actions[random.below(5)].clone() }
-    }
-
-    /// Like [`several`](Self::several), without closures, so that a trace can keep them.
-    pub fn several_to_keep(donor: &Trace, random: &mut Random) -> Vec<Self> {
-        let mut changes = Self::several(donor, random);
-        changes.retain(|change| !matches!(change.action, Action::Scale));
-        changes
-    }
-
     pub fn intervention<'a>(&'a self, donor: &'a Trace) -> Intervention<'a> {
-        let whole = match &self.action {
+        let whole = match self.action {
             Action::Zero => Intervention::zero(self.site),
-            Action::Replace(vector) => Intervention::replace(self.site, vector),
-            Action::Add(vector) => Intervention::add(self.site, vector),
+            Action::Replace => Intervention::replace(self.site, &self.vector),
+            Action::Add => Intervention::add(self.site, &self.vector),
             Action::Patch => Intervention::patch(self.site, donor.activations(self.site).unwrap()),
-            Action::Scale => Intervention::custom(self.site, |at, values| {
+            Action::Closure => Intervention::custom(self.site, |at, values| {
                 values.iter_mut().for_each(|x| *x *= factor(at))
             }),
         };
@@ -100,14 +72,14 @@ impl Change {
             };
             for column in columns.clone().filter(|_| self.positions.as_ref().is_none_or(listed)) {
                 let given = |vector: &[f32]| f64::from(vector[column % vector.len()]);
-                row[column] = match &self.action {
+                row[column] = match self.action {
                     Action::Zero => 0.0,
-                    Action::Replace(vector) => given(vector),
-                    Action::Add(vector) => row[column] + given(vector),
+                    Action::Replace => given(&self.vector),
+                    Action::Add => row[column] + given(&self.vector),
                     Action::Patch => {
                         given(donor.activations(self.site).unwrap().get(position).unwrap())
                     }
-                    Action::Scale => row[column] * f64::from(factor(position)),
+                    Action::Closure => row[column] * f64::from(factor(position)),
                 };
             }
         }

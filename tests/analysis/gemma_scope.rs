@@ -1,13 +1,11 @@
 //! Gemma Scope's autoencoders. `tests/fixtures/gemma-scope/make.py` made the files.
-#![cfg(feature = "analysis")]
-
-mod common;
 
 use std::{fs, path::Path};
 
-use common::{Random, Spec, assert_mentions, distance, numbers, read_json, refusal};
 use residuum::{Result, SiteKind, analysis::sae::Sae, text::read_vectors};
 use serde_json::{Value, json};
+
+use crate::common::{Random, Spec, assert_mentions, distance, numbers, read_json, refusal};
 
 const FIXTURES: &str = "tests/fixtures/gemma-scope";
 
