@@ -1,274 +1,379 @@
-"""Times residuum beside the Python peers, and prints the tables of docs/performance.md.
+"""Times residuum beside its peers, and prints a table of times and ratios for each workload.
 
-Run it on an idle Linux machine, with a Python that has torch and transformer-lens. The two sides
-take turns, each figure is the best of the rounds, and exact sweeps must agree to 1e-3.
+    python scripts/compare.py                       # the parts that need nothing more than the peers
+    python scripts/compare.py sweeps --only swap --without TransformerLens
+
+Run it on an idle Linux machine. The sides take turns, each figure is the best of the rounds, and
+results that should be the same are checked to be. A peer that this Python lacks is listed as not run.
+
+A workload is one call of `runner.compare`, with our sides and then the others. A side is our command,
+one of `cargo bench`'s benchmarks, or a function of `peers/`.
 """
 
 import argparse
+import functools
 import json
 import os
-import re
-import subprocess
+import random
 import sys
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from workloads import GPT2, HEIGHTS, LENGTHS, ROOT, SHAPES, SMOLLM2, WEIGHT_BYTES, WORKLOADS, Workload
+from peers import GPT2
+from runner import ROOT, Note, NotInstalled, Runner, Side, Timing, require
 
-BINARY = ROOT / "target/release/residuum"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "When Mary and John went to the store, John gave a drink to"
+IOI = ROOT / "tasks/ioi-8.jsonl"
 
-
-class Best(defaultdict[str, float]):
-    """The least value seen under each name."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda: float("inf"))
-
-    def note(self, values: dict[str, float], prefix: str = "") -> None:
-        for name, value in values.items():
-            self[prefix + name] = min(self[prefix + name], value)
+# Each sweep of GPT-2's heads: its task, how many of those prompts it takes, and where it patches.
+SWEEPS = {
+    "heads": ("bench-abc", 8, "all"),
+    "heads-swap": ("bench-swap", 8, "all"),
+    "heads-last": ("bench-abc", 8, "last"),
+    "heads-each": ("bench-abc", 1, "each"),
+}
+# The inputs and outputs of the products in `benches/speed/matmul.rs`.
+SHAPES = {
+    "gpt2-attn": (768, 768),
+    "gpt2-up": (768, 3072),
+    "gpt2-down": (3072, 768),
+    "smollm2-up": (576, 1536),
+    "smollm2-down": (1536, 576),
+}
+# The bytes of weights that one generated token reads: all but the table of positions.
+WEIGHT_BYTES = {GPT2: 4 * 123_653_376, SMOLLM2: 2 * 134_515_008}
 
 
 def flat(nested: Any) -> list[float]:
     return [x for item in nested for x in flat(item)] if isinstance(nested, list) else [nested]
 
 
-def error_of(rough: dict[str, Any], exact: dict[str, Any]) -> float:
-    """The largest error of any cell, as a share of the largest effect."""
-    figures = flat(exact["metric"])
-    largest_effect = max(abs(figure - exact["baseline"]) for figure in figures)
-    return float(max(abs(a - b) for a, b in zip(flat(rough["metric"]), figures, strict=True)) / largest_effect)
+def largest_gap(a: Any, b: Any) -> float:
+    """The largest difference between two nested lists, which is infinite if either has a NaN."""
+    return max(abs(x - y) if x == x and y == y else float("inf") for x, y in zip(flat(a), flat(b), strict=True))
 
 
-def work_of(folder: str) -> int:
-    """The operations or bytes in one turn of a benchmark that has run, as criterion filed them."""
-    about = json.loads((ROOT / "target/criterion" / folder / "new/benchmark.json").read_text())
-    return sum(about["throughput"].values())
+def agrees_to(tolerance: float) -> Note:
+    def note(ours: Timing, theirs: Timing) -> str:
+        gap = largest_gap(ours.output["metric"], theirs.output["metric"])
+        return require(gap < tolerance, f"differs by {gap:.0e}")
+
+    return note
 
 
-def table(header: str, rows: Iterable[str]) -> None:
-    print(f"\n| {header} |", "|---" * (header.count("|") + 1) + "|", *(f"| {row} |" for row in rows), sep="\n")
-    sys.stdout.flush()
+def effects(sweep: Timing) -> list[float]:
+    return [abs(figure - sweep.output["baseline"]) for figure in flat(sweep.output["metric"])]
 
 
-class Comparison:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.rounds = args, range(args.rounds)
-        threads = {name: str(args.threads) for name in ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")}
-        self.env = os.environ | threads
-        if args.isa == "avx2":
-            self.env |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-        self.flags = ["--json", *(["--isa", args.isa] if args.isa else [])]
-        # This builds the release binary too.
-        self.run(["cargo", "bench", "--no-run"])
-        self.models = {id: name for id, name in {GPT2: "GPT-2", SMOLLM2: "SmolLM2-135M"}.items() if id in args.models}
-        self.isa = json.loads(self.run([BINARY, "logits", "--prompt", "Hello", *self.flags]))["isa"]
+def error(exact: Timing, rough: Timing) -> str:
+    share = largest_gap(exact.output["metric"], rough.output["metric"]) / max(effects(exact))
+    return f"off by {share:.2%} of the largest effect"
 
-    def run(self, command: list[Any], **env: str) -> str:
-        done = subprocess.run(command, cwd=ROOT, env=self.env | env, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            sys.exit(f"{command} failed:\n{done.stderr}")
-        return done.stdout
 
-    def peer(self, job: str, subject: str) -> Any:
-        return json.loads(self.run([sys.executable, ROOT / "scripts/peers.py", job, subject]).splitlines()[-1])
+def top_20_found(exact: Timing, top: Timing) -> str:
+    cells = sorted(zip(effects(exact), flat(top.output["measured"]), strict=True), reverse=True)
+    return f"measured {sum(is_measured for _, is_measured in cells[:20])} of the true top 20"
 
-    def bench(self, pattern: str, model: str = GPT2) -> dict[str, float]:
-        """Criterion's median seconds for each benchmark that matches."""
-        command = ["cargo", "bench", "--", "--output-format", "bencher", pattern]
-        found = re.findall(r"test (\S+) \.\.\. bench: +([\d,]+) ns", self.run(command, RESIDUUM_BENCH_MODEL=model))
-        return {name: int(nanoseconds.replace(",", "")) / 1e9 for name, nanoseconds in found}
 
-    def ours(self, workload: Workload, *flags: str, binary: Path = BINARY) -> dict[str, Any]:
-        """A sweep's JSON, with the whole process's time, its peak of private memory, and its CPU time."""
-        with tempfile.NamedTemporaryFile("w") as task, tempfile.TemporaryFile() as out:
-            task.write("\n".join(workload.lines()))
-            task.flush()
-            command = [str(binary), "sweep", "--task", task.name, "--at", workload.at, *self.flags, *flags]
-            start = time.perf_counter()
-            private = 0
-            process = subprocess.Popen(command, stdout=out, env=self.env)
-            while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                private = max([private, *map(int, re.findall(r"RssAnon:\s+(\d+)", status))])
-                time.sleep(0.005)
-            whole = time.perf_counter() - start
-            # The first thread is not one of the pool's, so all that it does is serial.
-            serial = int(Path(f"/proc/{process.pid}/task/{process.pid}/schedstat").read_text().split()[0]) / 1e9
-            usage = os.wait4(process.pid, 0)[2]
-            out.seek(0)
-            cpu = usage.ru_utime + usage.ru_stime
-            return json.load(out) | {"process": whole, "mib": private / 1024, "serial": serial, "cpu": cpu}
+def task(runner: Runner, name: str, prompts: int) -> Path:
+    """The start of one of `tasks/`, which is repeated if it is too short."""
+    lines = (ROOT / f"tasks/{name}.jsonl").read_text().splitlines(keepends=True)
+    path = runner.scratch / f"{name}-{prompts}.jsonl"
+    path.write_text("".join(lines[index % len(lines)] for index in range(prompts)))
+    return path
 
-    def sweeps(self) -> None:
-        best = Best()
-        errors: dict[str, float] = {}
-        fast = {"fast": ["--fast"]} | {kernel: ["--fast", "--int8", kernel] for kernel in self.args.int8}
-        for turn in self.rounds:
-            for name, workload in WORKLOADS.items():
-                exact = self.ours(workload)
-                results = {"exact": exact} | {key: self.ours(workload, *flags) for key, flags in fast.items()}
-                if self.args.before:
-                    results["before"] = self.ours(workload, binary=self.args.before)
-                peers = ["mkl", "onednn", "bf16", *(["lens"] if turn < self.args.lens_rounds else [])]
-                results |= {peer: self.peer(peer, name) for peer in peers}
-                for key, result in results.items():
-                    gap = max(abs(a - b) for a, b in zip(flat(exact["metric"]), flat(result["metric"]), strict=True))
-                    if key not in [*fast, "bf16"] and not gap < 1e-3:
-                        sys.exit(f"{key} differs by {gap} on {name}")
-                    errors[f"{name} {key}"] = error_of(result, exact)
-                    best.note({key: result["seconds"]}, f"{name} ")
-                    print(f"{name}, {key}: {result['seconds']:.2f} s", file=sys.stderr)
-                best.note({key: results[key]["process"] for key in ("exact", "fast")}, f"{name} process ")
-                if name == "heads":
-                    top = self.ours(workload, "--fast", "--top", "20")
-                    best.note({"top": top["process"]})
-                    effects = [abs(figure - exact["baseline"]) for figure in flat(exact["metric"])]
-                    true_top = sorted(range(len(effects)), key=lambda cell: -effects[cell])[:20]
-                    found = sum(flat(top["measured"])[cell] for cell in true_top)
 
-        def row(label: str, key: str, is_rough: bool = False) -> str:
-            error = (lambda name: f" ({errors[f'{name} {key}']:.2%})") if is_rough else (lambda _: "")
-            return " | ".join([label, *(f"{best[f'{name} {key}']:.2f} s{error(name)}" for name in WORKLOADS)])
+def sweeps(runner: Runner) -> None:
+    """GPT-2's heads, against PyTorch written by hand and against TransformerLens."""
+    for name, (file, prompts, at) in SWEEPS.items():
+        path = task(runner, file, prompts)
+        sweep = functools.partial(runner.command, "sweep", "--task", path, "--at", at)
+        by_hand = functools.partial(runner.python, "gpt2_sweeps.by_hand", path, at)
+        ours = {"exact": sweep(), "`--fast`": sweep("--fast", note=error)}
+        ours |= {f"`--int8 {kernel}`": sweep("--fast", "--int8", kernel, note=error) for kernel in runner.args.int8}
+        others = {
+            "by hand, MKL": by_hand("MKL", "float32", note=agrees_to(1e-3)),
+            "by hand, oneDNN": by_hand("oneDNN", "float32", note=agrees_to(1e-3)),
+            "by hand, oneDNN in `bf16`": by_hand("oneDNN", "bfloat16", note=error),
+        }
+        if before := runner.args.before:
+            others["the earlier build"] = sweep(binary=before.resolve(), note=agrees_to(1e-3))
+            others["the earlier build, `--fast`"] = sweep("--fast", binary=before.resolve(), note=error)
+        runner.compare(name, ours, others)
 
-        def ratios(label: str, peers: list[str], key: str) -> str:
-            slow = {name: min(best[f"{name} {peer}"] for peer in peers) for name in WORKLOADS}
-            return " | ".join([label, *(f"{slow[name] / best[f'{name} {key}']:.2f}×" for name in WORKLOADS)])
+        ours = {"exact": sweep(whole=True), "`--fast`": sweep("--fast", whole=True)}
+        if name == "heads":
+            ours["`--fast --top 20`"] = sweep("--fast", "--top", 20, whole=True, note=top_20_found)
+        lens = runner.python("gpt2_sweeps.with_lens", path, at, note=agrees_to(1e-3))
+        runner.compare(f"{name}, our whole process", ours, {"TransformerLens": lens})
 
-        columns = " | ".join(f"`{name}`" for name in WORKLOADS)
-        times = [row("residuum", "exact")] + [row(f"`{' '.join(flags)}`", key, True) for key, flags in fast.items()]
-        times += [row("by hand, MKL", "mkl"), row("by hand, oneDNN", "onednn"), row("by hand, `bf16`", "bf16", True)]
-        gains = [ratios("residuum against by hand", ["mkl", "onednn"], "exact")]
-        gains += [ratios(f"`{' '.join(flags)}` against by hand", ["mkl", "onednn"], key) for key, flags in fast.items()]
-        if self.args.before:
-            gains.append(ratios("residuum against the earlier build", ["before"], "exact"))
-        if self.args.lens_rounds:
-            times.append(row("TransformerLens", "lens"))
-            gains.append(ratios("our whole process against TransformerLens", ["lens"], "process exact"))
-            gains.append(ratios("the same under `--fast`", ["lens"], "process fast"))
-        table(f"time (largest error) | {columns}", times)
-        table(f"times as fast | {columns}", gains)
-        gain = f", {best['heads lens'] / best['top']:.1f}× TransformerLens" if self.args.lens_rounds else ""
-        print(f"\n`--fast --top 20` on `heads`: {found} of the true top 20, whole process {best['top']:.2f} s{gain}")
 
-    def passes(self) -> None:
-        best = Best()
-        models = self.models
-        for _ in self.rounds:
-            for model in models:
-                best.note(self.bench(f"(forward|generate)/.*/{self.isa}|bandwidth", model), f"{model} ")
-                best.note(self.peer("forward", model), f"{model} torch ")
-        cases = [
-            (models[m], n, best[f"{m} forward/{n}/{self.isa}"], best[f"{m} torch {n}"]) for m in models for n in LENGTHS
-        ]
-        rows = (
-            f"{m} | {n} | {ours * 1e3:.0f} ms | {torch * 1e3:.0f} ms | {torch / ours:.2f}×"
-            for m, n, ours, torch in cases
-        )
-        table("model | tokens | residuum | PyTorch | ratio", rows)
-        bandwidth = work_of("machine/bandwidth") / min(best[f"{model} machine/bandwidth"] for model in models)
-        tokens = {m: best[f"{m} generate/token/{self.isa}"] for m in models}
-        rates = [(models[m], seconds, WEIGHT_BYTES[m] / seconds) for m, seconds in tokens.items()]
-        rows = (
-            f"{m} | {seconds * 1e3:.1f} ms | {rate / 1e9:.1f} GB/s | {rate / bandwidth:.0%}"
-            for m, seconds, rate in rates
-        )
-        table(f"model | one generated token | weights read | of the bandwidth, {bandwidth / 1e9:.1f} GB/s", rows)
+def scaling(runner: Runner) -> None:
+    """The start-up, and how time and memory grow with the prompts and the threads."""
 
-    def matmul(self) -> None:
-        best = Best()
-        for _ in self.rounds:
-            best.note(self.bench(f"peak/{self.isa}|matmul/.*/({self.isa}|gemm)"))
-            best.note(self.peer("matmul", "onednn"), "onednn ")
-        peak = work_of(f"machine/peak_{self.isa}") / best[f"machine/peak/{self.isa}"]
-        heights = sorted({int(name.split("/")[2]) for name in best if name.startswith("matmul/")})
+    def sweep(prompts: int, at: str, *flags: object, note: Note | None = None) -> Side:
+        return runner.command("sweep", "--task", task(runner, "bench-abc", prompts), "--at", at, *flags, note=note)
 
-        def cell(shape: str, rows: int) -> str:
-            work = 2 * rows * SHAPES[shape][0] * SHAPES[shape][1] / 1e9
-            names = [f"matmul/{shape}/{rows}/{self.isa}", f"matmul/{shape}/{rows}/gemm", f"onednn {shape}/{rows}"]
-            rates = [work / best[name] for name in names[: 3 if rows in HEIGHTS else 2]]
-            share = f" ({rates[0] * 1e9 / peak:.0%})" if rows in HEIGHTS else ""
-            return " / ".join(f"{rate:.{int(rate < 100)}f}" for rate in rates) + share
+    def serial_share(start_up: Timing, long: Timing) -> str:
+        # The first thread is not one of the pool's, so all that it does is serial.
+        without = (long.serial - start_up.serial) / long.cpu
+        return f"{long.serial / long.cpu:.2%} of the CPU time is serial, and {without:.2%} without the start-up"
 
-        print(f"\nGFLOP/s of residuum / gemm / oneDNN, and our share of the peak of {peak / 1e9:.0f}:")
-        rows = (" | ".join([f"`{s}` {k}×{n}", *(cell(s, rows) for rows in heights)]) for s, (k, n) in SHAPES.items())
-        table(" | ".join(["rows", *map(str, heights)]), rows)
+    first_answer = runner.command("logits", "--prompt", PROMPT, whole=True)
+    load = runner.python("gpt2_sweeps.start_of_lens")
+    runner.compare("start-up", {"our first answer": first_answer}, {"TransformerLens's load": load})
+    longer = {f"{prompts:,} prompts": sweep(prompts, "last") for prompts in (80, 1280)}
+    runner.compare("heads-last, by prompts", {"8 prompts": sweep(8, "last")}, longer)
+    one, all_ = (sweep(8, "all", "--threads", threads) for threads in (1, runner.args.threads))
+    runner.compare("heads, by threads", {f"{runner.args.threads} threads": all_}, {"one thread": one})
+    # A sweep of one prompt's last token is little but the start of the process.
+    sides = {"the start-up": sweep(1, "last"), "32 prompts, `--fast`": sweep(32, "all", "--fast", note=serial_share)}
+    runner.compare("the serial share", sides, {})
 
-    def scaling(self) -> None:
-        best, last = Best(), {n: Workload("bench-abc.jsonl", n, "last") for n in (8, 80, 1280)}
-        for _ in self.rounds:
-            start = time.perf_counter()
-            self.run(
-                [
-                    BINARY,
-                    "logits",
-                    "--prompt",
-                    "When Mary and John went to the store, John gave a drink to",
-                    *self.flags,
-                ]
+
+def passes(runner: Runner) -> None:
+    """Forward passes against PyTorch's, and a generated token against the memory's bandwidth."""
+    for model, weight_bytes in WEIGHT_BYTES.items():
+        for length in (14, 128, 1024):
+            ours = {"residuum": runner.benchmark(f"forward/{length}/{runner.isa}", model)}
+            runner.compare(
+                f"{model}, {length} tokens", ours, {"PyTorch": runner.python("passes.forward", model, length)}
             )
-            best.note({"start": time.perf_counter() - start, "lens": self.peer("load", "lens")["load_seconds"]})
-            best.note({f"{n} prompts": self.ours(last[n])["seconds"] for n in (8, 80)})
-            best.note({f"{n} threads": self.ours(WORKLOADS["heads"], "--threads", str(n))["seconds"] for n in (1, 2)})
+        ours = {"residuum": runner.benchmark(f"generate/token/{runner.isa}", model, work=weight_bytes)}
+        bandwidth = {"reading alone": runner.benchmark("machine/bandwidth")}
+        runner.compare(f"{model}, a generated token", ours, bandwidth, unit="GB/s")
 
-        def ratio(slow: str, fast: str) -> str:
-            return f"{best[fast]:.2f} s against {best[slow]:.2f} s: {best[slow] / best[fast]:.2f}×"
 
-        memory = [self.ours(workload)["mib"] for workload in (WORKLOADS["heads"], last[8], last[80], last[1280])]
-        fast_memory = self.ours(WORKLOADS["heads"], "--fast")["mib"]
-        # A sweep of one prompt's last token is little but the start of the process.
-        start_up = min(self.ours(Workload("bench-abc.jsonl", 1, "last"))["serial"] for _ in self.rounds)
-        long = self.ours(Workload("bench-abc.jsonl", 32, "all"), "--fast")
-        rows = [
-            f"the serial share of `heads` on 32 prompts under `--fast` | {long['serial'] / long['cpu']:.2%} of "
-            f"{long['cpu']:.1f} CPU seconds; {(long['serial'] - start_up) / long['cpu']:.2%} without the start-up",
-            f"process start to first answer, against TransformerLens's load | {ratio('lens', 'start')}",
-            f"`heads-last` on 8 prompts, against 80 | {ratio('80 prompts', '8 prompts')}",
-            f"`heads` on 2 threads, against 1 | {ratio('1 threads', '2 threads')}",
-            f"peak `RssAnon` of `heads` | {memory[0]:.0f} MiB, and {fast_memory:.0f} under `--fast`",
-            "the same of `heads-last` on 8, 80 and 1,280 prompts | {:.0f}, {:.0f}, {:.0f} MiB".format(*memory[1:]),
-        ]
-        table("what | measured", rows)
+def matmul(runner: Runner) -> None:
+    """The matrix product against the `gemm` crate, and tall ones against oneDNN and the peak."""
+    for shape, (inputs, outputs) in SHAPES.items():
+        for rows in (1, 2, 4, 14, 96, 384, 1344):
+            others = {"gemm": runner.benchmark(f"matmul/{shape}/{rows}/gemm")}
+            if rows >= 384:
+                work = 2 * rows * inputs * outputs
+                others["oneDNN"] = runner.python("passes.matmul", rows, inputs, outputs, work=work)
+                others["the peak"] = runner.benchmark(f"machine/peak/{runner.isa}")
+            ours = {"residuum": runner.benchmark(f"matmul/{shape}/{rows}/{runner.isa}")}
+            runner.compare(f"{shape}, {rows} rows", ours, others, unit="GFLOP/s")
 
-    def plot(self) -> None:
-        from matplotlib import pyplot
 
-        times = self.bench("intervention")
-        full, lines = times.pop("intervention/full"), defaultdict(list)
-        for name, seconds in times.items():
-            layer, position = map(int, re.findall(r"\d+", name))
-            lines[layer].append((position, 100 * seconds / full))
-        figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
-        for layer, points in lines.items():
-            axes.plot(*zip(*points, strict=True), marker="o", label=f"layer {layer}")
-        axes.set(xlabel="position of the change, of 128 tokens", ylabel=f"% of a full pass ({full * 1e3:.0f} ms)")
-        axes.set(title="Zeroing one head of GPT-2 small at one position", ylim=(0, 100))
-        axes.legend()
-        figure.savefig(ROOT / "docs/intervention-cost.png", dpi=110)
+def neurons(runner: Runner) -> None:
+    """A sweep of GPT-2's neurons against the exact one of its heads."""
+    sweep = functools.partial(runner.command, "sweep", "--task", IOI, whole=True)
+    top = sweep("--site", "neuron", "--top", 50, note=lambda own, _: f"measured {sum(flat(own.output['measured']))}")
+    runner.compare("neurons, our whole process", {"`--top 50`": top}, {"the heads, exact": sweep()})
+
+
+def python(runner: Runner) -> None:
+    """The Python package against the command and TransformerLens."""
+
+    def beside_lens(workload: str, job: str, *arguments: object, note: Note | None = None) -> None:
+        lens = runner.python(job, "TransformerLens", *arguments, note=note)
+        runner.compare(workload, {"residuum": runner.python(job, "residuum", *arguments)}, {"TransformerLens": lens})
+
+    beside_lens("from `import` to the first logits", "hooks.first_logits", PROMPT)
+    for fast in (False, True):
+        command = runner.command("sweep", "--task", IOI, *(["--fast"] if fast else []))
+        package = runner.python("hooks.sweep", IOI, fast)
+        runner.compare(f"`sweep`, `fast={fast}`", {"Python": package}, {"the command": command})
+    for prompts, length in [(1, 14), (8, 14), (1, 256)]:
+        beside_lens(f"`run_with_cache`, {prompts} × {length} tokens", "hooks.run_with_cache", prompts, length)
+    for name, columns in {"the same prompts": ["clean"], "other prompts each time": ["clean", "corrupt"]}.items():
+        workload, pairs = f"12 calls of `run_with_hooks`, on {name}", task(runner, "bench-abc", 8)
+        beside_lens(workload, "hooks.run_with_hooks", pairs, columns, note=agrees_to(1e-2))
+
+
+def same_graph(ours: Timing, theirs: Timing) -> str:
+    graphs = [ours.output, theirs.output]
+    own_nodes, their_nodes = ({node["node_id"] for node in graph["nodes"]} for graph in graphs)
+    own, their = ({(link["source"], link["target"]): link["weight"] for link in graph["links"]} for graph in graphs)
+    shared_nodes, shared_links = len(own_nodes & their_nodes) / len(own_nodes | their_nodes), own.keys() & their.keys()
+    link_gap = largest_gap(*([links[pair] for pair in shared_links] for links in (own, their)))
+    score_gap = largest_gap(*([graph["replacement"], graph["completeness"]] for graph in graphs))
+    note = (
+        f"{shared_nodes:.2%} of the nodes and {len(shared_links):,} of {len(own | their):,} links are shared; "
+        f"a link differs by {link_gap:.0e}, and a score by {score_gap:.0e}"
+    )
+    return require(shared_nodes >= 0.98 and link_gap < 1e-3 and score_gap < 0.002, note)
+
+
+def graph(runner: Runner) -> None:
+    """An attribution graph against circuit-tracer's. That needs a Python environment of its own."""
+    prompt, transcoders = "The Eiffel Tower stands in the city of", tempfile.mkdtemp(dir=runner.scratch)
+    runner.python("graphs.write_stand_ins", transcoders).run()
+    ours = runner.command("graph", "--transcoders", transcoders, "--prompt", prompt, whole=True)
+    theirs = runner.python("graphs.graph", transcoders, prompt, note=same_graph)
+    runner.compare("graph, our whole process", {"residuum": ours}, {"circuit-tracer": theirs})
+
+
+def methods(runner: Runner) -> None:
+    """`edit`, `probe` and `sae train` against PyTorch, scikit-learn and SAELens. It needs --data."""
+    data = (runner.args.data or sys.exit("`methods` needs --data")).resolve()
+    facts, corpus = data / "counterfact-10.json", data / "wikitext-2-valid.txt"
+    train, test = data / "en_ewt-ud-dev.conllu", data / "en_ewt-ud-test.conllu"
+    site, steps, rows = "blocks.8.hook_resid_pre", 200, runner.scratch / "rows"
+
+    def scores(_: Timing, own: Timing) -> str:
+        return ", ".join(f"{key} {own.output['after'][key]:.2f}" for key in ("efficacy", "paraphrase", "neighborhood"))
+
+    def scores_of_saved_model(first: Timing, own: Timing) -> str:
+        found = runner.python("methods.score", runner.out, facts).run().output
+        gap = largest_gap(list(found.values()), [own.output["after"][key] for key in found])
+        return require(gap < 1e-9, f"{scores(first, own)}; transformers differs by {gap:g} on the saved model")
+
+    def accuracy(_: Timing, own: Timing) -> str:
+        return f"the best accuracy is {max(flat(own.output['accuracy'])):.3f}"
+
+    def read_by_sae_lens(*_: Timing) -> str:
+        theirs, vectors = (
+            runner.python("methods.sae_encode", runner.out, rows, site).run().output,
+            runner.out / "x.json",
+        )
+        vectors.write_text(json.dumps(theirs.pop("input")))
+        own = runner.command("sae", "encode", f"--sae={runner.out}", "--input", vectors).run().output
+        return f"SAELens differs by {max(largest_gap(own[key], theirs[key]) for key in theirs):.0e} on the saved one"
+
+    ours = runner.command("edit", "--facts", facts, "--corpus", corpus, "--out", runner.out, note=scores_of_saved_model)
+    runner.compare("edit", {"residuum": ours}, {"PyTorch": runner.python("methods.edit", facts, corpus, note=scores)})
+
+    ours = runner.command("probe", "--bos", "--train", train, "--test", test, "--label", "upos", note=accuracy)
+    theirs = runner.python("methods.probe", train, test, note=accuracy)
+    runner.compare("probe", {"residuum": ours}, {"scikit-learn": theirs})
+
+    # Our time includes running the model over the corpus, and SAELens's does not.
+    text = ["--corpus", corpus, "--max-tokens", 2048]
+    runner.command("activations", *text, "--sites", site, "--out", rows).run()
+    training = ["sae", "train", *text, "--site", site, "--steps", steps, "--out", runner.out]
+    ours, theirs = (
+        runner.command(*training, note=read_by_sae_lens),
+        runner.python("methods.sae_train", rows, site, steps),
+    )
+    runner.compare(f"sae train, {steps} steps", {"residuum": ours}, {"SAELens": theirs})
+
+
+def random_checkpoint(runner: Runner, shape: str, *flags: object) -> Path:
+    """Random weights with GPT-2's tokenizer, whose ids are a part of their vocabulary."""
+    from huggingface_hub import hf_hub_download
+
+    folder = (runner.args.checkpoints or sys.exit("this part needs --checkpoints")).resolve() / shape
+    if not (folder / "config.json").exists():
+        script, tokenizer = ROOT / "scripts/random_checkpoint.py", hf_hub_download(GPT2, "tokenizer.json")
+        runner.watch(sys.executable, script, shape, folder, "--tokenizer", tokenizer, *flags)
+    return folder
+
+
+def random_pair(length: int, seed: int = 0) -> dict[str, list[int]]:
+    clean, corrupt = (random.Random(2 * seed + side).choices(range(50_000), k=length) for side in (0, 1))
+    return {"clean": clean, "corrupt": corrupt, "answer": [1], "foil": [2]}
+
+
+def random_task(runner: Runner, length: int, prompts: int = 1) -> Path:
+    path = runner.scratch / f"{prompts}-prompts-of-{length}.jsonl"
+    path.write_text("".join(json.dumps(random_pair(length, seed)) + "\n" for seed in range(prompts)))
+    return path
+
+
+def sizes(runner: Runner) -> None:
+    """Passes and a sweep at 1.2B and 8B parameters against PyTorch. It needs --checkpoints and 24 GiB."""
+    # At 8B, PyTorch's weights would not fit in f32.
+    for shape, dtype in {"llama-3.2-1b": "float32", "llama-3-8b": "bfloat16"}.items():
+        workloads = {length: f"{shape}, forward pass of {length} tokens, our whole process" for length in (14, 128)}
+        sweep = f"{shape}, sweep of 14 tokens, our whole process"
+        if not any(map(runner.wants, [*workloads.values(), sweep])):
+            continue
+        model = random_checkpoint(runner, shape)
+        # This brings the weights into the page cache.
+        runner.command("logits", "--model", model, "--tokens", 0).run()
+        for length, workload in workloads.items():
+            tokens = random_pair(length)["clean"]
+            ours = runner.command("logits", "--model", model, "--tokens", ",".join(map(str, tokens)), whole=True)
+            runner.compare(
+                workload, {"residuum": ours}, {"PyTorch": runner.python("llama.forward", model, dtype, tokens)}
+            )
+        ours = runner.command("sweep", "--model", model, "--task", random_task(runner, 14), "--at", "last", whole=True)
+        theirs = runner.python("llama.sweep", model, dtype, random_pair(14), note=agrees_to(1e-3))
+        runner.compare(sweep, {"residuum": ours}, {"PyTorch, by hand": theirs})
+
+
+def memory(runner: Runner) -> None:
+    """The peak memory of large jobs. It needs --checkpoints."""
+    small, large = random_checkpoint(runner, "llama-3.2-1b"), random_checkpoint(runner, "llama-3-8b")
+    wide = random_checkpoint(runner, "qwen2-7b", "--layers", 2)
+    corpus = runner.scratch / "corpus.txt"
+    corpus.write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))))
+    estimate = ["sweep", "--task", random_task(runner, 600), "--estimate", "--memory=768M"]
+    edit = ["edit", "--prompt", "{} lies in", "--subject", "Paris", "--target", "Italy", "--layers", 0, "--steps", 2]
+    edit += ["--corpus", corpus, "--max-tokens", 1024, "--cache", runner.out, "--memory=2G"]
+    share = [
+        "sweep",
+        "--task",
+        random_task(runner, 14, prompts=9),
+        "--shard",
+        "0/171",
+        "--out",
+        runner.scratch / "share",
+    ]
+    sides = {
+        "an estimate on 600 tokens": runner.command(*estimate, "--model", small),
+        "composition into one head": runner.command("compose", "--head", "15.0", "--model", small),
+        "an edit of 18,944 neurons": runner.command(*edit, "--model", wide),
+        "a share of a head sweep": runner.command(*share, "--model", large),
+    }
+    runner.compare("memory", sides, {})
+
+
+def plot(runner: Runner) -> None:
+    """Draws docs/intervention-cost.png, on the widest back end whatever --isa is."""
+    from matplotlib import pyplot
+
+    layers, positions = (0, 3, 6, 9, 11), (0, 32, 64, 96, 127)
+    names = {layer: [f"depth-{layer}/position-{position}" for position in positions] for layer in layers}
+    sides = {name: runner.benchmark(f"intervention/{name}", GPT2) for line in names.values() for name in line}
+    best = runner.compare("one intervention", {"a full pass": runner.benchmark("intervention/full", GPT2)}, sides)
+    if len(best) <= len(sides):
+        sys.exit("the plot needs every side, so leave out --only and --without")
+    full = best["a full pass"].seconds
+    figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
+    for layer, line in names.items():
+        axes.plot(positions, [100 * best[name].seconds / full for name in line], marker="o", label=f"layer {layer}")
+    axes.set(xlabel="position of the change, of 128 tokens", ylabel=f"% of a full pass ({full * 1e3:.0f} ms)")
+    axes.set(title="Zeroing one head of GPT-2 small at one position", ylim=(0, 100))
+    axes.legend()
+    figure.savefig(ROOT / "docs/intervention-cost.png", dpi=110)
+
+
+USUAL = [sweeps, scaling, passes, matmul, neurons, python]
+PARTS = {part.__name__: part for part in [*USUAL, graph, methods, sizes, memory, plot]}
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Comparison], None]] = {
-        part.__name__: part
-        for part in (Comparison.sweeps, Comparison.passes, Comparison.matmul, Comparison.scaling, Comparison.plot)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    listing = "parts:\n" + "\n".join(f"  {name:8} {part.__doc__}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    usual = [part.__name__ for part in USUAL]
+    parser.add_argument("parts", nargs="*", default=usual, metavar="PART", help=f"by default {', '.join(usual)}")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run only the workloads whose names match")
+    parser.add_argument("--without", metavar="REGEX", help="leave out the peers whose names match")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--lens-rounds", type=int, default=3, help="TransformerLens takes minutes a round")
-    parser.add_argument("--models", nargs="+", choices=[GPT2, SMOLLM2], default=[GPT2, SMOLLM2], help="for `passes`")
-    parser.add_argument("--int8", nargs="+", default=[], metavar="KERNEL", help="time --fast on these kernels too")
-    parser.add_argument("--before", type=Path, metavar="BINARY", help="time the exact sweeps of an earlier build too")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--isa", help="force our back end, but for the plot; avx2 holds PyTorch to it too")
+    parser.add_argument("--isa", help="force the back end of the command and the benchmarks; avx2 holds PyTorch to it")
+    parser.add_argument("--int8", nargs="+", default=[], metavar="KERNEL", help="time --fast on these kernels too")
+    parser.add_argument("--binary", type=Path, help="the command to time, in place of a new release build")
+    parser.add_argument("--before", type=Path, metavar="BINARY", help="time the sweeps of an earlier build too")
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="where to keep 22 GB of random weights")
+    files = "counterfact-10.json, wikitext-2-valid.txt and en_ewt-ud-{dev,test}.conllu"
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help=f"it holds {files}")
     args = parser.parse_args()
-    comparison = Comparison(args)
-    for name in args.parts:
-        parts[name](comparison)
+    if unknown := [name for name in args.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        runner = Runner(args, Path(scratch))
+        for name in args.parts:
+            try:
+                PARTS[name](runner)
+            except NotInstalled as reason:
+                sys.exit(f"{name} is {reason}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,5 @@
-"""PyTorch's side of `compare_size.py`, on a checkpoint of Llama's family. It prints one JSON object.
+"""PyTorch on a large checkpoint of Llama's family, whose weights are held in `dtype`."""
 
-    python size_peer.py forward FOLDER TASK DTYPE   transformers' warm pass over the clean prompt
-    python size_peer.py sweep FOLDER TASK DTYPE     every head patched at the last position, by hand
-
-The task is one pair of token ids. `DTYPE` is the type that the weights are held in. The sweep
-computes in f32 whatever that is, and widens each matrix when its turn comes.
-"""
-
-import argparse
-import json
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
+
+from . import Result, once
 
 
 def project(x: Tensor, linear: Any) -> Tensor:
@@ -28,7 +19,7 @@ def normalize(x: Tensor, norm: Any) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.variance_epsilon)
 
 
-def sweep(model: Any, pair: dict[str, list[int]]) -> Tensor:
+def patch_each_head(model: Any, pair: dict[str, list[int]]) -> Tensor:
     """The logit difference for each layer and head.
 
     One matrix holds the clean prompt's rows, the corrupt prompt's, and the last position's row for
@@ -68,26 +59,21 @@ def sweep(model: Any, pair: dict[str, list[int]]) -> Tensor:
     return (normalize(stream[prompt_rows:], model.model.norm) @ (answer - foil)).view(-1, heads)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["forward", "sweep"])
-    parser.add_argument("folder")
-    parser.add_argument("task", type=Path)
-    parser.add_argument("dtype", choices=["float32", "bfloat16"])
-    args = parser.parse_args()
-    pair = json.loads(args.task.read_text())
-    model = AutoModelForCausalLM.from_pretrained(args.folder, dtype=args.dtype)
-    with torch.inference_mode():
-        # One token touches every weight, so that the timed work meets no page fault there.
-        model(torch.tensor([[0]]))
-        start = time.perf_counter()
-        if args.job == "forward":
-            model(torch.tensor([pair["clean"]]), logits_to_keep=1, use_cache=False)
-            result = {}
-        else:
-            result = {"metric": sweep(model, pair).tolist()}
-        print(json.dumps(result | {"seconds": time.perf_counter() - start}))
+def load(folder: str, dtype: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    # One token touches every weight, so that the timed work meets no page fault there.
+    model(torch.tensor([[0]]))
+    return model
 
 
-if __name__ == "__main__":
-    main()
+@torch.no_grad()
+def forward(folder: str, dtype: str, tokens: list[int]) -> Result:
+    model = load(folder, dtype)
+    return once(lambda: model(torch.tensor([tokens]), logits_to_keep=1, use_cache=False).logits.max())
+
+
+@torch.no_grad()
+def sweep(folder: str, dtype: str, pair: dict[str, list[int]]) -> Result:
+    """Every head, at the last position. It computes in f32, and widens each matrix when its turn comes."""
+    model = load(folder, dtype)
+    return once(lambda: patch_each_head(model, pair))

@@ -1,40 +1,27 @@
-"""The Python side of the speed comparison. Each call times one job and prints one JSON object.
+"""Sweeps of GPT-2's heads, by TransformerLens and by hand. `at` is all, last or each."""
 
-    python peers.py lens|mkl|onednn|bf16 WORKLOAD  a sweep of GPT-2's heads
-    python peers.py forward MODEL                  PyTorch's warm forward pass
-    python peers.py matmul onednn                  oneDNN's product, with weights packed ahead
-    python peers.py load lens                      TransformerLens's start-up alone
-
-`compare.py` runs these beside residuum.
-"""
-
-import argparse
 import itertools
 import json
-import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from workloads import GPT2, HEIGHTS, LENGTHS, SHAPES, WORKLOADS, Workload
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-STARTED = time.perf_counter()
-
-import torch  # noqa: E402  (importing is part of a peer's start-up)
-from torch import Tensor  # noqa: E402
-from torch.nn import functional  # noqa: E402
-from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
-
-Projection = Callable[[Tensor], Tensor]
+from . import GPT2, STARTED, Result, once
+from .passes import projection
 
 
 class Pairs:
-    """A workload's prompts as token ids, one row for each."""
+    """A task's prompts as token ids, one row for each."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, task: str) -> None:
         tokenizer = AutoTokenizer.from_pretrained(GPT2)
-        rows = [json.loads(line) for line in workload.lines()]
+        rows = [json.loads(line) for line in Path(task).read_text().splitlines()]
 
         def ids(key: str) -> Tensor:
             return torch.tensor(tokenizer([row[key] for row in rows]).input_ids)
@@ -47,11 +34,19 @@ class Pairs:
         return (answer - foil).mean()
 
 
-def with_lens(pairs: Pairs, at: str) -> Callable[[], Tensor]:
+def start_of_lens() -> Result:
+    from transformer_lens import TransformerBridge
+
+    TransformerBridge.boot_transformers(GPT2, device="cpu")
+    return {"seconds": time.perf_counter() - STARTED}
+
+
+@torch.no_grad()
+def with_lens(task: str, at: str) -> Result:
     """TransformerLens's own patching functions, or a hook where it has none."""
     from transformer_lens import TransformerBridge, patching
 
-    model = TransformerBridge.boot_transformers(GPT2, device="cpu")
+    pairs, model = Pairs(task), TransformerBridge.boot_transformers(GPT2, device="cpu")
 
     def patch_last(cache: Any, layer: int, head: int) -> Tensor:
         site = f"blocks.{layer}.attn.hook_z"
@@ -72,21 +67,7 @@ def with_lens(pairs: Pairs, at: str) -> Callable[[], Tensor]:
         cells = itertools.product(range(model.cfg.n_layers), range(model.cfg.n_heads))
         return torch.stack([patch_last(cache, layer, head) for layer, head in cells])
 
-    return sweep
-
-
-def projection(weight: Tensor, bias: Tensor, onednn: bool, gelu: bool = False) -> Projection:
-    """`x @ weight + bias`: on MKL, or on oneDNN with the weights packed now and GELU fused."""
-    if onednn:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 512)
-        after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *after)
-
-    def apply(x: Tensor) -> Tensor:
-        y = torch.addmm(bias, x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
-        return functional.gelu(y, approximate="tanh") if gelu else y
-
-    return apply
+    return once(sweep)
 
 
 @dataclass
@@ -127,15 +108,17 @@ class Layer:
         return x + self.down(self.up(self.block.ln_2(x)))
 
 
-def by_hand(pairs: Pairs, at: str, onednn: bool, dtype: torch.dtype) -> Callable[[], Tensor]:
-    """PyTorch written for this one sweep.
+@torch.no_grad()
+def by_hand(task: str, at: str, library: str, dtype: str) -> Result:
+    """PyTorch written for this one sweep, on MKL or oneDNN.
 
     It resumes at the patched layer with that layer's heads as one batch, adds only each head's
     change, reuses the keys and values before the first changed position, finishes the last layer
     for the last position alone, and forms one logit difference in place of the logits.
     """
+    pairs = Pairs(task)
     body = AutoModelForCausalLM.from_pretrained(GPT2, dtype=dtype).eval().transformer
-    layers = [Layer(block, onednn) for block in body.h]
+    layers = [Layer(block, library == "oneDNN") for block in body.h]
     answer, foil = body.wte(pairs.contrast).unbind(1)
     count, length = pairs.clean.shape
 
@@ -170,67 +153,4 @@ def by_hand(pairs: Pairs, at: str, onednn: bool, dtype: torch.dtype) -> Callable
             [torch.stack(unchanged + [cells(clean, corrupt, n, span) for span in spans], 1) for n in numbers]
         )
 
-    return sweep
-
-
-def typical_seconds(job: Callable[..., object], *arguments: object) -> float:
-    """The median of a second's worth of warm calls, and of at least three."""
-    job(*arguments)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 1:
-        start = time.perf_counter()
-        job(*arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def forward(name: str) -> dict[str, float]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-
-    def last_logits(tokens: Tensor) -> Tensor:
-        return model(tokens, use_cache=False, logits_to_keep=1).logits
-
-    return {str(n): typical_seconds(last_logits, torch.randint(1000, (1, n))) for n in LENGTHS}
-
-
-def matmul() -> dict[str, float]:
-    """Takes turns among copies of the weights, as the Rust benchmark does."""
-    times = {}
-    for name, (inputs, outputs) in SHAPES.items():
-        weight, bias = torch.rand(inputs, outputs), torch.zeros(outputs)
-        copies = itertools.cycle([projection(weight, bias, True) for _ in range(85_000_000 // weight.numel())])
-        for rows in HEIGHTS:
-            x = torch.rand(rows, inputs)
-            times[f"{name}/{rows}"] = typical_seconds(lambda turn, x: next(turn)(x), copies, x)
-    return times
-
-
-def sweep(peer: str, workload: Workload, run: bool) -> dict[str, object]:
-    pairs = Pairs(workload)
-    if peer == "lens":
-        job = with_lens(pairs, workload.at)
-    else:
-        job = by_hand(pairs, workload.at, peer != "mkl", torch.bfloat16 if peer == "bf16" else torch.float32)
-    ready = time.perf_counter()
-    metric = job().tolist() if run else None
-    return {"load_seconds": ready - STARTED, "seconds": time.perf_counter() - ready, "metric": metric}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["lens", "mkl", "onednn", "bf16", "forward", "matmul", "load"])
-    parser.add_argument("subject")
-    args = parser.parse_args()
-    torch.set_grad_enabled(False)
-    if args.job == "forward":
-        print(json.dumps(forward(args.subject)))
-    elif args.job == "matmul":
-        print(json.dumps(matmul()))
-    elif args.job == "load":
-        print(json.dumps(sweep(args.subject, WORKLOADS["heads"], run=False)))
-    else:
-        print(json.dumps(sweep(args.job, WORKLOADS[args.subject], run=True)))
-
-
-if __name__ == "__main__":
-    main()
+    return once(sweep)

@@ -1,12 +1,7 @@
-"""The Python side of the methods' comparison. Each job prints one JSON object.
+"""Editing in PyTorch, probes in scikit-learn, and autoencoders in SAELens, all on GPT-2."""
 
-`compare_methods.py` runs these beside residuum.
-"""
-
-import argparse
 import json
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from workloads import GPT2
+from . import GPT2, Result
 
 
 def load(name: str = GPT2) -> tuple[Any, Any]:
@@ -45,11 +40,12 @@ def scores(model: Any, tokenizer: Any, records: list[Any]) -> dict[str, float]:
     return {name: sum(own) / len(own) for name, own in wins.items()}
 
 
-def score(folder: str, facts: str) -> dict[str, float]:
+def score(folder: str, facts: str) -> Result:
+    """What transformers finds in a model that residuum saved."""
     return scores(*load(folder), json.loads(Path(facts).read_text()))
 
 
-def edit(facts: str, corpus: str) -> dict[str, float]:
+def edit(facts: str, corpus: str) -> Result:
     """Optimises each fact's value with autograd, on six prompts, and solves for all of them at layer 2."""
     (model, tokenizer), records = load(), json.loads(Path(facts).read_text())
     projection = model.transformer.h[2].mlp.c_proj
@@ -93,10 +89,10 @@ def edit(facts: str, corpus: str) -> dict[str, float]:
     projection.weight += torch.linalg.solve(1000 * moment + k.T @ k, k.T @ torch.stack(shifts))
     seconds = time.perf_counter() - start
     watch.remove()
-    return scores(model, tokenizer, records) | {"seconds": seconds}
+    return {"seconds": seconds, "after": scores(model, tokenizer, records)}
 
 
-def probe(train: str, test: str) -> dict[str, Any]:
+def probe(train: str, test: str) -> Result:
     """Part of speech at every depth, with scikit-learn's defaults on scaled features, and no control task."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
@@ -127,16 +123,16 @@ def probe(train: str, test: str) -> dict[str, Any]:
     return {"accuracy": accuracy, "seconds": time.perf_counter() - start}
 
 
-def sae_train(rows: str, steps: str) -> dict[str, float]:
+def sae_train(rows: str, site: str, steps: int) -> Result:
     """SAELens's TopK training steps, on activations that are in memory already."""
     from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.saes.sae import TrainStepInput
     from safetensors.torch import load_file
 
-    x = load_file(rows)["blocks.8.hook_resid_pre"]
+    x = load_file(rows)[site]
     sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=768, d_sae=6144, k=32))
     optimiser, start = torch.optim.Adam(sae.parameters(), lr=1e-3), time.perf_counter()
-    for step in range(int(steps)):
+    for step in range(steps):
         batch = TrainStepInput(x[torch.randint(len(x), (1024,))], {}, None, step, False)
         optimiser.zero_grad()
         sae.training_forward_pass(batch).loss.backward()
@@ -144,23 +140,11 @@ def sae_train(rows: str, steps: str) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start}
 
 
-def sae_encode(folder: str, vectors: str) -> dict[str, Any]:
+def sae_encode(folder: str, rows: str, site: str) -> Result:
+    """Eight of the rows, and what SAELens makes of them with an autoencoder that residuum saved."""
     from sae_lens import SAE
+    from safetensors.torch import load_file
 
-    sae = SAE.load_from_disk(folder)
-    features = sae.encode(torch.tensor(json.loads(Path(vectors).read_text())))
-    return {"features": features.tolist(), "reconstruction": sae.decode(features).tolist()}
-
-
-def main() -> None:
-    jobs: list[Callable[[str, str], Any]] = [score, edit, probe, sae_train, sae_encode]
-    named = {job.__name__: job for job in jobs}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=named)
-    parser.add_argument("arguments", nargs=2)
-    args = parser.parse_args()
-    print(json.dumps(named[args.job](*args.arguments)))
-
-
-if __name__ == "__main__":
-    main()
+    sae, x = SAE.load_from_disk(folder), load_file(rows)[site][1:9]
+    features = sae.encode(x)
+    return {"input": x.tolist(), "features": features.tolist(), "reconstruction": sae.decode(features).tolist()}
