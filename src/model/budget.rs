@@ -5,73 +5,19 @@
 //! a share of what is still free, so nested calls need not know of each other. Work that cannot
 //! be cut is refused before it starts.
 
-use std::{
-    fmt::Display,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-};
+use std::{fmt::Display, sync::atomic::Ordering};
 
-use super::transformer::Model;
+use super::{
+    ledger::{MARGIN, Reservation},
+    transformer::Model,
+};
 use crate::{Error, Result};
 
 /// Any process takes this much, so work that needs no more is never refused.
 const LEAST_BYTES: usize = 4 << 20;
-/// One part in this many is left for what the allocator holds back, and for small things.
-const MARGIN: usize = 16;
 /// What a program takes before any work, and each of its threads for a stack and packed weights.
 const PROGRAM_BYTES: usize = 6 << 20;
 const THREAD_BYTES: usize = 1 << 20;
-
-/// The most private memory that may be taken, and how much of it is.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Budget {
-    total: Option<usize>,
-    /// The part of the total that the process takes for itself.
-    overhead: usize,
-    taken: Arc<AtomicUsize>,
-}
-
-impl Budget {
-    pub fn of(bytes: usize) -> Self {
-        Self { total: (bytes != usize::MAX).then_some(bytes), ..Self::default() }
-    }
-
-    pub fn total(&self) -> Option<usize> {
-        self.total
-    }
-
-    /// What a total leaves, after the overhead, the margin and what is taken.
-    fn left_of(&self, total: usize) -> usize {
-        let for_work = total.saturating_sub(self.overhead);
-        (for_work - for_work / MARGIN).saturating_sub(self.taken.load(Ordering::Relaxed))
-    }
-}
-
-/// Memory that counts against a model's budget until this is dropped. See [`Model::reserve`].
-///
-/// ```
-/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// let model = model.with_memory(64 << 20);
-/// let table = model.reserve("my table", 40 << 20)?;
-/// assert!(model.reserve("another", 40 << 20).is_err());
-/// drop(table);
-/// assert!(model.reserve("another", 40 << 20).is_ok());
-/// # Ok::<(), residuum::Error>(())
-/// ```
-#[derive(Debug)]
-#[must_use = "the memory counts only while this lives"]
-pub struct Reservation {
-    taken: Arc<AtomicUsize>,
-    bytes: usize,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.taken.fetch_sub(self.bytes, Ordering::Relaxed);
-    }
-}
 
 impl Model {
     /// Like [`with_memory`](Self::with_memory), for a budget that the whole process has to keep.

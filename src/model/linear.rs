@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::budget::Reservation;
+use super::ledger::Reservation;
 use crate::kernels::{Kernels, Matrix, RoundedWeights, Shape, Weights};
 
 /// Part of a shared buffer, usually a mapped file.

@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use super::{
-    arithmetic::Arithmetic, block::Block, budget::Budget, cancel::Cancel, changes::Standing,
-    dims::Dims, linear::Linear, mlp::Mlp, scratch::Scratch, warnings::Warnings,
+    arithmetic::Arithmetic, block::Block, cancel::Cancel, changes::Standing, dims::Dims,
+    ledger::Budget, linear::Linear, mlp::Mlp, scratch::Scratch, warnings::Warnings,
 };
 use crate::{
     Error, Result,
