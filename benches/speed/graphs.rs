@@ -9,14 +9,14 @@ use residuum::{
     },
 };
 
-use crate::engine::{Lazy, prompt};
+use crate::setup::{Lazy, prompt, timed};
 
 #[path = "../../tests/common/stand_ins.rs"]
 mod stand_ins;
 
 pub fn graphs(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
     // Under `cargo test` the graphs are small.
-    let [neurons, features] = if crate::timed() { [1000, 3000] } else { [32, 32] };
+    let [neurons, features] = if timed() { [1000, 3000] } else { [32, 32] };
     group.bench_function("neurons", |b| {
         let tokens = prompt(model, 11, 0);
         let settings = Settings::default().max_features(neurons);
@@ -28,7 +28,7 @@ pub fn graphs(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
         let (_, transcoders) = loaded.get_or_insert_with(|| {
             let folder = tempfile::tempdir().unwrap();
             stand_ins::write(model, threshold_for(model, &tokens, features), folder.path());
-            let transcoders = Transcoders::load(folder.path(), model).unwrap();
+            let transcoders = Transcoders::load(folder.path(), model, |_, _, _| ()).unwrap();
             (folder, transcoders)
         });
         let settings = Settings::default();

@@ -37,7 +37,7 @@ pub fn estimate(
 }
 
 /// What [`estimate`] needs of an experiment's prompts.
-pub(super) fn needs_of_estimate(
+fn needs_of_estimate(
     experiment: &Experiment,
     cells: &[Vec<Target>],
     steps: usize,

@@ -3,16 +3,18 @@
 use serde_json::{Value, json};
 
 use super::View;
-use crate::{Arithmetic, FastReport};
+use crate::FastReport;
 
 impl View {
-    /// Says how far off the figures may be, unless they all came from `f32`.
+    /// Says how far off the figures may be, unless they are all exact.
     pub fn fast(&mut self, fast: &FastReport) {
-        let FastReport { arithmetic, checked, max_error, largest_effect, .. } = *fast;
-        if arithmetic != Arithmetic::F32 {
+        let FastReport { approximated, checked, max_error, largest_effect, .. } = *fast;
+        if approximated > 0 {
             self.text(format!(
-                "Changes were computed in {arithmetic}. On {checked} cells checked in f32, the largest error was \
-                 {max_error:.2e}, or {:.2}% of the largest effect. For the rest, 2% is expected, not proved.",
+                "{approximated} cells are approximate, for {:.0}% of the exact multiplications. On {checked} cells \
+                 checked in f32, the largest error was {max_error:.2e}, or {:.2}% of the largest effect. For the \
+                 rest, 2% is expected, not proved.",
+                100.0 * fast.work(),
                 100.0 * max_error / largest_effect.max(f64::MIN_POSITIVE)
             ));
         }
@@ -25,6 +27,8 @@ impl FastReport {
         json!({
             "arithmetic": self.arithmetic.to_string(),
             "widened": self.widened.map(|reason| reason.to_string()),
+            "approximated": self.approximated,
+            "work": self.work(),
             "checked": self.checked,
             "max_error": self.max_error,
             "largest_effect": self.largest_effect,

@@ -7,7 +7,7 @@ use residuum::{
     analysis::{
         Detail, Embedding, Tracing, attribute, bigram, causal_trace,
         circuit::{Circuit, Judging, Level, rank},
-        edit::{Edit, Editing, Editor, Method, save_checkpoint, scores},
+        edit::{Algorithm, Edit, Editing, Editor, save_checkpoint, scores},
         estimate, heads, lens, neurons, paths,
         sae::{Training, train},
     },
@@ -18,7 +18,7 @@ use residuum::{
 
 use crate::{
     assert_near,
-    common::{LATER_FAMILIES, Spec, assert_mentions, refusal},
+    common::{FIRST_FAMILIES, Spec, all_families, assert_mentions, refusal},
     corpus, means,
     plain::Plain,
     quiet, task, with_tokenizer,
@@ -83,7 +83,7 @@ fn the_normed_bigram_path_has_the_unembeddings_bias_and_cap() {
         let kinds = [PosEmbed, AttnOut, MlpOut];
         let dropped = model.sites().into_iter().filter(|site| kinds.contains(&site.kind()));
         let run = Run::new(&[7]).with_all(dropped.map(residuum::Intervention::zero));
-        let row = bigram::row(&model, 7, bigram::Path::Normed).unwrap();
+        let row = bigram::row(&model, 7, bigram::DirectPath::Normed).unwrap();
         assert_near(&row, model.run(run).unwrap().logits().as_slice(), 1e-5);
     }
 }
@@ -191,10 +191,10 @@ fn neurons_and_autoencoders_work_or_are_refused_for_want_of_mlps() {
 
 #[test]
 fn facts_are_edited_in_and_saved_in_every_family_that_has_mlps() {
-    for family in LATER_FAMILIES {
+    for family in all_families().filter(|family| !FIRST_FAMILIES.contains(family)) {
         let (source, model, tokenizer) = with_tokenizer(family);
         let corpus = corpus(&model, 30);
-        for (method, layers) in [(Method::Rome, vec![1]), (Method::Memit, vec![0, 1])] {
+        for (method, layers) in [(Algorithm::Rome, vec![1]), (Algorithm::Memit, vec![0, 1])] {
             let mut settings = Editing::new(&model, method);
             // Random weights hold no facts, and need a harder push than trained ones.
             (settings.reach, settings.caution, settings.layers) = (4.0, 1.0, layers);

@@ -1,55 +1,40 @@
-//! Measuring only the cells that matter.
+//! The largest cells exactly, and the others approximately.
 
 use residuum::{
-    Experiment, SiteKind, Source, Target,
-    analysis::{Top, estimate, top_cells},
+    Experiment, SiteKind, Target,
+    analysis::{Top, top_cells},
 };
 
-use crate::{common::Spec, models, task};
+use crate::{common::refusal, models, task};
 
 #[test]
-fn marked_cells_are_measured_the_others_are_estimated_and_the_true_top_is_among_the_marked() {
-    let mut missed = 0;
+fn the_true_top_is_exact_and_the_other_cells_are_within_a_fiftieth_of_the_largest() {
+    let mut approximated = 0;
     for model in models() {
-        let task = task(&model, 8);
+        let task = task(&model, 24);
         let experiment = Experiment::new(&model, &task);
         let neuron =
             |index: usize| vec![Target::new(SiteKind::MlpPost.at(index % 3)).neuron(index / 3)];
-        let cells: Vec<_> = (0..60).map(neuron).collect();
+        // As in a trained model, one cell matters far more than most.
+        let mut cells: Vec<_> = (0..59).map(neuron).collect();
+        cells.push(vec![Target::new(SiteKind::ResidPre.at(1))]);
         let exact = experiment.measure(&cells).unwrap();
-        let estimates = estimate(&experiment, &cells, 1).unwrap();
         let top = top_cells(&experiment, &cells, &Top::new(8)).unwrap();
 
+        let sizes: Vec<f64> = exact.effects().map(f64::abs).collect();
+        let mut true_top: Vec<usize> = (0..60).collect();
+        true_top.sort_by(|&a, &b| sizes[b].total_cmp(&sizes[a]));
+        assert_eq!(top.ranking, true_top[..8]);
         assert_eq!(top.measurements.baseline, exact.baseline);
         for (cell, &is_measured) in top.measured.iter().enumerate() {
-            let expected = if is_measured { &exact } else { &estimates };
-            assert_eq!(top.measurements.cells[cell], expected.cells[cell]);
+            let allowed = if is_measured { 0.0 } else { 0.02 * sizes[true_top[0]] };
+            assert!((top.measurements.cells[cell].mean - exact.cells[cell].mean).abs() <= allowed);
+            approximated += usize::from(!is_measured);
         }
-        assert!((8 + top.sampled..40).contains(&top.measured.iter().filter(|&&is| is).count()));
-        let effects: Vec<f64> = exact.effects().map(f64::abs).collect();
-        assert!(
-            top.ranking.len() == 8 && top.ranking.is_sorted_by(|&a, &b| effects[a] >= effects[b])
-        );
-        let last = effects[top.ranking[7]];
-        missed += (0..60).filter(|&cell| effects[cell] > last && !top.measured[cell]).count();
-    }
-    assert!(missed <= 2, "{missed} cells were missed");
-}
 
-#[test]
-fn the_bound_on_misses_is_clopper_and_pearsons() {
-    let model = Spec::tiny("gpt2").model();
-    let task = task(&model, 2);
-    let experiment = Experiment::new(&model, &task).source(Source::Zero);
-    let cells: Vec<_> =
-        (0..30).map(|neuron| vec![Target::new(SiteKind::MlpPost.at(2)).neuron(neuron)]).collect();
-    let mut top = top_cells(&experiment, &cells, &Top::new(2).sample(10)).unwrap();
-    assert_eq!(top.sampled, 10);
-    // These are the one-sided 95% limits for 0 and for 2 of 10.
-    for (surprises, bound) in [(0, 0.2589), (2, 0.5069)] {
-        top.surprises = surprises;
-        assert!((top.miss_bound() - bound).abs() < 1e-4);
+        let all = top_cells(&experiment, &cells, &Top::new(100)).unwrap();
+        assert_eq!((all.ranking, all.measurements.cells), (true_top, exact.cells));
+        assert!(refusal(top_cells(&experiment, &cells, &Top::new(0))).contains("at least one"));
     }
-    let all = top_cells(&experiment, &cells, &Top::new(30)).unwrap();
-    assert_eq!((all.miss_bound(), all.measurements), (0.0, experiment.measure(&cells).unwrap()));
+    assert!(approximated > 0);
 }

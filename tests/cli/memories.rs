@@ -121,7 +121,7 @@ fn a_sample_reaches_the_end_of_a_corpus() {
     };
     assert!(!seen("").contains("John"));
     assert!(seen(" --shuffle 1").contains("John"));
-    assert!(folder.run("neuron 0.1 --shuffle 1", 2).1.contains("go with --corpus"));
+    assert!(folder.run("neuron 0.1 --shuffle 1", 2).1.contains("--corpus"));
 }
 
 #[test]

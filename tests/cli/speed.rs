@@ -37,6 +37,7 @@ fn fast_figures_are_near_the_exact_ones_and_say_what_they_are() {
     let trace = "trace --prompt When_Mary_and_John_went_to_the_park_and_gave --subject Mary";
     for (command, key, baseline) in [
         ("sweep --task many.jsonl --at each", "metric", "baseline"),
+        ("sweep --task many.jsonl --site neuron", "metric", "baseline"),
         ("intervene --task many.jsonl --layers 0 --metric kl", "metric", "baseline"),
         ("paths --task many.jsonl --to v:1.0,1.1 --metric kl", "metric", "baseline"),
         (trace, "restored", "corrupt"),
@@ -45,27 +46,22 @@ fn fast_figures_are_near_the_exact_ones_and_say_what_they_are() {
         let rough = folder.json(&format!("{command} {FAST}"));
         assert!(exact.get("fast").is_none());
         assert!(relative_error(&rough, &exact, key, baseline) <= 0.02, "{command}");
-        let is_exact = rough["fast"]["arithmetic"] == "f32";
+        let is_exact = rough["fast"]["approximated"] == 0;
         assert_eq!(is_exact, rough[key] == exact[key], "{command}: {}", rough["fast"]);
-        assert_eq!(is_exact, rough["fast"]["checked"] == 0, "{command}");
+        assert!(is_exact || rough["fast"]["checked"] != 0, "{command}");
     }
-    let (text, _) = folder.run(&format!("sweep --task many.jsonl --at each {FAST}"), 0);
-    assert_mentions(&text, &["int8", "checked", "not proved"]);
+    let (text, _) = folder.run(&format!("sweep --task many.jsonl --site neuron {FAST}"), 0);
+    assert_mentions(&text, &["approximate", "checked", "not proved"]);
 }
 
 #[test]
 fn circuits_are_found_and_judged_under_fast() {
     let folder = folder();
-    // This model's edges do not bear int8, so that search must end in `f32` and say why.
-    for (members, file, is_exact) in
-        [("--max-heads 3", "heads.json", false), ("--max-edges 12", "edges.json", true)]
-    {
-        let found = folder
-            .json(&format!("discover --task many.jsonl --metric kl {members} --out {file} {FAST}"));
-        let fast = &found["fast"];
-        assert_eq!(fast["arithmetic"] == "f32", is_exact, "{fast}");
-        assert_eq!(fast["checked"] == 0, is_exact, "{fast}");
-        assert_mentions(fast["widened"].as_str().unwrap(), &["could be off"]);
+    for (members, file) in [("--max-heads 3", "heads.json"), ("--max-edges 12", "edges.json")] {
+        let discover = format!("discover --task many.jsonl --metric kl {members}");
+        let [exact, rough] = [String::new(), format!("--out {file} {FAST}")]
+            .map(|flags| folder.json(format!("{discover} {flags}").trim_end()));
+        assert!(exact.get("fast").is_none() && rough["fast"]["largest_effect"] != 0.0);
         let judge = &format!("judge --task many.jsonl --metric kl --circuit {file}");
         let [exact, rough] = [judge, &format!("{judge} {FAST}")]
             .map(|line| folder.json(line)["faithfulness"].as_f64().unwrap());
@@ -74,14 +70,14 @@ fn circuits_are_found_and_judged_under_fast() {
 }
 
 #[test]
-fn fast_says_when_it_stays_exact_and_when_it_does_nothing() {
+fn fast_says_when_it_stays_exact_and_is_refused_where_it_would_do_nothing() {
     let folder = folder();
     let (_, notes) = folder.run(&format!("intervene --task ids.jsonl --heads 0.1 {FAST}"), 0);
-    assert_mentions(&notes, &["too few", "f32"]);
-    let (_, notes) = folder.run("sweep --task many.jsonl --fast --isa scalar --at last", 0);
+    assert_mentions(&notes, &["too few", "exactly"]);
+    let (_, notes) = folder.run("discover --task many.jsonl --max-edges 12 --fast --isa scalar", 0);
     assert_mentions(&notes, &["no faster"]);
     for command in ["logits --tokens 1,2", "sweep --task ids.jsonl --estimate"] {
-        assert_mentions(&folder.run(&format!("{command} --fast"), 0).1, &["--fast has no effect"]);
+        assert_mentions(&folder.run(&format!("{command} --fast"), 2).1, &["--fast"]);
     }
 }
 
@@ -101,21 +97,18 @@ fn fast_shares_are_not_merged_with_exact_ones() {
 #[test]
 fn top_marks_the_cells_that_it_measured() {
     let folder = folder();
-    let sweep = "sweep --task many.jsonl --at each";
-    let [exact, estimated, top] =
-        ["", " --estimate", " --top 4"].map(|flags| folder.json(&format!("{sweep}{flags}")));
+    let sweep = "sweep --task many.jsonl --site neuron";
+    let [exact, top] = ["", " --top 4"].map(|flags| folder.json(&format!("{sweep}{flags}")));
     let measured = top["measured"].to_string().replace("true", "1").replace("false", "0");
     let measured = numbers(&serde_json::from_str(&measured).unwrap());
     assert!(measured.contains(&0.0) && measured.iter().sum::<f64>() > 4.0);
-    assert_eq!(top["measured"][1][3].as_array().map(Vec::len), Some(4));
+    assert_eq!(top["measured"][1].as_array().map(Vec::len), Some(88));
     for (cell, figure) in numbers(&top["metric"]).into_iter().enumerate() {
-        let source = if measured[cell] == 1.0 { &exact } else { &estimated };
-        assert_eq!(figure, numbers(&source["metric"])[cell]);
+        assert!(measured[cell] == 0.0 || figure == numbers(&exact["metric"])[cell]);
     }
-    folder.run(&format!("{sweep} --top 4 --metric kl"), 0);
-    let (_, refusal) = folder.run(&format!("{sweep} --top 4 --metric kl --with zero"), 2);
-    assert_mentions(&refusal, &["only be measured"]);
-    assert_mentions(&folder.run(&format!("{sweep} --top 4"), 0).0, &["~", "estimate", "95%"]);
+    assert!(relative_error(&top, &exact, "metric", "baseline") <= 0.02);
+    folder.run(&format!("{sweep} --top 4 --metric kl --with zero"), 0);
+    assert_mentions(&folder.run(&format!("{sweep} --top 4"), 0).0, &["~", "estimate", "2%"]);
 }
 
 #[test]

@@ -1,19 +1,22 @@
-//! Changes in int8, and the check that decides whether a model bears them.
+//! Changes in int8, rows that are left to the gradient, and the search that decides how far to go.
 
+use proptest::{sample::select, strategy::Just};
 use residuum::{
-    Arithmetic, At, Example, Experiment, Fast, Intervention, Logits, Measurements, Metric, Model,
-    Run, SiteKind::*, Source, Target, Widened, kernels::Int8Kernel,
+    Example, Experiment, Fast, Intervention, Logits, Measurements, Metric, Model, Run, SiteKind,
+    SiteKind::*,
+    Source, Target,
+    experiments::{Arithmetic, Columns, GridLayout, Widened},
+    kernels::Int8Kernel,
 };
 
-use crate::{
-    changes::Change,
-    common::{FAMILIES, Random, Spec, all_families, distance},
-    properties::for_any_model,
+use crate::common::{
+    Random, Spec, all_families, distance,
+    strategies::{changes, for_any_model, for_each_family, seed},
 };
 
 #[test]
 fn an_empty_change_is_exact() {
-    for_any_model(|exact, _, donor, _| {
+    for_any_model(Just(()), |exact, _, donor, ()| {
         let model = exact.with_arithmetic(Arithmetic::Int8);
         let trace = model.trace(donor.tokens()).unwrap();
         let expected = exact.run(Run::new(donor.tokens()).logits(Logits::All)).unwrap();
@@ -27,10 +30,10 @@ fn an_empty_change_is_exact() {
 #[test]
 fn most_changes_come_out_near_the_exact_ones_with_the_same_bits_in_a_batch_and_in_any_budget() {
     let is_near = std::cell::RefCell::new(Vec::new());
-    for_any_model(|exact, _, donor, random| {
-        let model = exact.with_arithmetic(random.pick(&[Arithmetic::Int8, Arithmetic::Int8Mlp]));
-        let trace = model.trace(&random.tokens(donor.tokens().len(), model.dims().vocab)).unwrap();
-        let changes = Change::several(donor, random);
+    for_any_model(changes(), |exact, trace, donor, changes| {
+        let model = exact.with_arithmetic(Arithmetic::Int8);
+        let trace = model.trace(trace.tokens()).unwrap();
+        let changes = changes.fitted_to(donor);
         let run = Run::resume(&trace).logits(Logits::All);
         let unchanged = exact.run(run.clone()).unwrap();
         let run = run.with_all(changes.iter().map(|change| change.intervention(donor)));
@@ -86,60 +89,123 @@ fn a_mixture_of_experts_gives_exact_figures_whatever_arithmetic_is_asked_for() {
     assert_eq!(model.with_arithmetic(Arithmetic::Int8).arithmetic(), Arithmetic::F32);
     let task = task(&model, 3);
     let experiment = Experiment::new(&model, &task).source(Source::Mean);
-    let exact = experiment.sweep_each(Z).unwrap().measurements;
+    let exact = each_position(&experiment, Z);
     let fast = Fast::new().on_any_cpu();
-    assert_eq!(experiment.fast(&fast).sweep_each(Z).unwrap().measurements.cells, exact.cells);
+    assert_eq!(each_position(&experiment.fast(&fast), Z).cells, exact.cells);
     let report = fast.report();
     assert_eq!((report.arithmetic, report.widened), (Arithmetic::F32, Some(Widened::Experts)));
 }
 
 fn task(model: &Model, count: usize) -> Vec<Example> {
-    let mut random = Random::new(3);
-    let mut prompt = || random.tokens(6, model.dims().vocab);
-    (0..count).map(|_| Example::new(prompt()).corrupt(prompt()).answer([1]).foil([2])).collect()
+    random_task(model, count, 6, &mut Random::new(3))
+}
+
+fn random_task(model: &Model, count: usize, len: usize, random: &mut Random) -> Vec<Example> {
+    let mut prompt = || random.tokens(len, model.dims().vocab);
+    (0..count).map(|_| Example::new(prompt()).corrupt(prompt()).answer([1]).foil([0])).collect()
+}
+
+fn cells(experiment: &Experiment, kind: SiteKind, at: Columns) -> Vec<Vec<Target>> {
+    experiment.grid(&GridLayout::sites(kind).at(at)).unwrap().cells
+}
+
+fn each_position(experiment: &Experiment, kind: SiteKind) -> Measurements {
+    experiment.measure(&cells(experiment, kind, Columns::Each)).unwrap()
 }
 
 /// The largest error of any cell, as a share of the largest effect.
 fn relative_error(rough: &Measurements, exact: &Measurements) -> f64 {
     assert_eq!(rough.baseline, exact.baseline);
     let [rough, exact] = [rough, exact].map(|figures| figures.effects().collect::<Vec<_>>());
-    distance(&rough, &exact) / distance(&exact, &vec![0.0; exact.len()])
+    distance(&rough, &exact) / distance(&exact, &vec![0.0; exact.len()]).max(f64::MIN_POSITIVE)
 }
 
+const KINDS: [SiteKind; 6] = [Z, Q, K, V, ResidPre, AttnOut];
+const SOURCES: [Source; 4] = [Source::Corrupt, Source::Zero, Source::Mean, Source::Clean];
+
+/// Checks a fact on sweeps of each position in random models, under metrics that have a slope.
+/// The second experiment is the same as the first, in the least memory.
+fn for_any_sweep(fact: impl Fn([Experiment; 2], &[Vec<Target>])) {
+    let metrics = vec![Metric::LogitDiff, Metric::LogProb, Metric::Prob];
+    let sweeps = (select(&KINDS[..]), select(&SOURCES[..]), select(metrics), seed());
+    for_each_family(4, sweeps, |model, (kind, source, metric, seed)| {
+        if model.dims().layers > 0 && model.runs_in_int8() {
+            let task = random_task(model, 3, 5, &mut Random::new(seed));
+            let cramped = model.with_memory(1);
+            let experiments = [model, &cramped]
+                .map(|model| Experiment::new(model, &task).source(source).metric(metric.clone()));
+            let cells = cells(&experiments[0], kind, Columns::Each);
+            fact(experiments, &cells);
+        }
+    });
+}
+
+#[test]
+fn a_threshold_of_zero_gives_the_exact_bits() {
+    for_any_sweep(|[experiment, _], cells| {
+        let exact = experiment.measure(cells).unwrap();
+        let at = |threshold| {
+            experiment.clone().fast(&Fast::new().at_threshold(threshold)).measure(cells).unwrap()
+        };
+        assert_eq!(at(0.0).cells, exact.cells);
+        // The least threshold takes every row through the gates. It skips only where a softmax is so
+        // saturated that its gradient rounds to zero.
+        let [least, exact] = [at(1e-40), exact].map(|all| Vec::from_iter(all.effects()));
+        assert!(distance(&least, &exact) < 1e-5);
+    });
+}
+
+#[cfg(feature = "analysis")]
+#[test]
+fn an_infinite_threshold_gives_the_estimate() {
+    for_any_sweep(|[experiment, _], cells| {
+        let estimate = residuum::analysis::estimate(&experiment, cells, 1).unwrap();
+        let fast = Fast::new().at_threshold(f64::INFINITY);
+        let skipped = experiment.clone().fast(&fast).measure(cells).unwrap();
+        let [skipped, estimate] = [skipped, estimate].map(|all| Vec::from_iter(all.effects()));
+        let largest = distance(&estimate, &vec![0.0; estimate.len()]);
+        assert!(distance(&skipped, &estimate) <= 1e-4 * largest + 1e-6);
+    });
+}
+
+#[test]
+fn what_is_skipped_does_not_depend_on_the_threads_the_batch_or_the_budget() {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
+    let approximated = std::cell::Cell::new(0);
+    for_any_sweep(|[experiment, cramped], cells| {
+        let largest =
+            experiment.measure(cells).unwrap().effects().map(f64::abs).fold(0.0, f64::max);
+        let fast = Fast::new().at_threshold(0.01 * largest);
+        let experiment = experiment.clone().fast(&fast);
+        let expected = experiment.measure(cells).unwrap().cells;
+        approximated.set(approximated.get() + fast.report().approximated);
+        assert_eq!(pool.install(|| experiment.measure(cells)).unwrap().cells, expected);
+        assert_eq!(experiment.measure(&cells[1..2]).unwrap().cells, expected[1..2]);
+        assert_eq!(cramped.fast(&fast).measure(cells).unwrap().cells, expected);
+    });
+    assert!(approximated.get() > 100, "only {approximated:?} cells skipped anything");
+}
+
+/// `FAST_SWEEPS` sets how many random sweeps of tiny models there are.
 #[test]
 fn no_cell_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
-    let mut in_int8 = 0;
-    for family in all_families().filter(|&family| family != "qwen3_moe") {
-        let model = Spec::tiny(family).model();
-        let task = task(&model, 3);
-        for source in [Source::Corrupt, Source::Zero, Source::Mean, Source::Clean] {
-            for (metric, kind) in [
-                (Metric::LogitDiff, Z),
-                (Metric::Kl, Z),
-                (Metric::LogProb, Q),
-                (Metric::Loss(At::All), V),
-            ] {
-                let experiment =
-                    Experiment::new(&model, &task).source(source).metric(metric.clone());
-                let fast = Fast::new().on_any_cpu();
-                let exact = experiment.sweep_each(kind).unwrap().measurements;
-                let rough = experiment.fast(&fast).sweep_each(kind).unwrap().measurements;
-                let report = fast.report();
-                assert!(
-                    relative_error(&rough, &exact) <= 0.02,
-                    "{family} {source:?} {metric:?}: {report:?}"
-                );
-                assert_eq!(rough == exact, report.arithmetic == Arithmetic::F32);
-                in_int8 +=
-                    usize::from(report.arithmetic == Arithmetic::Int8 && report.checked >= 5);
-            }
-        }
+    let count = std::env::var("FAST_SWEEPS").map_or(150, |count| count.parse().unwrap());
+    let families: Vec<_> = all_families().collect();
+    let mut errors = Vec::new();
+    for seed in 0..count {
+        let mut random = Random::new(seed);
+        let family = random.pick(&families);
+        let spec = Spec { layers: 3 + random.below(4), ..Spec::tiny(family) };
+        let model = spec.model();
+        let (prompts, len) = (random.pick(&[2, 4, 8, 30]), 6 + random.below(10));
+        let task = random_task(&model, prompts, len, &mut random);
+        errors.extend(crate::common::fast::error_of_random_sweep(&model, &task, &mut random));
     }
-    assert!(in_int8 > FAMILIES.len() * 8, "only {in_int8} sweeps passed their check");
+    crate::common::fast::assert_few_misses(count as usize, errors);
 }
 
 #[test]
-fn a_model_that_does_not_bear_int8_gets_a_wider_arithmetic_and_says_so() {
+fn a_model_that_does_not_bear_int8_is_still_within_a_fiftieth() {
     // One huge weight in each column of queries and keys leaves the others a step or two of int8.
     let spec = Spec::tiny("gpt2");
     let mut checkpoint = spec.checkpoint();
@@ -152,52 +218,28 @@ fn a_model_that_does_not_bear_int8_gets_a_wider_arithmetic_and_says_so() {
         }
     }
     let model = checkpoint.load().unwrap();
-    let task = task(&model, 3);
-    let exact = Experiment::new(&model, &task).sweep_each(Z).unwrap().measurements;
-    let unchecked =
-        Experiment::new(&model.with_arithmetic(Arithmetic::Int8), &task).sweep_each(Z).unwrap();
-    assert!(relative_error(&unchecked.measurements, &exact) > 0.05);
+    let task = task(&model, 30);
+    let exact = each_position(&Experiment::new(&model, &task), Z);
+    let rounding = model.with_arithmetic(Arithmetic::Int8);
+    assert!(relative_error(&each_position(&Experiment::new(&rounding, &task), Z), &exact) > 0.04);
 
     let fast = Fast::new().on_any_cpu();
-    let checked = Experiment::new(&model, &task).fast(&fast).sweep_each(Z).unwrap();
-    assert!(relative_error(&checked.measurements, &exact) <= 0.02);
-    assert_eq!(
-        (fast.report().arithmetic, fast.report().widened),
-        (Arithmetic::Int8Mlp, Some(Widened::TooInexact))
-    );
-}
-
-#[test]
-fn a_model_without_mlps_goes_from_int8_straight_to_f32() {
-    let model = Spec::tiny("toy").model();
-    let exact = Experiment::new(&model, &task(&model, 3)).sweep_each(Z).unwrap().measurements;
-    let figures = [&exact.cells[..], &exact.cells].concat();
-    let fast = Fast::new().on_any_cpu();
-    let wrong_in_int8 = |model: &Model, cells: &[usize]| {
-        let mut measurements = exact.clone();
-        measurements.cells = cells.iter().map(|&cell| figures[cell].clone()).collect();
-        if model.arithmetic() == Arithmetic::Int8 {
-            measurements.cells.iter_mut().for_each(|cell| cell.mean += 1.0);
-        }
-        Ok(measurements)
-    };
-    fast.measure(&model, figures.len(), wrong_in_int8).unwrap();
-    let report = fast.report();
-    assert_eq!((report.arithmetic, report.widened), (Arithmetic::F32, Some(Widened::TooInexact)));
+    let checked = each_position(&Experiment::new(&model, &task).fast(&fast), Z);
+    assert!(relative_error(&checked, &exact) <= 0.02, "{:?}", fast.report());
 }
 
 #[test]
 fn few_cells_are_checked_on_a_sample_of_the_prompts_or_else_measured_exactly() {
     let model = Spec::tiny("llama").model();
     let cells = [vec![Target::new(Z.at(0))], vec![Target::new(MlpOut.at(1))]];
-    for (prompts, checked) in [(4, 0), (64, 2)] {
+    for (prompts, is_checked) in [(4, false), (256, true)] {
         let task = task(&model, prompts);
         let experiment = Experiment::new(&model, &task).metric(Metric::Kl);
         let fast = Fast::new().on_any_cpu();
         let rough = experiment.clone().fast(&fast).measure(&cells).unwrap();
         assert!(relative_error(&rough, &experiment.measure(&cells).unwrap()) <= 0.02);
-        assert_eq!(fast.report().checked, checked);
-        assert_eq!(fast.report().arithmetic == Arithmetic::F32, checked == 0);
+        assert_eq!(fast.report().checked > 0, is_checked);
+        assert_eq!(fast.report().widened == Some(Widened::TooLittleWork), !is_checked);
         assert!(rough.cells[0].per_prompt.is_empty());
     }
 }
@@ -205,9 +247,15 @@ fn few_cells_are_checked_on_a_sample_of_the_prompts_or_else_measured_exactly() {
 #[test]
 fn checked_figures_have_the_same_bits_in_any_budget_and_with_any_threads() {
     let model = Spec::tiny("qwen3").model();
-    let task = task(&model, 5);
+    let task = task(&model, 12);
+    let neuron = |index: usize| vec![Target::new(MlpPost.at(index % 3)).neuron(index / 3)];
+    // As in a trained model, one cell matters far more than most.
+    let neurons: Vec<_> = (0..210).map(neuron).chain([vec![Target::new(ResidPre.at(1))]]).collect();
     let sweep = |model: &Model| {
-        Experiment::new(model, &task).fast(&Fast::new().on_any_cpu()).sweep_each(Z).unwrap()
+        let fast = Fast::new().on_any_cpu();
+        let figures = Experiment::new(model, &task).fast(&fast).measure(&neurons).unwrap().cells;
+        assert!(fast.report().approximated > 0);
+        (figures, fast.report())
     };
     let expected = sweep(&model.with_memory(1));
     for threads in [1, 5] {

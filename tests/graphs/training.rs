@@ -3,8 +3,9 @@
 use std::{fs, path::Path};
 
 use residuum::{
-    Cancel, Error, Intervention, Logits, Model, Run, SiteKind,
+    Error, Intervention, Logits, Model, Run, SiteKind,
     analysis::sae::{Training, Transcoders},
+    control::Cancel,
 };
 
 use crate::{
@@ -52,7 +53,7 @@ fn transcoders_learn_their_mlps_and_are_the_same_once_saved() {
 
     let folder = tempfile::tempdir().unwrap();
     trained.save(folder.path().join("set")).unwrap();
-    let loaded = Transcoders::load(folder.path().join("set"), &model).unwrap();
+    let loaded = Transcoders::load(folder.path().join("set"), &model, |_, _, _| ()).unwrap();
     assert_eq!(weights(&graph_of(&model, Some(&loaded), &whole())), weights(&graph));
 }
 

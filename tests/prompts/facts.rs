@@ -63,7 +63,7 @@ fn an_average_trace_is_the_mean_of_each_facts_own() {
                 }
                 assert_eq!(figure.per_prompt, gains);
                 assert_eq!(figure.mean, gains.iter().sum::<f64>() / gains.len() as f64);
-                assert_eq!(figure.standard_error().is_some(), gains.len() > 1);
+                assert_eq!(figure.error.is_some(), gains.len() > 1);
             }
         }
         assert!(average.recovered[0].iter().all(|figure| figure.mean != 0.0));
@@ -73,15 +73,20 @@ fn an_average_trace_is_the_mean_of_each_facts_own() {
 #[test]
 fn a_fast_average_is_near_the_exact_one() {
     let model =
-        crate::common::Spec { layers: 4, vocab: 64, ..crate::common::Spec::tiny("gpt2") }.model();
-    let fast = Arc::new(Fast::new().on_any_cpu());
-    let [exact, rough] = [Tracing::default(), Tracing::default().fast(fast.clone())]
-        .map(|tracing| average_causal_trace(&model, &facts(), &tracing, &|_, _| ()).unwrap());
-    let report = fast.report();
-    assert!(report.checked > 0, "{report:?}");
-    assert_eq!((&exact.clean, &exact.corrupt), (&rough.clean, &rough.corrupt));
-    for (exact, rough) in exact.recovered.concat().iter().zip(rough.recovered.concat()) {
-        assert!((exact.mean - rough.mean).abs() <= 0.02 * report.largest_effect);
+        crate::common::Spec { layers: 12, vocab: 64, ..crate::common::Spec::tiny("gpt2") }.model();
+    let trace = |tracing| average_causal_trace(&model, &facts(), &tracing, &|_, _| ()).unwrap();
+    let exact = trace(Tracing::default());
+    // The search finds that a random model bears no skipping, so the second is made to skip.
+    for (fast, skips) in [(Fast::new().on_any_cpu(), false), (Fast::new().at_threshold(1e-6), true)]
+    {
+        let fast = Arc::new(fast);
+        let rough = trace(Tracing::default().fast(fast.clone()));
+        let report = fast.report();
+        assert_eq!(report.approximated > 0, skips, "{report:?}");
+        assert_eq!((&exact.clean, &exact.corrupt), (&rough.clean, &rough.corrupt));
+        for (exact, rough) in exact.recovered.concat().iter().zip(rough.recovered.concat()) {
+            assert!((exact.mean - rough.mean).abs() <= 0.02 * report.largest_effect);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Text as users give it: through chat templates, as lines, with marks, as facts and as a corpus.
+//! Text as users give it: tokenizers, task files, chat templates, marks, facts and corpora.
 #![cfg(feature = "text")]
 
 #[path = "../common/mod.rs"]
@@ -8,13 +8,15 @@ mod chat;
 mod corpus;
 #[cfg(feature = "analysis")]
 mod facts;
+mod task_files;
 mod tasks;
+mod tokenizer;
 
 use std::fs;
 
 use residuum::{
     Repo, Result,
-    text::{Task, TaskFile, TaskOptions, Tokenizer},
+    text::{Keys, Task, TaskFile, TaskOptions, Tokenizer},
 };
 use tempfile::TempDir;
 
@@ -39,7 +41,7 @@ fn folder_with(files: &[(&str, &str)]) -> TempDir {
 }
 
 fn task(name: &str, text: &str, options: &TaskOptions) -> Result<Task> {
-    TaskFile::parse(text, name.as_ref())?.tokenize(Some(&load(CHAT)), options)
+    TaskFile::parse(text, name.as_ref(), &Keys::new())?.tokenize(Some(&load(CHAT)), options)
 }
 
 #[track_caller]

@@ -24,7 +24,9 @@ fn published_task_files_give_transformers_baselines() {
         ("minimal-pairs.jsonl", Keys::new(), Metric::LogitDiff, 3.0381),
         ("known.json", Keys::new(), Metric::LogProb, -6.2466),
     ] {
-        let file = TaskFile::read_with(format!("tests/fixtures/published/{name}"), &keys).unwrap();
+        let file =
+            TaskFile::open(format!("tests/fixtures/published/{name}"), &keys, || Ok(&tokenizer))
+                .unwrap();
         let options = TaskOptions::default().for_metric(&metric);
         let task = file.tokenize(Some(&tokenizer), &options).unwrap();
         assert_eq!(task.warnings, [""; 0]);
@@ -57,7 +59,7 @@ fn an_autoencoder_runs_on_its_own_model_without_the_tokens_that_it_never_saw() {
     let (model, tokenizer) = crate::open(id.to_str().unwrap());
     let text = std::fs::read_to_string(format!("{folder}/corpus.txt")).unwrap();
     let corpus = vec![tokenizer.encode(&text, true).unwrap()];
-    let found = Sae::load(folder).unwrap().evaluate(&model, &corpus, None).unwrap();
+    let found = Sae::load(folder, None).unwrap().evaluate(&model, &corpus, None).unwrap();
     assert_eq!(found.positions, 23);
     assert!((found.sae.variance_explained - 0.6485).abs() < 1e-3, "{found:?}");
 }

@@ -1,11 +1,18 @@
-//! What int8 and `top_cells` lose on published models.
+//! What `Fast` and `top_cells` lose on published models.
 
 use residuum::{
-    Arithmetic, At, Experiment, Fast, SiteKind, Source,
+    At, Experiment, Fast, Metric, SiteKind, Source,
     analysis::{Top, top_cells},
+    experiments::GridLayout,
 };
 
-use crate::{MODELS, common::distance, ioi, open};
+use crate::{
+    MODELS,
+    common::{Random, distance, fast},
+    ioi, open,
+};
+
+const GPT_NEO: &str = "EleutherAI/gpt-neo-125m";
 
 fn check_fast_sweeps((id, ..): (&str, &str, f64, f64)) {
     let (model, tokenizer) = open(id);
@@ -19,7 +26,7 @@ fn check_fast_sweeps((id, ..): (&str, &str, f64, f64)) {
         let error = distance(&rough, &exact) / distance(&exact, &vec![0.0; exact.len()]);
         println!("{id}, {source:?}: {:.2}% in {}", 100.0 * error, fast.report().arithmetic);
         assert!(error <= 0.02);
-        assert!(id != MODELS[0].0 || fast.report().arithmetic == Arithmetic::Int8);
+        assert!(source == Source::Zero || fast.report().approximated > 0);
     }
 }
 
@@ -41,19 +48,65 @@ fn in_pythia_no_cell_of_a_fast_sweep_is_off_by_more_than_a_fiftieth_of_the_large
     check_fast_sweeps(MODELS[2]);
 }
 
+/// `FAST_SWEEPS` sets how many random sweeps there are.
+#[test]
+#[ignore = "downloads models"]
+fn random_fast_sweeps_of_gpt2_pythia_gpt_neo_and_smollm2_stay_within_a_fiftieth() {
+    let count = std::env::var("FAST_SWEEPS").map_or(4, |count| count.parse().unwrap());
+    let models = [MODELS[0].0, MODELS[2].0, GPT_NEO, MODELS[1].0].map(open);
+    let mut errors = Vec::new();
+    for seed in 0..count {
+        let mut random = Random::new(seed as u64);
+        // SmolLM2 has twice the heads and layers of the others, so it takes fewer turns.
+        let (model, tokenizer) = &models[seed % 10 / 3];
+        let name = random.pick(&["bench-abc.jsonl", "bench-swap.jsonl", "greater-than-64.jsonl"]);
+        let mut task = ioi::task(tokenizer, name)
+            .or_else(|_| ioi::task(tokenizer, "bench-swap.jsonl"))
+            .unwrap();
+        task.rotate_left(random.below(8));
+        task.truncate(random.pick(&[1, 2, 2, 4]));
+        errors.extend(fast::error_of_random_sweep(model, &task, &mut random));
+    }
+    fast::assert_few_misses(count, errors);
+}
+
+/// Holds a top to the true one, and the other cells to 2%. It gives how many cells were measured.
+fn check_top(experiment: &Experiment, kind: SiteKind, count: usize) -> usize {
+    let cells = experiment.grid(&GridLayout::sites(kind)).unwrap().cells;
+    let effects: Vec<f64> = experiment.measure(&cells).unwrap().effects().collect();
+    let mut true_top: Vec<usize> = (0..cells.len()).collect();
+    true_top.sort_by(|&a, &b| effects[b].abs().total_cmp(&effects[a].abs()));
+
+    let top = top_cells(experiment, &cells, &Top::new(count)).unwrap();
+    assert_eq!(top.ranking, true_top[..count]);
+    let found: Vec<f64> = top.measurements.effects().collect();
+    assert!(distance(&found, &effects) <= 0.02 * effects[true_top[0]].abs());
+    top.measured.iter().filter(|&&is_measured| is_measured).count()
+}
+
 #[test]
 #[ignore = "downloads a model"]
-fn the_top_of_gpt2s_heads_is_measured_with_the_previous_token_head_that_gradients_miss() {
+fn the_top_of_gpt2s_heads_has_those_that_gradients_miss() {
     let (model, tokenizer) = open(MODELS[0].0);
+    // The gradient misses head 4.11 here, and head 0.10 under zero ablation.
     let task = ioi::task(&tokenizer, "bench-abc.jsonl").unwrap();
-    let experiment = Experiment::new(&model, &task);
-    let cells = experiment.grid(SiteKind::Z, Some(&At::All)).unwrap().cells;
-    let effects: Vec<f64> = experiment.measure(&cells).unwrap().effects().map(f64::abs).collect();
-    let mut true_top: Vec<usize> = (0..cells.len()).collect();
-    true_top.sort_by(|&a, &b| effects[b].total_cmp(&effects[a]));
+    assert!(check_top(&Experiment::new(&model, &task), SiteKind::Z, 20) < 50);
+    let task = ioi::task(&tokenizer, "ioi-8.jsonl").unwrap();
+    check_top(&Experiment::new(&model, &task).source(Source::Zero), SiteKind::Z, 5);
+}
 
-    let top = top_cells(&experiment.fast(&Fast::new()), &cells, &Top::new(20)).unwrap();
-    let measured = true_top[..20].iter().filter(|&&cell| top.measured[cell]).count();
-    assert!(measured >= 18 && top.measured[4 * 12 + 11], "{measured} of the top 20");
-    assert!(top.measured.iter().filter(|&&is_measured| is_measured).count() < 50);
+#[test]
+#[ignore = "downloads a model"]
+fn the_top_of_gpt_neos_heads_is_right_on_a_single_prompt() {
+    let (model, tokenizer) = open(GPT_NEO);
+    let task = ioi::task(&tokenizer, "../tests/fixtures/ioi-one.jsonl").unwrap();
+    check_top(&Experiment::new(&model, &task).metric(Metric::LogProb), SiteKind::Z, 5);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn the_top_of_pythias_values_is_right_on_two_short_prompts() {
+    let (model, tokenizer) = open(MODELS[2].0);
+    let task = ioi::task(&tokenizer, "../tests/fixtures/capitals-two.jsonl").unwrap();
+    check_top(&Experiment::new(&model, &task).metric(Metric::LogProb), SiteKind::V, 3);
 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::{
     Tracing,
-    restore::{Cell, NoisyFact, finite, noise_deviation},
+    restore::{Cell, NoisyFact, Weighted, finite, noise_deviation},
 };
 use crate::{
-    Error, Example, Figure, Logits, Measurements, Metric, Model, Result, Run, Work,
+    Error, Example, Fast, Figure, Logits, Measurements, Metric, Model, Result, Run, Work,
     analysis::Progress, error::ensure, top_tokens,
 };
 
@@ -134,49 +134,64 @@ pub fn average_causal_trace(
     let figure_count = model.dims().layers * groups.len();
     let mut clean = vec![0.0; facts.len()];
     let mut corrupt = vec![0.0; facts.len()];
-    // `--fast` checks the figures that are reported, so it sees the averages and not each fact's cells.
-    let mut measure = |restoring: &Model, chosen: &[usize]| {
-        let mut gains = vec![Vec::new(); chosen.len()];
-        for (index, fact) in facts.iter().enumerate() {
-            let cells_of = |figure: &usize| {
-                let layer = figure / groups.len();
-                let positions = positions(groups[figure % groups.len()], fact);
-                positions.map(move |position| Cell { layer, position })
-            };
-            // A token that is in two groups is restored once.
-            let mut cells: Vec<Cell> = chosen.iter().flat_map(cells_of).collect();
-            cells.sort_unstable();
-            cells.dedup();
-            let report = |draws: usize| {
-                if chosen.len() == figure_count {
-                    let done = index * tracing.samples + draws;
-                    progress(done as u64, (facts.len() * tracing.samples) as u64);
+    let samples = tracing.samples;
+    let facts_in = |&group: &TokenGroup| {
+        facts.iter().filter(|fact| !positions(group, fact).is_empty()).count()
+    };
+    let facts_in: Vec<usize> = groups.iter().map(facts_in).collect();
+    // `--fast` is held to the figures that are reported, so it sees the averages and not each fact's
+    // cells. Each draw of noise on each fact is one of its examples.
+    let tokens: Vec<usize> =
+        facts.iter().flat_map(|fact| vec![fact.tokens().len(); samples]).collect();
+    let measured =
+        Fast::measure(tracing.fast.as_deref(), model, figure_count, &tokens, |attempt| {
+            let (chosen, is_main) = (attempt.cells(), attempt.is_main());
+            let mut gains = vec![Vec::new(); chosen.len()];
+            for examples in attempt.examples().chunk_by(|a, b| a / samples == b / samples) {
+                let index = examples[0] / samples;
+                let fact = &facts[index];
+                let cells_of = |figure: usize| {
+                    let layer = figure / groups.len();
+                    let positions = positions(groups[figure % groups.len()], fact);
+                    positions.map(move |position| Cell { layer, position })
+                };
+                // A token that is in two groups is restored once.
+                let mut cells = Weighted::new();
+                for &figure in chosen {
+                    let parts = facts_in[figure % groups.len()] * cells_of(figure).len();
+                    let weight = facts.len() as f64 / parts as f64;
+                    for cell in cells_of(figure) {
+                        cells.entry(cell).or_default().push((figure, weight));
+                    }
                 }
-            };
-            let model = &model.on_example(fact.example);
-            // A run resumes only under the very changes that its trace was recorded under.
-            let restoring = &model.with_arithmetic(restoring.arithmetic());
-            let trace = fact.trace(model)?;
-            let probabilities = fact.restore(restoring, &trace, &cells, tracing, report)?;
-            clean[index] = fact.clean_probability(model, &trace, tracing.samples)?;
-            corrupt[index] = finite(probabilities.corrupt)?;
+                let report = |draws: usize| {
+                    if is_main {
+                        progress((index * samples + draws) as u64, tokens.len() as u64);
+                    }
+                };
+                let draws: Vec<usize> = examples.iter().map(|example| example % samples).collect();
+                let model = &model.on_example(fact.example);
+                let probabilities =
+                    fact.restore(model, attempt, (&cells, &draws), tracing, report)?;
+                clean[index] = finite(probabilities.clean)?;
+                corrupt[index] = finite(probabilities.corrupt)?;
 
-            let gain = |cell: Cell| {
-                let place = cells.partition_point(|other| *other < cell);
-                probabilities.restored[place] - probabilities.corrupt
-            };
-            for (gains, figure) in gains.iter_mut().zip(chosen) {
-                let of_tokens: Vec<f64> = cells_of(figure).map(gain).collect();
-                gains.extend((!of_tokens.is_empty()).then(|| mean(&of_tokens)));
+                let gain = |cell: Cell| probabilities.restored[&cell] - probabilities.corrupt;
+                for (gains, &figure) in gains.iter_mut().zip(chosen) {
+                    let of_tokens: Vec<f64> = cells_of(figure).map(gain).collect();
+                    gains.extend((!of_tokens.is_empty()).then(|| mean(&of_tokens)));
+                }
             }
-        }
-        let no_gain = Figure::new(0.0, Vec::new());
-        Ok(Measurements::new(no_gain, gains.into_iter().map(Figure::of).collect(), Work::default()))
-    };
-    let measured = match &tracing.fast {
-        Some(fast) => fast.measure(model, figure_count, measure)?,
-        None => measure(model, &(0..figure_count).collect::<Vec<_>>())?,
-    };
+            // A pilot may have no fact with a token in some group.
+            let no_gain = || Figure::new(0.0, Vec::new());
+            let figure =
+                |gains: Vec<f64>| if gains.is_empty() { no_gain() } else { Figure::of(gains) };
+            Ok(Measurements::new(
+                no_gain(),
+                gains.into_iter().map(figure).collect(),
+                Work::default(),
+            ))
+        })?;
     measured.cells.iter().try_for_each(|figure| finite(figure.mean).map(drop))?;
     let recovered = measured.cells.chunks(groups.len()).map(<[_]>::to_vec).collect();
     Ok(AverageTrace { clean: Figure::of(clean), corrupt: Figure::of(corrupt), groups, recovered })

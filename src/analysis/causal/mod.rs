@@ -35,7 +35,7 @@ pub struct Tracing {
     pub samples: usize,
     /// Chooses the noise.
     pub seed: u64,
-    /// Lets the restored runs take int8, under this check.
+    /// Lets the restored runs be approximate.
     pub fast: Option<Arc<Fast>>,
 }
 
@@ -100,33 +100,34 @@ pub fn causal_trace(
     let example = Example::new(prompt).answer(answer);
     let deviation = noise_deviation(model, tracing)?;
     let fact = NoisyFact::new(model, &example, subject, deviation, tracing.seed)?;
-    let clean = fact.trace(model)?;
 
-    // The baseline is the run with noise, and nothing restored.
+    // The baseline is the run with noise, and nothing restored. Each draw of noise is an example.
     let len = prompt.len();
+    let tokens = vec![fact.tokens().len(); tracing.samples];
+    let mut clean = 0.0;
     let cell_count = model.dims().layers * len;
-    let measure = |model: &Model, chosen: &[usize]| {
-        let cell = |index: &usize| Cell { layer: index / len, position: index % len };
-        let cells: Vec<Cell> = chosen.iter().map(cell).collect();
-        let report = |draws: usize| {
-            if chosen.len() == cell_count {
-                progress(draws as u64, tracing.samples as u64);
+    let measured = Fast::measure(tracing.fast.as_deref(), model, cell_count, &tokens, |attempt| {
+        let cell = |&index: &usize| {
+            (Cell { layer: index / len, position: index % len }, vec![(index, 1.0)])
+        };
+        let cells = attempt.cells().iter().map(cell).collect();
+        let (draws, is_main) = (attempt.examples(), attempt.is_main());
+        let report = |done: usize| {
+            if is_main {
+                progress(done as u64, draws.len() as u64);
             }
         };
-        let probabilities = fact.restore(model, &clean, &cells, tracing, report)?;
+        let probabilities = fact.restore(model, attempt, (&cells, draws), tracing, report)?;
+        clean = probabilities.clean;
         let figure = |mean| Figure::new(mean, Vec::new());
-        let restored = probabilities.restored.into_iter().map(figure).collect();
+        let restored = probabilities.restored.into_values().map(figure).collect();
         Ok(Measurements::new(figure(probabilities.corrupt), restored, Work::default()))
-    };
-    let measured = match &tracing.fast {
-        Some(fast) => fast.measure(model, cell_count, measure)?,
-        None => measure(model, &(0..cell_count).collect::<Vec<_>>())?,
-    };
+    })?;
 
     let restored = measured.cells.iter().map(|cell| finite(cell.mean));
     let restored = restored.collect::<Result<Vec<_>>>()?;
     Ok(CausalTrace {
-        clean: fact.clean_probability(model, &clean, tracing.samples)?,
+        clean: finite(clean)?,
         corrupt: finite(measured.baseline.mean)?,
         restored: restored.chunks(len).map(<[_]>::to_vec).collect(),
     })

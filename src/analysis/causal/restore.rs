@@ -1,11 +1,11 @@
 //! The runs of one fact: with noise on its subject, and with clean values restored.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::Tracing;
 use crate::{
-    Error, Example, Intervention, Keep, Metric, Model, Result, Run, Scorer, SiteKind, Trace,
-    analysis::tokens::centre, error::ensure, limits, random::Random,
+    Error, Example, Intervention, Keep, Metric, Model, Result, Run, Scorer, Site, SiteKind, Trace,
+    analysis::tokens::centre, error::ensure, experiments::Attempt, limits, random::Random,
 };
 
 /// A layer and a position at which the clean values are restored.
@@ -15,12 +15,17 @@ pub struct Cell {
     pub position: usize,
 }
 
+/// Some cells, each with the reported figures that it counts in and its weight in each of them.
+pub type Weighted = BTreeMap<Cell, Vec<(usize, f64)>>;
+
 /// The answer's probability, as a mean over the draws of noise.
 pub struct Probabilities {
+    /// Without noise.
+    pub clean: f64,
     /// With nothing restored.
     pub corrupt: f64,
     /// With each cell restored.
-    pub restored: Vec<f64>,
+    pub restored: BTreeMap<Cell, f64>,
 }
 
 /// Checks the settings, and returns the standard deviation of the noise.
@@ -64,7 +69,7 @@ impl<'a> NoisyFact<'a> {
         seed: u64,
     ) -> Result<Self> {
         ensure!(example.answers.len() == 1, "causal tracing needs exactly one `answer`");
-        let scorer = Metric::LogProb.scorers(model, example)?.swap_remove(0);
+        let scorer = Metric::Prob.scorers(model, example)?.swap_remove(0);
         ensure!(
             !subject.is_empty() && subject.end <= example.clean.len(),
             "the subject at {subject:?} is not in the prompt"
@@ -72,64 +77,76 @@ impl<'a> NoisyFact<'a> {
         Ok(Self { example, subject, scorer, deviation, seed })
     }
 
-    /// The run without noise, over the prompt and all of the answer but its last token.
-    pub fn trace(&self, model: &Model) -> Result<Trace> {
-        let tokens = [&self.example.clean, self.scorer.continuation()].concat();
+    /// The prompt, and all of the answer but its last token.
+    pub fn tokens(&self) -> Vec<u32> {
+        [&self.example.clean, self.scorer.continuation()].concat()
+    }
+
+    /// The run without noise.
+    fn trace(&self, model: &Model, keep: &Keep) -> Result<Trace> {
+        let tokens = self.tokens();
         // At the least there are the streams with and without noise, and the values to restore.
         let streams = Keep::streams(model).bytes(model, tokens.len());
         model
             .check_memory("tracing this fact", 3 * streams + model.memory_for_pass(tokens.len()))?;
-        model.record(Run::new(&tokens).prompt_len(self.example.clean.len()), &Keep::for_resuming())
+        model.record(Run::new(&tokens).prompt_len(self.example.clean.len()), keep)
     }
 
-    /// The answer's probability without noise. It is summed over the draws as the others are, so
-    /// that a cell which restores everything has its bits.
-    pub fn clean_probability(&self, model: &Model, clean: &Trace, samples: usize) -> Result<f64> {
-        let probability = libm::exp(model.score_all([(Run::resume(clean), &self.scorer)])?[0]);
-        finite((0..samples).map(|_| probability / samples as f64).sum())
-    }
-
-    /// Restores each cell in turn from the `clean` trace. `after_draw` is told how many draws are done.
+    /// Restores each cell in turn, under those of the draws of noise that are listed in rising order.
+    /// `after_draw` is told how many of them are done.
     pub fn restore(
         &self,
         model: &Model,
-        clean: &Trace,
-        cells: &[Cell],
+        attempt: &mut Attempt,
+        (cells, draws): (&Weighted, &[usize]),
         tracing: &Tracing,
         after_draw: impl Fn(usize),
     ) -> Result<Probabilities> {
-        let Tracing { kind, window, samples, .. } = *tracing;
+        let Tracing { kind, window, .. } = *tracing;
         let dims = model.dims();
-        let clean_values = (0..dims.layers)
-            .map(|layer| clean.activations(kind.at(layer)))
-            .collect::<Result<Vec<_>>>()?;
+        let sites: Vec<Site> = (0..dims.layers).map(|layer| kind.at(layer)).collect();
+        let keep = attempt.keep(&sites);
+        let clean = self.trace(model, &keep)?;
+        let clean_values =
+            sites.iter().map(|&site| clean.activations(site)).collect::<Result<Vec<_>>>()?;
         let mut random = Random::new(self.seed);
-        // The first mean is that of the run with nothing restored.
-        let mut means = vec![0.0; 1 + cells.len()];
-        for draw in 0..samples {
-            let noises = self.subject.clone().map(|position| {
+        let mut draw_noise = || -> Vec<Intervention> {
+            let at = |position: usize| {
                 let noise: Vec<f32> =
                     (0..dims.d_model).map(|_| self.deviation * random.normal()).collect();
                 Intervention::add(SiteKind::Embed.at(0), noise).at([position.cast_signed()])
-            });
-            let noisy = model.record(Run::resume(clean).with_all(noises), &Keep::for_resuming())?;
-            let restored = cells.iter().map(|cell| {
+            };
+            self.subject.clone().map(at).collect()
+        };
+        // The first two means are those of the runs without noise, and with nothing restored. All are
+        // summed alike, so that a cell which restores everything has the bits of the first.
+        let mut means = vec![0.0; 2 + cells.len()];
+        let without_noise = model.score_all([(Run::resume(&clean), &self.scorer)])?[0];
+        let mut drawn = 0;
+        for (done, &draw) in draws.iter().enumerate() {
+            // A draw has the same noise whichever others are wanted.
+            (drawn..draw).for_each(|_| drop(draw_noise()));
+            drawn = draw + 1;
+            let noisy = model.record(Run::resume(&clean).with_all(draw_noise()), &keep)?;
+            let guide = attempt.guide(&noisy, &self.scorer, &sites)?;
+            let restored = cells.iter().map(|(cell, weights)| {
                 let first = cell.layer.saturating_sub(window / 2);
                 let end = dims.layers.min(cell.layer.saturating_add(window.div_ceil(2)));
                 let restore = |layer| {
                     Intervention::patch(kind.at(layer), clean_values[layer])
                         .at([cell.position.cast_signed()])
                 };
-                Run::resume(&noisy).with_all((first..end).map(restore))
+                (Run::resume(&noisy).with_all((first..end).map(restore)), weights.clone())
             });
-            let runs = std::iter::once(Run::resume(&noisy)).chain(restored);
-            let log_probabilities = model.score_all(runs.map(|run| (run, &self.scorer)))?;
-            for (mean, log_probability) in means.iter_mut().zip(log_probabilities) {
-                *mean += libm::exp(log_probability) / samples as f64;
+            let runs = std::iter::once((Run::resume(&noisy), Vec::new())).chain(restored);
+            let scored = attempt.score(&self.scorer, guide.as_ref(), runs)?;
+            for (mean, probability) in means.iter_mut().zip([without_noise].iter().chain(&scored)) {
+                *mean += probability / draws.len() as f64;
             }
-            after_draw(draw + 1);
+            after_draw(done + 1);
         }
-        Ok(Probabilities { corrupt: means.remove(0), restored: means })
+        let restored = cells.keys().copied().zip(means.split_off(2)).collect();
+        Ok(Probabilities { clean: means[0], corrupt: means[1], restored })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Error, Indices, Layout, Model, Result, Site, SiteKind};
+use crate::{Error, GridLayout, Indices, Model, Result, Site, SiteKind};
 
 /// A kind of site, in any layer.
 ///
@@ -38,8 +38,8 @@ impl SiteName {
     }
 
     /// A sweep of it: of each neuron for `neuron`, and otherwise of each head or layer.
-    pub fn layout(self) -> Layout {
-        if self.0 == SiteKind::MlpPost { Layout::neurons() } else { Layout::sites(self.0) }
+    pub fn layout(self) -> GridLayout {
+        if self.0 == SiteKind::MlpPost { GridLayout::neurons() } else { GridLayout::sites(self.0) }
     }
 }
 
@@ -139,5 +139,16 @@ impl FromStr for Sites {
         let kind = format!("blocks.0.{name}").parse::<Site>().or_else(|_| text.parse())?.kind();
         let layers = if layers == "*" { Indices::all() } else { layers.parse()? };
         Ok(Self { kind, layers: Some(layers) })
+    }
+}
+
+impl fmt::Display for Sites {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let first = self.kind.at(0).to_string();
+        match self.layers.as_ref().zip(first.strip_prefix("blocks.0.")) {
+            Some((layers, name)) if *layers == Indices::all() => write!(f, "blocks.*.{name}"),
+            Some((layers, name)) => write!(f, "blocks.{layers}.{name}"),
+            None => f.pad(&first),
+        }
     }
 }

@@ -1,17 +1,23 @@
 //! The file from which a change takes its vector.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use serde_json::Value;
 
-use super::super::Direction;
+use super::super::{Direction, probe::Probe};
 use crate::{
-    Activations, Dims, Error, Model, Result, Site, SiteKind, error::ensure, files, limits,
-    text::read_vectors,
+    Activations, Dims, Error, Model, Result, Site, SiteKind,
+    error::ensure,
+    files, limits,
+    text::{LayerVectors, read_vectors_by_layer},
 };
 
-/// What a file offers to steer with: a saved [`Direction`], or as [`read_vectors`] takes them, one
-/// plain vector or one for each layer.
+/// What a file offers to steer with: a saved [`Direction`], one label's direction in a saved
+/// [`Probe`], or as [`read_vectors_by_layer`] takes them, one plain vector or one for each of some
+/// layers.
 ///
 /// ```
 /// use residuum::{SiteKind, analysis::changes::Vectors};
@@ -20,7 +26,7 @@ use crate::{
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let path = folder.path().join("vector.json");
 /// std::fs::write(&path, "[0.5]").unwrap();
-/// let vectors = Vectors::read(&path, &model)?;
+/// let vectors = Vectors::read(&path, None, &model)?;
 /// assert_eq!(vectors.for_site(SiteKind::MlpPost.at(1), Some(7), None)?, [0.5]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -36,22 +42,47 @@ pub struct Vectors {
 #[derive(Clone, Debug)]
 enum Contents {
     Plain(Activations),
+    /// Plain vectors whose keys say which layers they are for.
+    Keyed(LayerVectors),
     Direction(Direction),
+    Probe {
+        site: Site,
+        label: String,
+        direction: Vec<f32>,
+    },
 }
 
 impl Vectors {
-    /// Reads the file once.
+    /// Reads the file once. With a `label`, it is a probe.
     ///
     /// # Errors
     /// If it holds none of those, or a direction that was found in another model.
-    pub fn read(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>, label: Option<&str>, model: &Model) -> Result<Self> {
         let path = path.as_ref();
         let dims = *model.dims();
         // A pipe can be read only once, so it is taken for plain vectors.
-        let json = path.is_file().then(|| files::read_json::<Value>(path, limits::TASK_BYTES).ok());
-        let contents = match json.flatten().filter(|json| json.get("format").is_some()) {
-            Some(json) => Contents::Direction(Direction::from_json(model, path, json)?),
-            None => Contents::Plain(read_vectors(path)?),
+        let json =
+            || path.is_file().then(|| files::read_json::<Value>(path, limits::TASK_BYTES).ok())?;
+        let contents = if let Some(label) = label {
+            let probe = Probe::load(path)?;
+            Contents::Probe {
+                site: probe.site(),
+                label: label.into(),
+                direction: probe.direction(label)?,
+            }
+        } else if let Some(json) = json().filter(|json| json.get("format").is_some()) {
+            Contents::Direction(Direction::from_json(model, path, json)?)
+        } else {
+            let vectors = read_vectors_by_layer(path)?;
+            if let Some((layer, _)) = vectors.keys.last().filter(|(last, _)| *last > dims.layers) {
+                let layers = dims.layers;
+                let problem = format!("has a vector for layer {layer}, and the model has {layers}");
+                return Err(Error::file(path, problem));
+            }
+            match vectors.keys.is_empty() {
+                true => Contents::Plain(vectors.rows),
+                false => Contents::Keyed(vectors),
+            }
         };
         // transformers' hidden states have one more, for the stream after the last layer.
         if let Contents::Plain(rows) = &contents
@@ -66,15 +97,30 @@ impl Vectors {
         Ok(Self { path: path.into(), dims, heads_write_directly, contents })
     }
 
-    /// The kind of site that the file is for: a direction's own, or the stream if the vectors are as
-    /// wide as that.
+    /// The kind of site that the file is for: a direction's own, the one that its keys name, or the
+    /// stream if the vectors are as wide as that.
     pub fn site(&self) -> Option<SiteKind> {
+        let by_width =
+            |rows: &Activations| (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre);
         match &self.contents {
-            Contents::Plain(rows) => {
-                (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre)
+            Contents::Plain(rows) => by_width(rows),
+            Contents::Keyed(LayerVectors { rows, keys, .. }) => {
+                let mut kinds = keys.iter().map(|(_, key)| key.parse().ok().map(Site::kind));
+                let first = kinds.next().flatten();
+                first.filter(|_| kinds.all(|kind| kind == first)).or_else(|| by_width(rows))
             }
             Contents::Direction(direction) => Some(direction.site()),
+            Contents::Probe { site, .. } => Some(site.kind()),
         }
+    }
+
+    /// The one site that they were found at, if they are a probe's.
+    pub fn site_of_probe(&self) -> Option<Site> {
+        if let Contents::Probe { site, .. } = self.contents { Some(site) } else { None }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The vector for a site, or for one head or neuron of it. It is that of the site's own layer,
@@ -96,16 +142,24 @@ impl Vectors {
         let at_the_end = if kind == SiteKind::Final { self.dims.layers } else { 0 };
         let layer = from.or(site.layer());
         let vector = match &self.contents {
-            Contents::Plain(rows) if rows.positions() == 1 => {
-                ensure!(
-                    from.is_none(),
-                    "`from` chooses a layer's vector, and this file has only one"
-                );
-                return Ok(rows.as_slice());
-            }
+            Contents::Plain(rows) if rows.positions() == 1 => return only(rows.as_slice(), from),
+            Contents::Probe { direction, .. } => return only(direction, from),
             Contents::Plain(rows) => {
                 let layer = layer.unwrap_or(at_the_end.min(rows.positions() - 1));
                 rows.get(layer).ok_or_else(|| Error::Input(format!("has no layer {layer}")))?
+            }
+            Contents::Keyed(LayerVectors { rows, keys, .. }) => {
+                let row_of = |layer| keys.iter().position(|(own, _)| *own == layer);
+                let at_the_end =
+                    row_of(at_the_end).map_or(at_the_end.saturating_sub(1), |_| at_the_end);
+                let layer = layer.unwrap_or(at_the_end);
+                &rows[row_of(layer).ok_or_else(|| {
+                    let layers: Vec<_> = keys.iter().map(|(own, _)| own.to_string()).collect();
+                    Error::Input(format!(
+                        "has no layer {layer}, only {}; `from` takes one layer's vector for another",
+                        layers.join(", ")
+                    ))
+                })?]
             }
             Contents::Direction(direction) => {
                 let writes =
@@ -134,5 +188,23 @@ impl Vectors {
         }
         let problem = "the vector has a length of 0 there, so it would change nothing";
         Err(Error::file(&self.path, problem))
+    }
+}
+
+/// The one vector of a file that has no others to choose `from`.
+fn only(vector: &[f32], from: Option<usize>) -> Result<&[f32]> {
+    ensure!(from.is_none(), "`from` chooses a layer's vector, and this file has only one");
+    Ok(vector)
+}
+
+/// The keys that name them in an instruction.
+impl fmt::Display for Vectors {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "file={}", self.path.display())?;
+        if let Contents::Probe { label, .. } = &self.contents {
+            write!(f, " label={label}")
+        } else {
+            Ok(())
+        }
     }
 }

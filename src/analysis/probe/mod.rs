@@ -179,7 +179,7 @@ pub fn train(
     let what = format!("a probe on {} labels", labels.len());
     model.check_memory(&what, fit_bytes + site_bytes + pass_bytes)?;
     let _fit = model.reserve(&what, fit_bytes)?;
-    let affordable = model.free_memory().saturating_sub(pass_bytes) / 3 * 2;
+    let affordable = model.room_for(crate::control::Purpose::MainTable, pass_bytes);
     for sites in sites.chunks((ACTIVATION_BYTES.min(affordable) / site_bytes).max(1)) {
         let _tables = model.reserve(&what, sites.len() * site_bytes)?;
         let mut tables: Vec<_> = sites.iter().map(|_| Matrix::zeros(labels.len(), width)).collect();

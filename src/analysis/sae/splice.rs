@@ -184,11 +184,12 @@ impl<'a> Splice<'a> {
                 Some(donor) => self.coder.encode(donor.activations(self.site)?)?,
                 None => Vec::new(),
             };
-            let every_position = || (0..rows.positions()).collect();
             let coverage = &self.coder.sae.origin.coverage;
             let covered = coverage.of(prompt.trace().tokens())?;
-            let mut changed_positions =
-                positions.resolve(prompt.example())?.unwrap_or_else(every_position);
+            let mut changed_positions = match positions {
+                At::All => (0..rows.positions()).collect(),
+                listed => listed.positions(prompt.example(), prompt.example().clean.len())?,
+            };
             changed_positions.retain(|&position| covered.get(position) == Some(&true));
             Ok(Encoded {
                 features: self.coder.encode(rows)?,
@@ -249,7 +250,8 @@ impl<'a> Splice<'a> {
             ensure!(features.len() == cell.len(), "a feature is given twice");
         }
         let _encoding = experiment.model().count_memory(self.coder.sae.encoding_bytes());
-        experiment.measure_with(&Needs::new(cells.len()).targets(&target), |chunk, scores| {
+        let needs = Needs::new(cells.len()).targets(&target).skipping();
+        experiment.measure_with(&needs, |chunk, scores| {
             let encoded = self.encode_prompts(chunk, positions)?;
             scores.measure(|cell, prompt| {
                 Ok(self.run_with(prompt, &encoded[prompt.index()], &cells[cell]))

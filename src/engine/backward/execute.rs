@@ -1,7 +1,6 @@
 //! Running the backward pass: the public calls.
 
 use std::{
-    iter::Peekable,
     ops::Range,
     sync::{Arc, Mutex, PoisonError},
 };
@@ -13,17 +12,14 @@ use super::{
     state::Backward,
 };
 use crate::{
-    Model, Result, Site,
+    Model, Purpose, Result, Site,
     SiteKind::{self, *},
     engine::{
-        pass::{Footprint, rows_in_a_batch, share_among_cores},
+        pass::{Footprint, Waiting, Wave, share_among_cores},
         run::{Activations, Keep, Trace},
     },
     error::ensure,
 };
-
-/// The memory for each thread's share of the gradients that wait to be handed over.
-const RESULT_BYTES: usize = 28 << 20;
 
 impl Model {
     /// The gradient of the sum of some seeds with respect to each of `sites`.
@@ -120,14 +116,6 @@ impl Model {
     }
 }
 
-/// The objectives whose gradients are in memory together.
-#[derive(Default)]
-struct Wave<'a> {
-    batches: Vec<Vec<Objective<'a>>>,
-    working_bytes: usize,
-    result_bytes: usize,
-}
-
 /// What all the objectives of one call have in common.
 struct Job<'m> {
     model: &'m Model,
@@ -162,13 +150,17 @@ impl<'m> Job<'m> {
         mut each: impl FnMut(usize, R) -> Result<()>,
     ) -> Result<()> {
         let model = self.model;
-        let mut objectives = objectives.into_iter().peekable();
+        let footprint = Footprint::of(model);
+        let waiting = |objective| self.waiting(&footprint, objective);
+        let mut objectives = objectives.into_iter().map(waiting).peekable();
         while objectives.peek().is_some() {
-            let Wave { batches, working_bytes, result_bytes } = self.take_wave(&mut objectives)?;
+            let room = model.room_for(Purpose::Gradients, 0);
+            let Wave { batches, at_once, working_bytes, result_bytes } =
+                Wave::take(model, &footprint, room, &mut objectives)?;
             let by_layer = self.complete_traces(&batches, working_bytes + result_bytes)?;
             let _results = model.count_memory(result_bytes);
             let working = model.make_room(working_bytes);
-            let at_once = if by_layer.is_some() { 1 } else { batches.len() };
+            let at_once = if by_layer.is_some() { 1 } else { at_once };
             let results = share_among_cores(model, batches, at_once, |kernels, batch| {
                 let mut back = Backward::new(model, kernels, &batch, &self.sites, self.rule);
                 back.recomputed = by_layer.as_deref();
@@ -180,48 +172,19 @@ impl<'m> Job<'m> {
         Ok(())
     }
 
-    /// A batch for each thread, as far as they fit in a third of the free memory.
-    fn take_wave<'a>(
+    /// Checks an objective, and works out what it takes.
+    fn waiting<'a>(
         &self,
-        objectives: &mut Peekable<impl Iterator<Item = Objective<'a>>>,
-    ) -> Result<Wave<'a>> {
+        footprint: &Footprint,
+        objective: Objective<'a>,
+    ) -> Result<Waiting<Objective<'a>>> {
         let model = self.model;
-        let footprint = Footprint::of(model);
-        let room = model.free_memory() / 3;
-        let batch_rows = rows_in_a_batch(model);
-        let mut wave = Wave::default();
-        let mut batch = Vec::new();
-        let mut rows = 0;
-        let mut batch_bytes = 0;
-        while let Some(objective) = objectives.peek() {
-            objective.check(model, self.earliest, self.rule)?;
-            let len = objective.trace.tokens().len();
-            let own_rows = objective.positions.len();
-            let widths = self.sites.iter().map(|site| site.kind.width(model.dims(), len));
-            let reported = widths.sum::<usize>() * size_of::<f32>();
-            let results = own_rows.saturating_mul(self.hook_bytes.unwrap_or(reported));
-            let working = footprint.of_backward(model, own_rows, len);
-            let so_far = wave.working_bytes + wave.result_bytes;
-            if so_far > 0 && so_far + working + results > room {
-                break;
-            }
-            wave.working_bytes += working;
-            wave.result_bytes += results;
-            rows += own_rows;
-            batch_bytes += results;
-            batch.extend(objectives.next());
-            if rows >= batch_rows || batch_bytes > RESULT_BYTES {
-                wave.batches.push(std::mem::take(&mut batch));
-                rows = 0;
-                batch_bytes = 0;
-            }
-            if wave.batches.len() == rayon::current_num_threads() {
-                break;
-            }
-        }
-        wave.batches.extend((!batch.is_empty()).then_some(batch));
-        model.check_memory("the backward pass", wave.working_bytes + wave.result_bytes)?;
-        Ok(wave)
+        objective.check(model, self.earliest, self.rule)?;
+        let (rows, len) = (objective.positions.len(), objective.trace.tokens().len());
+        let widths = self.sites.iter().map(|site| site.kind.width(model.dims(), len));
+        let reported = widths.sum::<usize>() * size_of::<f32>();
+        let results = rows.saturating_mul(self.hook_bytes.unwrap_or(reported));
+        Ok(Waiting::of_backward(model, footprint, objective, (rows, len), results))
     }
 
     /// The layers between the earliest site and the latest seed.
@@ -261,8 +224,8 @@ impl<'m> Job<'m> {
             missing.map(|site| len * site.kind.width(self.model.dims(), len)).sum::<usize>()
         };
         let missing_bytes = traces.iter().map(lacking).sum::<usize>() * size_of::<f32>();
-        // The traces would keep it after this call, so it must leave most of the memory free.
-        if missing_bytes > 0 && !self.model.has_room_for(3 * missing_bytes + wave_bytes) {
+        // The traces would keep it after this call.
+        if missing_bytes > self.model.room_for(Purpose::Cache, wave_bytes) {
             return Ok(Some(sites));
         }
         self.model.complete(&traces, &sites).map(|()| None)

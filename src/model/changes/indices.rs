@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, fmt, str::FromStr};
 
+use super::places::absolute;
 use crate::{Error, Result, error::ensure};
 
 /// Some of a model's layers, or some heads or neurons of a layer.
@@ -10,7 +11,7 @@ use crate::{Error, Result, error::ensure};
 /// out its end, and a negative number counts from the end.
 ///
 /// ```
-/// let layers: residuum::Indices = "0,3..5,-2..".parse()?;
+/// let layers: residuum::targets::Indices = "0,3..5,-2..".parse()?;
 /// assert_eq!(layers.among(12, "layer")?, [0, 3, 4, 10, 11]);
 /// # Ok::<(), residuum::Error>(())
 /// ```
@@ -45,7 +46,7 @@ impl Indices {
 
 impl Entry {
     fn among(self, count: usize, noun: &str) -> Result<std::ops::Range<usize>> {
-        let from_start = |index: isize| super::absolute(index, count);
+        let from_start = |index: isize| absolute(index, count);
         let range = match self {
             Self::One(index) => from_start(index).map_or(0..0, |one| one..count.min(one + 1)),
             Self::Range(start, end) => {
@@ -136,7 +137,7 @@ impl fmt::Display for Indices {
 /// layers. Either side may be a range or `all`, and an entry with no dot means whole layers.
 ///
 /// ```
-/// let heads: residuum::Selection = "9.6,10..12.0,3.1..3".parse()?;
+/// let heads: residuum::targets::Selection = "9.6,10..12.0,3.1..3".parse()?;
 /// assert_eq!(heads.members(12, 12, "head")?, [(9, 6), (10, 0), (11, 0), (3, 1), (3, 2)]);
 /// # Ok::<(), residuum::Error>(())
 /// ```

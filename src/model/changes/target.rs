@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::{example::Example, part::Part, places::At};
-use crate::{Result, Site, SiteKind};
+use crate::{
+    Result,
+    model::site::{Site, SiteKind},
+};
 
 /// A site, or one head or neuron of it, that an [`Experiment`](crate::Experiment) changes in every
 /// prompt, or that [`Model::under`](crate::Model::under) changes in every run. By default it is
@@ -31,7 +34,7 @@ pub struct Target {
 /// What is done to a [`Target`].
 ///
 /// ```
-/// use residuum::{SiteKind, Target, Verb};
+/// use residuum::{SiteKind, Target, targets::Verb};
 ///
 /// assert_eq!(*Target::new(SiteKind::MlpOut.at(3)).scale(2.0).verb(), Verb::Scale(2.0));
 /// ```
@@ -152,16 +155,6 @@ impl Target {
     /// The positions that are changed.
     pub fn positions(&self) -> &At {
         &self.at
-    }
-
-    /// The vector that is added, after [`steer`](Self::steer).
-    pub fn steering_vector(&self) -> Option<&[f32]> {
-        if let Verb::Add(vector) = &self.verb { Some(vector) } else { None }
-    }
-
-    /// The direction that is removed, after [`project_out`](Self::project_out).
-    pub fn removed_direction(&self) -> Option<&[f32]> {
-        if let Verb::ProjectOut(direction) = &self.verb { Some(direction) } else { None }
     }
 
     /// Whether this holds its values, as after [`freeze`](Self::freeze).

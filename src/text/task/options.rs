@@ -8,9 +8,10 @@ use crate::{Metric, Source, macros::builder_methods, text::tokenizer::start_with
 /// What is to be made of a task's corrupt prompts, its answers or its foils.
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{Need, TaskFile, TaskOptions};
 ///
-/// let file = TaskFile::parse(r#"{"clean": [5, 6], "foil": 7}"#, "ids.jsonl".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": [5, 6], "foil": 7}"#, "ids.jsonl".as_ref(), &Keys::new())?;
 /// assert!(file.tokenize(None, &TaskOptions::default()).is_err());
 /// let options = TaskOptions::default().foils(Need::Unused);
 /// assert!(file.tokenize(None, &options)?.examples[0].foils.is_empty());
@@ -22,11 +23,15 @@ pub enum Need {
     /// A row without them is refused, with the keys that the file has.
     Required,
     /// They may be absent, and then another metric is chosen. So a file without them is refused if
-    /// it has a column that is not read and could hold them.
+    /// it has a column that is not read and could hold them, and so is one in which only some rows
+    /// have them.
     Deciding,
     /// They may be absent, and are refused if they are malformed.
     #[default]
     Optional,
+    /// They serve only a figure beside the one that was asked for, so they are left out as
+    /// [unused](Self::Unused) ones are. Answers go with the foils, without which they give another figure.
+    Incidental,
     /// They are never a reason to refuse. If one row's are malformed, every row's are left out,
     /// with a warning.
     Unused,
@@ -35,9 +40,10 @@ pub enum Need {
 /// How a [`TaskFile`](super::TaskFile) becomes a [`Task`](super::Task).
 ///
 /// ```
+/// use residuum::text::Keys;
 /// use residuum::text::{TaskFile, TaskOptions};
 ///
-/// let file = TaskFile::parse(r#"{"clean": [5, 6]}"#, "ids.jsonl".as_ref())?;
+/// let file = TaskFile::parse(r#"{"clean": [5, 6]}"#, "ids.jsonl".as_ref(), &Keys::new())?;
 /// let task = file.tokenize(None, &TaskOptions::default().bos(0))?;
 /// assert_eq!(task.examples[0].clean, [0, 5, 6]);
 /// # Ok::<(), residuum::Error>(())
@@ -96,13 +102,6 @@ impl TaskOptions {
         Self { system: Some(text.into()), ..self }
     }
 
-    /// Adds one of the [`template_variables`](Self::template_variables).
-    #[must_use]
-    pub fn template_variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
-        self.template_variables.insert(name.into(), value.into());
-        self
-    }
-
     /// Adds one of the [`marks`](Self::marks).
     #[must_use]
     pub fn mark(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
@@ -136,6 +135,9 @@ impl TaskOptions {
             return options.answers(Need::Deciding).foils(Need::Deciding);
         };
         let options = options.for_metric(metric);
+        if options.answers == Need::Unused {
+            return options.answers(Need::Incidental).foils(Need::Incidental);
+        }
         let read = |need| if need == Need::Unused { Need::Optional } else { need };
         Self { answers: read(options.answers), foils: read(options.foils), ..options }
     }

@@ -8,7 +8,7 @@ use crate::Model;
 /// See [`Experiment::measure_with`](crate::Experiment::measure_with) for the whole picture.
 ///
 /// ```
-/// fn tokens_in(chunk: &residuum::Chunk) -> usize {
+/// fn tokens_in(chunk: &residuum::experiments::Chunk) -> usize {
 ///     chunk.prompts().iter().map(|prompt| prompt.trace().tokens().len()).sum()
 /// }
 /// ```
@@ -22,14 +22,6 @@ impl<'a> Chunk<'a> {
     /// The experiment's model.
     pub fn model(&self) -> &Model {
         &self.model
-    }
-
-    /// The prompts of some examples, which are given by their index in the task.
-    pub(super) fn only(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
-        let wanted = self.prompts.iter().filter(|prompt| is_wanted(prompt.example_index));
-        let prompts =
-            wanted.enumerate().map(|(index, prompt)| TracedPrompt { index, ..prompt.clone() });
-        Self { model: self.model.clone(), prompts: prompts.collect() }
     }
 
     /// The prompts. There is at least one.
