@@ -132,7 +132,7 @@ class Measured(Result):
 
     seconds: float
     fast: dict[str, Any] | None
-    """Under `fast=True`: the `arithmetic` that was used, and how far off the figures may be."""
+    """Under `fast=True`: how many cells were `approximated`, and how far off those that were checked were."""
 
     def _of_prompts(self, key: str) -> Doubles | None:
         each = self._read("per_prompt")

@@ -52,7 +52,7 @@ request! {
         /// In a file of a task, labels, facts or pairs, read our key OURS from its key or column THEIRS; repeatable
         #[flag(value("OURS=THEIRS"))]
         key: Vec<Pair>,
-        /// Leave small changes to the gradient, compute the rest in int8, and check a sample in f32. The aim is that no mean is off by more than 2% of the largest effect
+        /// Leave small changes to the gradient, compute the rest in int8 where that is faster, and check a sample in f32. The aim is that no mean is off by more than 2% of the largest effect
         fast: bool,
         /// The kernel for --fast, even if it is no faster than f32 [default: the CPU's fastest]
         #[flag(needs(&["fast"]))]

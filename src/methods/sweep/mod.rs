@@ -119,12 +119,13 @@ fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
     let mut top = None;
     let measured = workspace.experiment(&request.measuring, plan.source, |experiment| {
         plan.grid(experiment)?.fill(|cells| {
+            // `--fast` adds nothing to an estimate or a top, so their progress does not suggest it.
+            let progress = workspace.progress("running");
+            let without_hint = experiment.clone().on_progress(&progress);
             if request.estimate {
-                // `--fast` does nothing for an estimate, so this progress does not mention it.
-                let progress = workspace.progress("running");
-                return estimate(&experiment.clone().on_progress(&progress), cells, request.steps);
+                return estimate(&without_hint, cells, request.steps);
             }
-            let find = |count| top_cells(experiment, cells, &Top::new(count));
+            let find = |count| top_cells(&without_hint, cells, &Top::new(count));
             top = request.top.map(find).transpose()?;
             top.as_ref()
                 .map_or_else(|| experiment.measure(cells), |top| Ok(top.measurements.clone()))
@@ -154,7 +155,7 @@ fn describe_top(outcome: &mut Outcome, top: &TopCells, shape: &[usize]) {
     outcome.view.text(match top.measured.len() - exact {
         0 => "Every cell is exact.".into(),
         others => format!(
-            "{exact} cells are exact. The other {others} are estimates, marked ~ where they are printed. Each is \
+            "{exact} cells are exact. The other {others} are approximate, marked ~ where they are printed. Each is \
              expected, but not proved, to be within 2% of the largest effect."
         ),
     });
