@@ -46,9 +46,10 @@ def heads(value: Heads) -> str:
     if isinstance(value, str):
         return value
     words = []
-    for head in _listed(value):
+    listed = _listed(value)
+    for head in listed if isinstance(listed, Iterable) else [listed]:
         # As a float, head 9.10 would be 9.1.
         if not isinstance(head, str) and not (isinstance(head, tuple | list) and len(head) == 2):
-            raise TypeError(f"expected heads such as '9.9,9.6' or [(9, 9), (9, 6)], not {value!r}")
+            raise TypeError(f"expected heads or neurons such as '9.9,9.6' or [(9, 9), (9, 6)], not {value!r}")
         words.append(head if isinstance(head, str) else ".".join(map(str, indices(head))))
     return ",".join(words)

@@ -2,6 +2,7 @@
 
 import json
 import keyword
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -126,6 +127,9 @@ def _passed(kind: str, value: Any, sites: Sites | None) -> Any:
             return as_json(bool(value))
         case "factors" if isinstance(value, Iterable) and not isinstance(value, str):
             return as_json([float(factor) for factor in value])
+        case "number" | "factors" if isinstance(value, float) and not math.isfinite(value):
+            # JSON has no such number. As text, the library refuses it by its keyword.
+            return as_json(str(value))
     return as_json(value)
 
 
@@ -142,10 +146,13 @@ class Command:
             self.keywords[name] = Keyword(name, parameter)
         self._about = f"{described['summary']}.\n\n{described['details']}".rstrip()
 
-    def passed(self, given: Mapping[str, Any], sites: Sites | None) -> dict[str, Any]:
-        """Some keywords as `_native.call` takes them. `None` stands for one that is left out."""
+    def refuse_unknown(self, given: Mapping[str, Any]) -> None:
         if unknown := sorted(given.keys() - self.keywords.keys()):
             raise TypeError(f"there is no keyword {unknown[0]!r}; the keywords are {', '.join(self.keywords)}")
+
+    def passed(self, given: Mapping[str, Any], sites: Sites | None) -> dict[str, Any]:
+        """Some keywords as `_native.call` takes them. `None` stands for one that is left out."""
+        self.refuse_unknown(given)
         keywords = ((self.keywords[name], value) for name, value in given.items() if value is not None)
         return {own.parameter["name"]: own.passed(value, sites) for own, value in keywords}
 

@@ -97,6 +97,7 @@ def _function(name: str, spelling: _Spelling) -> Callable[..., Result]:
     signature = _signature(command, spelling)
 
     def call(*arguments: Any, **keywords: Any) -> Result:
+        command.refuse_unknown(keywords)
         given = spelling.adapt(signature.bind(*arguments, **keywords).arguments)
         model: Base | None = given.pop("self", None)
         handle = model._without_hooks() if model else None

@@ -111,3 +111,22 @@ def test_a_warning_travels_with_its_result(model, command, folder, tmp_path):
         steered = model.under(f"add resid 1 file={tmp_path / 'direction.json'}")
     assert "no-break space" in steered.evaluate(TASK).warnings[0]
     assert model.evaluate(TASK).warnings == []
+
+
+def test_the_name_of_a_task_is_not_scored_as_a_prompt(model, tmp_path):
+    path = tmp_path / "task.jsonl"
+    path.write_text('{"clean": [5, 6, 7]}')
+    for name in (str(path), "@ioi:2"):
+        with pytest.raises(residuum.InputError, match="name of a task; give that as `task`"):
+            model.loss(name)
+    assert model.loss(task=path).mean > 0
+    assert model.loss("no-such-file.jsonl").mean > 0
+
+
+def test_a_wrong_argument_is_refused_by_its_name(model):
+    with pytest.raises(residuum.InputError, match="`temperature`"):
+        model.replies(PROMPT, temperature=float("nan"))
+    with pytest.raises(TypeError, match="expected heads"):
+        model.intervene(TASK, heads=1.10)
+    with pytest.raises(TypeError, match="the keywords are"):
+        model.loss(PROMPT, html="page.html")

@@ -193,7 +193,9 @@ fn describe(
     let mut view = View::default();
     let line = workspace.frontend().command_line();
     line.iter().for_each(|line| view.about("command", line));
-    for name in ["model", "prompt", "prompt_file", "tokens", "task", "facts", "corpus"] {
+    const INPUTS: [&str; 7] =
+        ["model", "prompt", "prompt_file", "tokens", "task", "facts", "corpus"];
+    for name in INPUTS {
         match settings.get(name) {
             Some(Value::String(text)) => view.about(&name.replace('_', " "), text),
             Some(Value::Array(items)) if !items.is_empty() => {
@@ -202,7 +204,15 @@ fn describe(
             _ => {}
         }
     }
-    // A command line shows the edits and the changes itself.
+    // A command line shows the other settings, the edits and the changes itself.
+    let is_shown = |(name, value): &(&String, &Value)| {
+        !INPUTS.contains(&name.as_str())
+            && (value.is_number() || value.is_string() || **value == true)
+    };
+    let others = settings.iter().filter(is_shown).map(|(name, value)| format!("{name}={value}"));
+    if line.is_none() {
+        view.about("settings", others.collect::<Vec<_>>().join(", "));
+    }
     let listed =
         ["edit", "do"].into_iter().filter_map(|name| settings.get(name)?.as_array()).flatten();
     let under: Vec<_> = listed.filter_map(Value::as_str).collect();

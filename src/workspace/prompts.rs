@@ -11,7 +11,7 @@ use crate::{
     error::ensure,
     report::{Outcome, PromptLabels, tokens::quoted_all},
     request::{Argument, InputFile, PromptText, Records, Token, request},
-    text::{Keys, Need, TaskFile, TaskOptions, Tokenizer, prompt_warnings, read_prompt},
+    text::{BuiltIn, Keys, Need, TaskFile, TaskOptions, Tokenizer, prompt_warnings, read_prompt},
 };
 
 request! {
@@ -214,6 +214,13 @@ impl Workspace {
             prompts.corrupt.is_some() || !self.needs_corrupt(),
             "the verb `corrupt` needs a prompt to patch from; give --corrupt TEXT"
         );
+        if let Some(PromptText::Text(text)) = &prompts.one.prompt {
+            ensure!(
+                !names_task(text),
+                "the prompt {text:?} is the name of a task; give that as --task, or to study this very text, \
+                 put it in a --prompt-file"
+            );
+        }
         let text_of_file = prompts.one.prompt_file.as_ref().map(read_prompt).transpose()?;
         let prompt =
             text_of_file.clone().map(PromptText::Text).or_else(|| prompts.one.prompt.clone());
@@ -387,4 +394,12 @@ impl Workspace {
         self.warn(tokenizer.warnings(text, None, options));
         tokenizer.example(text, options)
     }
+}
+
+/// Whether a prompt was surely meant as a task. In Python, either may be a call's first argument.
+fn names_task(text: &str) -> bool {
+    let name = text.strip_prefix('@').and_then(|name| name.split(':').next());
+    let is_table = [".jsonl", ".json", ".csv", ".tsv"].iter().any(|end| text.ends_with(end));
+    name.is_some_and(|name| name.parse::<BuiltIn>().is_ok())
+        || is_table && Path::new(text).is_file()
 }

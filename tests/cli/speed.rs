@@ -108,7 +108,7 @@ fn top_marks_the_cells_that_it_measured() {
     }
     assert!(relative_error(&top, &exact, "metric", "baseline") <= 0.02);
     folder.run(&format!("{sweep} --top 4 --metric kl --with zero"), 0);
-    assert_mentions(&folder.run(&format!("{sweep} --top 4"), 0).0, &["~", "estimate", "2%"]);
+    assert_mentions(&folder.run(&format!("{sweep} --top 4"), 0).0, &["~", "approximate", "2%"]);
 }
 
 #[test]

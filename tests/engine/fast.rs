@@ -205,6 +205,23 @@ fn no_cell_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
 }
 
 #[test]
+fn a_probability_whose_square_underflows_is_still_within_a_fiftieth() {
+    let model = Spec::tiny("gpt2").model();
+    for len in [8, 12, 16, 20] {
+        let mut random = Random::new(len as u64);
+        let answer = random.tokens(len, model.dims().vocab);
+        let mut task = random_task(&model, 2, 8, &mut random);
+        task.iter_mut().for_each(|example| example.answers = vec![answer.clone()]);
+        let experiment = Experiment::new(&model, &task).metric(Metric::Prob);
+        let fast = Fast::new().on_any_cpu();
+        let rough = each_position(&experiment.clone().fast(&fast), Z);
+        let exact = each_position(&experiment, Z);
+        assert!(relative_error(&rough, &exact) <= 0.02, "at {:e}", exact.baseline.mean);
+        assert!(fast.report().approximated > 0 || rough.cells == exact.cells);
+    }
+}
+
+#[test]
 fn a_model_that_does_not_bear_int8_is_still_within_a_fiftieth() {
     // One huge weight in each column of queries and keys leaves the others a step or two of int8.
     let spec = Spec::tiny("gpt2");
@@ -238,7 +255,8 @@ fn few_cells_are_checked_on_a_sample_of_the_prompts_or_else_measured_exactly() {
         let fast = Fast::new().on_any_cpu();
         let rough = experiment.clone().fast(&fast).measure(&cells).unwrap();
         assert!(relative_error(&rough, &experiment.measure(&cells).unwrap()) <= 0.02);
-        assert_eq!(fast.report().checked > 0, is_checked);
+        // The sample is work beyond that of running each cell once.
+        assert_eq!(fast.report().work() > 1.0, is_checked);
         assert_eq!(fast.report().widened == Some(Widened::TooLittleWork), !is_checked);
         assert!(rough.cells[0].per_prompt.is_empty());
     }

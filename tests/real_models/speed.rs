@@ -105,6 +105,21 @@ fn the_top_of_gpt_neos_heads_is_right_on_a_single_prompt() {
 
 #[test]
 #[ignore = "downloads a model"]
+fn in_gpt_neo_the_errors_on_copies_of_one_prompt_are_not_expected_to_cancel() {
+    let (model, tokenizer) = open(GPT_NEO);
+    let task = ioi::task(&tokenizer, "../tests/fixtures/ioi-swapped.jsonl").unwrap();
+    let copies = vec![task[0].clone(); 8];
+    let fast = Fast::new();
+    let experiments =
+        [Experiment::new(&model, &task), Experiment::new(&model, &copies).fast(&fast)];
+    let [exact, rough] = experiments.map(|experiment| {
+        experiment.sweep(SiteKind::Z, &At::All).unwrap().measurements.effects().collect::<Vec<_>>()
+    });
+    assert!(distance(&rough, &exact) <= 0.01 * fast.report().largest_effect);
+}
+
+#[test]
+#[ignore = "downloads a model"]
 fn the_top_of_pythias_values_is_right_on_two_short_prompts() {
     let (model, tokenizer) = open(MODELS[2].0);
     let task = ioi::task(&tokenizer, "../tests/fixtures/capitals-two.jsonl").unwrap();

@@ -24,16 +24,19 @@ use crate::{
 
 /// Even a row that has hardly moved may matter to one that has moved far, so each counts as having
 /// moved this much more.
-const LEAST_MOVEMENT: f32 = 0.01;
+const LEAST_MOVEMENT: f64 = 0.01;
+/// A saturated softmax has a gradient of zero, though a change can still move it. So no row that has
+/// changed scores zero, and a run that skipped one does not pass for exact.
+const LEAST_SCORE: f64 = 1e-60;
 /// Stands in for the movement where nothing can be credited, so that the error is of first order.
-const MOVEMENT_UNDER_CURVATURE: f32 = 0.1;
+const MOVEMENT_UNDER_CURVATURE: f64 = 0.1;
 /// A change that lies along the gradient has more effect than its length suggests.
-const WEIGHT_OF_EFFECT: f32 = 0.3;
+const WEIGHT_OF_EFFECT: f64 = 0.3;
 
 /// How much a score counts at a kind of site. Attention bends more than an MLP and costs less, and a
 /// row that leaves the stream is lost to every later branch. The factors are those that took the
 /// fewest multiplications for a given error, on sweeps of GPT-2, GPT-Neo and SmolLM2.
-fn weight_of(kind: SiteKind) -> f32 {
+fn weight_of(kind: SiteKind) -> f64 {
     match kind {
         SiteKind::MlpNormed => 1.0,
         SiteKind::AttnNormed => 2.0,
@@ -45,40 +48,42 @@ fn weight_of(kind: SiteKind) -> f32 {
 /// One row's change, as a gate sees it.
 #[derive(Clone, Copy)]
 struct Change {
-    effect: f32,
-    squared_size: f32,
-    score: f32,
+    effect: f64,
+    squared_size: f64,
+    score: f64,
 }
 
 impl Change {
     /// `sums` are `g · δ` and `δ · δ`.
     fn new(skipping: &Skipping, site: Site, gate: &Gate, row: usize, sums: [f32; 2]) -> Self {
-        let ([effect, squared_length], [gradient, values]) = (sums, gate.squares[row]);
+        let ([effect, squared_length], [gradient, values]) =
+            (sums.map(f64::from), gate.squares[row]);
         let squared_size = gradient * squared_length;
         let movement = match skipping.gradients.are_of_curvature {
             true => MOVEMENT_UNDER_CURVATURE,
-            false => (squared_length / values.max(f32::MIN_POSITIVE)).sqrt() + LEAST_MOVEMENT,
+            false => (squared_length / values.max(f64::MIN_POSITIVE)).sqrt() + LEAST_MOVEMENT,
         };
         // All of a run hangs on its first rows.
         let weight = weight_of(site.kind) * if site == skipping.from { 2.0 } else { 1.0 };
         let size = (squared_size + WEIGHT_OF_EFFECT * effect * effect).sqrt();
-        Self { effect, squared_size, score: weight * size * movement }
+        let least = if squared_length > 0.0 { LEAST_SCORE } else { 0.0 };
+        Self { effect, squared_size, score: weight * size * movement + least }
     }
 
     /// Enters it in its run's ledger, and says whether the row is skipped.
     fn enter(self, skipping: &Skipping, site: Site, ledger: &mut Ledger) -> bool {
         let may_skip = site.order() >= skipping.from.order();
         if may_skip && *ledger.first_gate.get_or_insert(site) == site {
-            ledger.estimate += f64::from(self.effect);
-            ledger.at_first_gate += f64::from(self.squared_size);
+            ledger.estimate += self.effect;
+            ledger.at_first_gate += self.squared_size;
         }
         // A score that is NaN is not below the threshold, so the fault shows in the figure.
         let is_skipped = may_skip && self.score < skipping.threshold;
         if is_skipped {
-            ledger.credit += f64::from(self.effect);
-            ledger.skipped += f64::from(self.score).powi(2);
+            ledger.credit += self.effect;
+            ledger.skipped += self.score.powi(2);
         } else if site.kind != SiteKind::ResidPre {
-            ledger.computed += f64::from(self.squared_size);
+            ledger.computed += self.squared_size;
         }
         is_skipped
     }

@@ -25,7 +25,8 @@ pub(in crate::engine) struct Gradients {
 pub(in crate::engine) struct Gate {
     pub gradient: Activations,
     /// For each row, the mean square of its gradient, and the squared length of the trace's values.
-    pub squares: Vec<[f32; 2]>,
+    /// The gradient of a small probability would vanish if it were squared in `f32`.
+    pub squares: Vec<[f64; 2]>,
 }
 
 impl Gradients {
@@ -43,7 +44,7 @@ impl Gradients {
 pub(in crate::engine) struct Skipping<'a> {
     pub gradients: &'a Gradients,
     /// A row is skipped if its score is below this.
-    pub threshold: f32,
+    pub threshold: f64,
     /// The site of the run's last change. The gradients know nothing of that change, so they do not
     /// hold for the rows before it.
     pub from: Site,

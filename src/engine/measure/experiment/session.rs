@@ -81,7 +81,7 @@ impl<'e, 'a> Session<'e, 'a> {
                 {
                     let place = request.place_of(cell);
                     figures[1 + place] = figure;
-                    accounts[place] += account;
+                    accounts[place] += account.with_effect(figure - prompt.baseline);
                 }
                 tally.add(prompt.example_index, figures.into_iter(), prompt.completes_example);
             }

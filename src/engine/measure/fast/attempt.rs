@@ -78,9 +78,18 @@ pub(in crate::engine::measure) struct Account {
     pub rounded: f64,
     /// The sum of the effects less their first-order estimates.
     pub bend: f64,
+    /// Of the runs that had any effect: their count, the sum of the effects, and that of their squares.
+    pub moments: [f64; 3],
     pub multiplications: f64,
     /// Those that exact runs take.
     pub exact_multiplications: f64,
+}
+
+impl Account {
+    /// That of one run, with its effect.
+    pub fn with_effect(self, effect: f64) -> Self {
+        Self { moments: [f64::from(effect != 0.0), effect, effect * effect], ..self }
+    }
 }
 
 impl AddAssign for Account {
@@ -88,6 +97,7 @@ impl AddAssign for Account {
         self.skipped += other.skipped;
         self.rounded += other.rounded;
         self.bend += other.bend;
+        self.moments.iter_mut().zip(other.moments).for_each(|(own, other)| *own += other);
         self.multiplications += other.multiplications;
         self.exact_multiplications += other.exact_multiplications;
     }
@@ -187,12 +197,14 @@ impl<'a> Attempt<'a> {
             figures[index] = figure;
             accounts[index] = Some((weights, account));
         })?;
-        for (weights, account) in accounts.into_iter().flatten() {
+        for (scored, figure) in accounts.into_iter().zip(&figures) {
+            let Some((weights, account)) = scored else { continue };
+            let effect = guide.map_or(0.0, |guide| figure - guide.baseline);
             for (place, weight) in weights {
                 let [skipped, rounded] =
                     [account.skipped, account.rounded].map(|x| x * weight * weight);
-                self.accounts[place] +=
-                    Account { skipped, rounded, bend: account.bend * weight, ..account };
+                let account = Account { skipped, rounded, bend: account.bend * weight, ..account };
+                self.accounts[place] += account.with_effect(effect * weight);
             }
         }
         Ok(figures)
@@ -288,7 +300,7 @@ fn settle(
     /// The sizes of all the rows that a run computes usually come to this many times those of its first.
     const SPREAD: f64 = 1.5;
     let reading = guide.read(scorer, computed, ledger);
-    let is_estimate = run.skipping.is_some_and(|skipping| skipping.threshold == f32::INFINITY);
+    let is_estimate = run.skipping.is_some_and(|skipping| skipping.threshold == f64::INFINITY);
     let sizes = if is_estimate { SPREAD * SPREAD * ledger.at_first_gate } else { ledger.computed };
     let unembedded = if scorer.skips_logits() { 0 } else { scorer.positions.len() };
     let planned = planned_multiplications(model, run) + unembedding_cost(model, unembedded);
@@ -297,6 +309,7 @@ fn settle(
         // An effect far from its estimate shows that the run is steeper than the gradient says.
         rounded: sizes * reading.slope.powi(2) + (2.0 * reading.surprise).powi(2),
         bend: reading.bend,
+        moments: [0.0; 3],
         multiplications: ledger.multiplications as f64,
         exact_multiplications: planned.max(ledger.multiplications) as f64,
     };

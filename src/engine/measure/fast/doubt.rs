@@ -15,18 +15,36 @@ pub(super) struct Doubt {
     pub bend: f64,
 }
 
-/// The errors of a few examples partly cancel in their mean. Those of many have much in common, since
-/// the prompts of a task are alike, so the gain levels off.
-pub(super) fn independent_examples(examples: usize) -> f64 {
-    let examples = examples as f64;
-    examples.min((8.0 * examples).sqrt()).min(32.0)
+/// The correlation between the errors of a task's examples: 1 for copies of one prompt.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Likeness(f64);
+
+impl Likeness {
+    /// Errors cannot be seen, but effects can. An error is of second order in a change, so it is taken
+    /// to correlate as the square of the median cell's effects does.
+    pub fn of(accounts: &[Account]) -> Self {
+        let correlation = |account: &Account| {
+            let [count, sum, squares] = account.moments;
+            Some((sum * sum / squares - 1.0) / (count - 1.0))
+                .filter(|r| count > 1.0 && r.is_finite())
+        };
+        let mut all: Vec<f64> = accounts.iter().filter_map(correlation).collect();
+        all.sort_by(f64::total_cmp);
+        Self(all.get(all.len() / 2).map_or(0.0, |median| median.clamp(0.0, 1.0).powi(2)))
+    }
+
+    /// How many independent examples the errors of some cancel like, in their mean. Those of many
+    /// always have something in common, so the gain levels off.
+    pub fn independent(self, examples: usize) -> f64 {
+        let examples = examples as f64;
+        (examples / (1.0 + (examples - 1.0) * self.0)).min((8.0 * examples).sqrt()).min(32.0)
+    }
 }
 
 impl Doubt {
-    /// From the runs on `measured` examples, for the mean over `examples`.
-    pub fn new(account: &Account, measured: usize, examples: usize) -> Self {
-        let of_mean =
-            |squares: f64| (squares / measured as f64 / independent_examples(examples)).sqrt();
+    /// From the runs on `measured` examples, for a mean over some `independent` ones.
+    pub fn new(account: &Account, measured: usize, independent: f64) -> Self {
+        let of_mean = |squares: f64| (squares / measured as f64 / independent).sqrt();
         Self {
             skipped: of_mean(account.skipped),
             rounded: of_mean(account.rounded),
@@ -48,14 +66,14 @@ impl Doubt {
 
     /// Given a cell's estimate, the threshold that it probably needs. The larger its change, the
     /// further from linear it is.
-    pub fn first_threshold(&self, largest: f64, examples: usize) -> f64 {
+    pub fn first_threshold(&self, largest: f64, independent: f64) -> f64 {
         let for_one_example = 1.7e-4 * largest / libm::pow(1.0 + self.skipped / largest, 1.5);
-        for_one_example * independent_examples(examples).sqrt().sqrt()
+        for_one_example * independent.sqrt().sqrt()
     }
 
     /// Given a cell's estimate, the share of its multiplications that it typically does at a threshold.
-    pub fn likely_share(&self, threshold: f64, examples: usize) -> f64 {
-        let of_one_example = self.skipped * independent_examples(examples).sqrt();
+    pub fn likely_share(&self, threshold: f64, independent: f64) -> f64 {
+        let of_one_example = self.skipped * independent.sqrt();
         1.0 / (1.0 + 100.0 * libm::pow(threshold / of_one_example, 0.7))
     }
 }

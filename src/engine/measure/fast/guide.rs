@@ -111,6 +111,7 @@ impl Guide {
                 gates[Gradients::index(site.canonical(model.dims()))] =
                     Some(gate(model, gradient, values));
             }
+            distrust_if_flat(&mut gates);
             let unembedded: Option<[Matrix; 2]> = unembedded.next().flatten();
             let scored_rows = unembedded.as_ref().map_or(0, |[normed, _]| normed.rows());
             let bytes = reach.bytes(model, found.positions().len(), scored_rows);
@@ -140,7 +141,7 @@ impl Guide {
         let from = run.changed_sites(model.dims()).max_by_key(|site| site.order());
         run.skipping = from.filter(|_| run.edges.is_none()).map(|from| Skipping {
             gradients: &self.gradients,
-            threshold: threshold as f32,
+            threshold,
             from,
         });
         run.rounds_logits = self.unembedded.is_some();
@@ -218,10 +219,23 @@ fn gate<'a>(
     gradient: &Activations,
     values: impl Iterator<Item = &'a [f32]>,
 ) -> Gate {
-    let squared = |row: &[f32]| model.kernels.dot(row, row);
+    let squared = |row: &[f32]| match model.kernels.dot(row, row) {
+        ..1e-25 => row.iter().map(|&x| f64::from(x).powi(2)).sum(),
+        sum => f64::from(sum),
+    };
     let squares = gradient.rows().zip(values);
-    let squares = squares.map(|(of, values)| [squared(of) / of.len() as f32, squared(values)]);
+    let squares = squares.map(|(of, values)| [squared(of) / of.len() as f64, squared(values)]);
     Gate { gradient: gradient.clone(), squares: squares.collect() }
+}
+
+/// A gradient near the least `f32`, as that of a long answer's probability can be, has lost its digits.
+/// It then counts as infinite, so that no row is skipped and no rounding passes.
+fn distrust_if_flat(gates: &mut [Option<Gate>]) {
+    let mut rows = gates.iter().flatten().flat_map(|gate| &gate.squares);
+    if rows.all(|&[gradient, _]| gradient < 1e-60) {
+        let rows = gates.iter_mut().flatten().flat_map(|gate| &mut gate.squares);
+        rows.for_each(|[gradient, _]| *gradient = f64::INFINITY);
+    }
 }
 
 /// For each trace whose scorer reads logits, its scored rows after the final norm, and their logits.

@@ -6,22 +6,24 @@
 //!     if the rest look costly: try a few of them, and if that saves nothing, measure all exactly
 //!     until every cell has settled:
 //!         run each cell that is in doubt, more precisely than before
-//!         measure the largest cells exactly, and once a sample of the others
+//!         measure the largest cells exactly, and a sample of the others
 //!         if the sample is further off than its doubts suggested: doubt every cell more
-//! on the whole task: run every cell as the pilot found best, and again any that is in doubt
+//!         if it is off by half of what is promised: take another; if by all of it: measure all exactly
+//! on the whole task: run every cell as the pilot found best, and let them settle likewise
 //! ```
 //!
 //! Nothing here depends on time, threads or memory, so neither do the figures.
 
 use super::{
     attempt::{Precision, Request, Trial},
-    doubt::{Doubt, independent_examples},
+    doubt::{Doubt, Likeness},
     settings::{FastReport, Widened},
 };
 use crate::{Arithmetic, Figure, Measurements, Result, Work, random::Random};
 
-/// The error that a cell which just passes may be expected to reach, as a share of the largest effect.
-/// It leaves a margin below the 2% that is promised.
+/// No cell is to be further off than this share of the largest effect.
+const PROMISE: f64 = 0.02;
+/// The error that a cell which just passes may be expected to reach. It leaves a margin.
 const TOLERANCE: f64 = 0.01;
 /// An estimate stands if its score is below this share of the largest effect.
 const TRUST_IN_ESTIMATES: f64 = 3e-4;
@@ -100,7 +102,6 @@ pub(in crate::engine::measure) struct Method {
 #[derive(Clone, Copy, PartialEq)]
 enum Checks {
     None,
-    Largest,
     LargestAndSample,
 }
 
@@ -139,6 +140,10 @@ struct Search<'a> {
     /// How many times further off than its doubts suggested the worst checked cell was, or else 1.
     caution: f64,
     leniency: f64,
+    likeness: Likeness,
+    needs_sample: bool,
+    /// Whether a cell that had passed was found to break the promise, so that none can be trusted.
+    has_missed: bool,
     /// Without gradients: the error for each unit of a cell's size, and the figures that this rests on.
     error_of_rounding: (f64, usize),
     /// Whether the bulk of the work has been reported as progress.
@@ -164,6 +169,9 @@ pub(super) fn search(
         baseline: Figure::new(0.0, Vec::new()),
         caution: 1.0,
         leniency: 1.0,
+        likeness: Likeness::default(),
+        needs_sample: true,
+        has_missed: false,
         error_of_rounding: (0.0, 0),
         has_reported: false,
         cost: 0.0,
@@ -189,6 +197,10 @@ impl Search<'_> {
         self.examples.len() == self.size.tokens.len()
     }
 
+    fn independent_examples(&self) -> f64 {
+        self.likeness.independent(self.size.tokens.len())
+    }
+
     /// The largest effect. An estimate may be far too large, so it does not count.
     fn largest(&self) -> f64 {
         let is_run = |cell: &&Cell| cell.precision != Some(Precision::ESTIMATE);
@@ -210,7 +222,7 @@ impl Search<'_> {
             // A few of so many cells cost little, and may show that the largest effect is larger.
             self.settle(&by_score[..MOST_RUNS / 32], Checks::None)?;
             let score = self.cells[last].doubt.skipped / self.largest();
-            let most = MOST_LENIENCY.min(3.0 * independent_examples(self.size.tokens.len()));
+            let most = MOST_LENIENCY.min(3.0 * self.independent_examples());
             self.leniency = most.min(score / TRUST_IN_ESTIMATES).max(1.0);
         }
         let rows = self.size.rows(self.size.passes) * self.likely_cost(1.0);
@@ -225,7 +237,7 @@ impl Search<'_> {
         let cost = |cell: &Cell| match self.next_precision(cell, largest) {
             None => 0.0,
             Some(Precision { threshold, arithmetic }) => {
-                let share = cell.doubt.likely_share(threshold, self.size.tokens.len());
+                let share = cell.doubt.likely_share(threshold, self.independent_examples());
                 let each = if arithmetic == Arithmetic::Int8 { cost_of_int8 } else { 1.0 };
                 share * each * cell.exact_multiplications
             }
@@ -234,7 +246,7 @@ impl Search<'_> {
         self.cells.iter().map(cost).sum::<f64>() / exact.max(1.0)
     }
 
-    /// Unless approximating is sure to pay, settles every twelfth cell to find out.
+    /// Unless approximating is sure to pay, settles a few cells of every size to find out.
     fn is_worthwhile(&mut self) -> Result<bool> {
         let is_small_pilot = 8 * self.examples.len() <= self.size.tokens.len();
         if self.cells.len() < LEAST_CELLS
@@ -254,9 +266,14 @@ impl Search<'_> {
         } else {
             let int8 = Precision { arithmetic: Arithmetic::Int8, ..Precision::EXACT };
             self.run(tried.iter().map(|&cell| (cell, int8)).collect())?;
+            let rough: Vec<f64> = tried.iter().map(|&cell| self.cells[cell].effect).collect();
             self.run(tried.iter().map(|&cell| (cell, Precision::EXACT)).collect())?;
             // The largest of all the cells is probably several times as large as that of these.
-            return Ok(self.report.max_error <= 6.0 * TOLERANCE * self.largest());
+            let allowed = 6.0 * TOLERANCE * self.largest();
+            let mut pairs = tried.iter().zip(rough);
+            return Ok(
+                pairs.all(|(&cell, rough)| (self.cells[cell].effect - rough).abs() <= allowed)
+            );
         }
         let exact: f64 = tried.iter().map(|&cell| self.cells[cell].exact_multiplications).sum();
         // The pilot's examples are run again with the others.
@@ -266,7 +283,7 @@ impl Search<'_> {
     }
 
     /// Runs some cells until none is in doubt.
-    fn settle(&mut self, among: &[usize], mut checks: Checks) -> Result<()> {
+    fn settle(&mut self, among: &[usize], checks: Checks) -> Result<()> {
         loop {
             let largest = self.largest();
             let mut next = vec![None; self.cells.len()];
@@ -286,7 +303,7 @@ impl Search<'_> {
                 among.iter().filter(|cell| is_first_run(cell)).count() * 8 <= among.len();
             if checks != Checks::None && are_most_run {
                 let mut exact = self.wanted_exactly(largest);
-                if std::mem::replace(&mut checks, Checks::Largest) == Checks::LargestAndSample {
+                if std::mem::take(&mut self.needs_sample) || self.report.checked == 0 {
                     exact.extend(self.sample(&next, largest));
                 }
                 for cell in exact.into_iter().filter(|&cell| !self.cells[cell].is_exact()) {
@@ -305,12 +322,15 @@ impl Search<'_> {
     fn next_precision(&self, cell: &Cell, largest: f64) -> Option<Precision> {
         let int8 = Precision { arithmetic: Arithmetic::Int8, ..Precision::EXACT };
         let Some(last) = cell.precision else { return Some(int8) };
+        if cell.is_exact() || self.has_missed {
+            return (!cell.is_exact()).then_some(Precision::EXACT);
+        }
         let [skipping, rounding] = self.risks(last, &cell.doubt, largest);
         if !self.method.skips {
             let is_known = self.error_of_rounding.1 > 0 || self.has_reported;
             return (rounding > 1.0 && is_known).then_some(Precision::EXACT);
         }
-        let examples = self.size.tokens.len();
+        let examples = self.independent_examples();
         let first = cell.doubt_of_estimate.first_threshold(largest, examples);
         let first = first * libm::pow(self.leniency, 0.75) / self.caution;
         // The largest effect may have turned out smaller than it seemed when the cell was run.
@@ -368,12 +388,9 @@ impl Search<'_> {
         let top = self.method.top.min(cells.len());
         let least = top.checked_sub(1).map(|last| self.cells[cells[last]].effect.abs());
         let is_close = |cell: &&usize| {
-            let Cell { precision, doubt, effect, .. } = &self.cells[**cell];
-            let [skipping, rounding] =
-                self.risks(precision.unwrap_or(Precision::EXACT), doubt, largest);
-            least.is_some_and(|least| {
-                effect.abs() + skipping.max(rounding).min(1.0) * TOLERANCE * largest > least
-            })
+            let cell = &self.cells[**cell];
+            let error = self.risk(cell, &cell.doubt, largest).min(1.0) * TOLERANCE * largest;
+            least.is_some_and(|least| cell.effect.abs() + error > least)
         };
         let close: Vec<usize> = cells[top..].iter().take(top).filter(is_close).copied().collect();
         // A pilot's order is not quite the task's, and a cell that it missed costs another pass.
@@ -400,9 +417,9 @@ impl Search<'_> {
             self.cells[cell].exact_multiplications <= typical * 1.001 || !self.method.skips
         });
         let count = (self.cells.len() / 500).clamp(1, 4) * if self.method.skips { 1 } else { 3 };
-        let riskier = passed.len().div_ceil(2);
-        let random = Random::new(0).choose(riskier, count).into_iter().map(|nth| passed[nth]);
-        passed.iter().take(count).copied().chain(random).collect()
+        let (narrowest, rest) = passed.split_at(count.min(passed.len()));
+        let random = Random::new(0).choose(rest.len(), count).into_iter().map(|nth| rest[nth]);
+        narrowest.iter().copied().chain(random).collect()
     }
 
     /// Measures the cells on all of the task, as the pilot found best, or else exactly.
@@ -427,6 +444,10 @@ impl Search<'_> {
         if !is_worthwhile {
             return self.run(all.map(exactly).collect());
         }
+        // The pilot's checks were of other figures. With few cells they are all that can be afforded.
+        if self.cells.len() >= LEAST_CELLS {
+            (self.report.checked, self.report.max_error, self.needs_sample) = (0, 0.0, true);
+        }
         // Effects whose sign differs between examples may cancel over the task, and then every cell
         // needs more precision than the pilot found. It is cheaper to learn that from a few cells.
         if !is_steady && !largest.is_empty() {
@@ -441,9 +462,7 @@ impl Search<'_> {
         let next = next.collect();
         drop(on_pilot);
         self.run(next)?;
-        let checks =
-            if self.report.checked > 0 { Checks::Largest } else { Checks::LargestAndSample };
-        self.settle(&Vec::from_iter(all), checks)
+        self.settle(&Vec::from_iter(all), Checks::LargestAndSample)
     }
 
     fn run(&mut self, mut wanted: Vec<(usize, Precision)>) -> Result<()> {
@@ -460,7 +479,10 @@ impl Search<'_> {
         self.work += measurements.work;
         self.baseline = measurements.baseline;
 
-        let (measured, examples) = (self.examples.len(), self.size.tokens.len());
+        if 2 * wanted.len() > self.cells.len() {
+            self.likeness = Likeness::of(&accounts);
+        }
+        let (measured, independent) = (self.examples.len(), self.independent_examples());
         let mut checks = Vec::new();
         for ((&(index, precision), figure), account) in
             wanted.iter().zip(measurements.cells).zip(accounts)
@@ -477,8 +499,12 @@ impl Search<'_> {
                 precision: Some(if is_untouched { Precision::EXACT } else { precision }),
                 effect: figure.mean - self.baseline.mean,
                 figure: Some(figure),
-                doubt: Doubt::new(&account, measured, examples),
-                doubt_as_measured: Doubt::new(&account, measured, measured),
+                doubt: Doubt::new(&account, measured, independent),
+                doubt_as_measured: Doubt::new(
+                    &account,
+                    measured,
+                    self.likeness.independent(measured),
+                ),
                 failures: cell.failures + usize::from(was_run(cell)),
                 exact_multiplications: account.exact_multiplications,
                 share: account.multiplications / account.exact_multiplications.max(1.0),
@@ -491,24 +517,40 @@ impl Search<'_> {
             }
         }
         let largest = self.largest();
+        if !self.method.skips {
+            checks.iter().for_each(|(index, old)| self.learn_error_of_rounding(old, *index));
+        }
+        // A cell that had failed would not have been reported, so its error says nothing.
+        checks.retain(|(_, old)| self.risk(old, &old.doubt, largest) <= 1.0);
         checks.into_iter().for_each(|(index, old)| self.check(&old, index, largest));
         Ok(())
     }
 
-    /// Learns from a cell that was approximated, and has now been measured exactly.
+    /// The greater of a cell's risks.
+    fn risk(&self, cell: &Cell, doubt: &Doubt, largest: f64) -> f64 {
+        let [skipping, rounding] =
+            self.risks(cell.precision.unwrap_or(Precision::EXACT), doubt, largest);
+        skipping.max(rounding)
+    }
+
+    /// Learns from a cell that had passed as an approximation, and has now been measured exactly.
     fn check(&mut self, rough: &Cell, index: usize, largest: f64) {
-        let (Some(precision), exact) = (rough.precision, &self.cells[index]) else { return };
-        let error = (rough.effect - exact.effect).abs();
+        let error = (rough.effect - self.cells[index].effect).abs();
         if self.method.skips {
-            let [skipping, rounding] = self.risks(precision, &rough.doubt_as_measured, largest);
-            let risk = skipping.max(rounding) / self.caution;
-            let [skipping, rounding] = self.risks(precision, &rough.doubt, largest);
-            if skipping.max(rounding) > 1.0 {
-                return;
-            }
+            let risk = self.risk(rough, &rough.doubt_as_measured, largest) / self.caution;
             // An error that is small anyway says little, however small the cell's risk was.
             self.caution = self.caution.max(error / (TOLERANCE * largest * risk.max(0.5)));
-        } else if let (Some(rough_figure), Some(exact)) = (&rough.figure, &exact.figure)
+        }
+        if self.is_on_whole_task() {
+            self.needs_sample |= error > TOLERANCE * largest;
+            self.has_missed |= error > PROMISE * largest;
+        }
+        self.report.checked += 1;
+        self.report.max_error = self.report.max_error.max(error);
+    }
+
+    fn learn_error_of_rounding(&mut self, rough: &Cell, index: usize) {
+        if let (Some(rough_figure), Some(exact)) = (&rough.figure, &self.cells[index].figure)
             && !exact.per_prompt.is_empty()
         {
             let pairs = rough_figure.per_prompt.iter().zip(&exact.per_prompt);
@@ -516,16 +558,21 @@ impl Search<'_> {
             let errors: Vec<f64> = errors.map(|(rough, exact)| rough - exact).collect();
             let squares =
                 errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64;
-            let size = rough.doubt_as_measured.rounded * independent_examples(errors.len()).sqrt();
+            let size =
+                rough.doubt_as_measured.rounded * self.likeness.independent(errors.len()).sqrt();
             let (worst, count) = &mut self.error_of_rounding;
             *worst = worst.max(squares.sqrt() / size.max(f64::MIN_POSITIVE));
             *count += errors.iter().filter(|&&error| error != 0.0).count();
         }
-        self.report.checked += 1;
-        self.report.max_error = self.report.max_error.max(error);
     }
 
-    fn finish(self) -> (Measurements, Vec<bool>, FastReport) {
+    fn finish(mut self) -> (Measurements, Vec<bool>, FastReport) {
+        if self.has_missed {
+            self.report.widened = Some(Widened::TooInexact);
+        }
+        if self.cells.iter().all(Cell::is_exact) {
+            (self.report.checked, self.report.max_error) = (0, 0.0);
+        }
         let are_exact: Vec<bool> = self.cells.iter().map(Cell::is_exact).collect();
         let arithmetics = self.cells.iter().filter_map(|cell| Some(cell.precision?.arithmetic));
         let report = FastReport {
