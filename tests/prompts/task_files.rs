@@ -136,6 +136,16 @@ fn slips_with_spaces_run_as_typed_with_one_warning_of_each_kind() {
 }
 
 #[test]
+fn a_leading_space_is_a_slip_unless_every_prompt_has_one() {
+    assert!(task("clean,answer\n When,Mary\n When,John\n").warnings.is_empty());
+    let warnings = task("clean,answer\nWhen,Mary\n When,John\n").warnings;
+    assert!(
+        warnings[0].starts_with("task, line 3: the prompt starts with a space"),
+        "{warnings:?}"
+    );
+}
+
+#[test]
 fn a_tables_answer_has_a_space_just_where_writing_has_one() {
     let cell = |text: &str| format!("\"{}\"", text.replace('"', "\"\""));
     for (prompt, answer, has_space) in [

@@ -14,9 +14,17 @@ pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) 
     let strange_ids = |tokenizer| summarize(&|row| id_of_another_vocabulary(row, tokenizer));
     let trailing_space =
         |row: &Row| row.prompts().filter_map(Part::text).find_map(slips::trailing_space);
+    // Prompts that all start with a space are meant to. One among others is rather a slip.
+    let has_leading_space = |row: &Row| row.clean.text().is_some_and(|text| text.starts_with(' '));
+    let leading_space = |row: &Row| {
+        let message =
+            "the prompt starts with a space, unlike others, which changes its first token";
+        has_leading_space(row).then(|| message.into())
+    };
     // Under a chat template an answer does not follow the prompt's last word.
     let warnings = [
         summarize(&trailing_space).filter(|_| !chat),
+        summarize(&leading_space).filter(|_| !rows.iter().all(has_leading_space)),
         summarize(&missing_space).filter(|_| !chat),
         summarize(&ends_with_reply),
         summarize(&unusual_role),
