@@ -2,7 +2,9 @@
 
 use std::{fmt, ops::Range};
 
-use crate::{Dims, Example, Model, Result, error::ensure, kernels::Kernels, model::Linear};
+use crate::{
+    Dims, Example, Model, Result, error::ensure, kernels::Kernels, model::Linear, top_tokens,
+};
 
 /// A metric of your own: any function of an example and of its last token's logits.
 ///
@@ -167,6 +169,28 @@ impl<'a> Scorer<'a> {
     /// Whether a row is scored as the normalised stream, which spares the unembedding, or as logits.
     pub(super) fn skips_logits(&self) -> bool {
         matches!(self.formula, Formula::Linear { .. } | Formula::Capped { .. })
+    }
+
+    /// The few tokens on which a position's share hangs, given its logits: the likeliest, and those
+    /// that the formula names.
+    pub(super) fn decisive_tokens(
+        &self,
+        tokens: &[u32],
+        position: usize,
+        logits: &[f32],
+    ) -> Vec<u32> {
+        let likeliest = |logits| {
+            Vec::from_iter(top_tokens(logits, 16).into_iter().flatten().map(|(token, _)| token))
+        };
+        let named = match &self.formula {
+            Formula::LogProb { endings } => next_or(tokens, position, endings).to_vec(),
+            Formula::Prob { answers, foils } => {
+                [next_or(tokens, position, answers), foils_at(tokens, position, foils)].concat()
+            }
+            Formula::Divergence(clean) => likeliest(&clean.logits),
+            _ => next_or(tokens, position, &[]).to_vec(),
+        };
+        [likeliest(logits), named].concat()
     }
 
     fn multiplies(&self) -> bool {

@@ -26,8 +26,17 @@ pub(in crate::engine) fn map_normed<T: Send>(
     (0..rows.len()).into_par_iter().with_min_len(16).map(|row| each(row, normed.row(row))).collect()
 }
 
-/// A row of a trace's final stream after the norm, and its logits before any cap.
-pub(in crate::engine) type Unembedded<'a> = [&'a [f32]; 2];
+/// A row of a trace's final stream, of which another row is a change.
+#[derive(Clone, Copy)]
+pub(in crate::engine) struct Unembedded<'a> {
+    pub normed: &'a [f32],
+    /// Before any cap.
+    pub logits: &'a [f32],
+    /// The few tokens on which a figure hangs, whose logits are therefore not rounded. The final norm
+    /// has huge gains in some models, so int8 errs more here than in the layers. The errors of the
+    /// many other tokens cancel in the softmax.
+    pub decisive: &'a [u32],
+}
 
 /// For each row of the final stream, `each(index, logits)`. Only a block of logits is ever in memory.
 pub(in crate::engine) fn map_logits<T: Send>(
@@ -63,13 +72,23 @@ pub(in crate::engine) fn map_logits_from<'u, T: Send>(
         kernels.normalize_rows(block.len(), |row| block[row], model.final_norm(), &mut normed);
         let first = results.len();
         if let Some(unchanged) = unchanged {
-            let change = |(input, &[old_input, old_output]): (_, &Unembedded<'u>)| ChangedRow {
+            let change = |(input, old): (_, &Unembedded<'u>)| ChangedRow {
                 input,
-                old_input,
-                old_output,
+                old_input: old.normed,
+                old_output: old.logits,
             };
             let changes: Vec<_> = normed.iter().zip(&unchanged[first..]).map(change).collect();
             multiply_changes(kernels, &changes, unembedding, epilogue, &mut logits);
+            logits.for_each_row(|row, logits| {
+                let old = unchanged[first + row];
+                let pairs = normed.row(row).iter().zip(old.normed);
+                let change: Vec<f32> = pairs.map(|(new, old)| new - old).collect();
+                let tokens = old.decisive.iter().map(|&token| token as usize);
+                let columns = unembedding.weights().columns(tokens.clone());
+                for (token, column) in tokens.zip(columns.iter()) {
+                    logits[token] = old.logits[token] + kernels.dot(&change, column);
+                }
+            });
         } else {
             let input = |row| normed.row(row);
             kernels.product(block.len(), input, unembedding.weights(), epilogue, &mut logits);

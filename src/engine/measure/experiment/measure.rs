@@ -145,6 +145,7 @@ impl Experiment<'_> {
         let mut reach = None;
         if let Ok(method) = &mut method {
             method.top = top;
+            method.is_convex = matches!(self.chosen_metric(), Some(Metric::Kl | Metric::Loss(_)));
             needs.keep = needs.keep.and_for_approximating();
             reach =
                 method.skips.then(|| Reach::of(self.model, needs.parts.iter().map(|part| part.0)));

@@ -23,6 +23,8 @@ pub struct Guide {
     scored: Vec<(Vec<f32>, f64)>,
     /// The scored rows after the final norm, and their logits, if the scorer reads logits.
     unembedded: Option<[Matrix; 2]>,
+    /// For each of those rows, its likeliest tokens and those that the scorer names.
+    decisive: Vec<Vec<u32>>,
     _memory: Reservation,
 }
 
@@ -117,7 +119,12 @@ impl Guide {
             let bytes = reach.bytes(model, found.positions().len(), scored_rows);
             let stream = one.trace.activations(SiteKind::Final.at(0))?;
             let rows = one.scorer.positions.iter().map(|&position| stream[position].to_vec());
+            let decisive = |(logits, &position): (&[f32], &usize)| {
+                one.scorer.decisive_tokens(one.trace.tokens(), position, logits)
+            };
+            let logits = unembedded.iter().flat_map(|[_, logits]| logits.iter());
             guides.push(Self {
+                decisive: logits.zip(&one.scorer.positions).map(decisive).collect(),
                 scored: rows.zip(shares[index].iter().copied()).collect(),
                 gradients: Gradients {
                     first_position,
@@ -160,7 +167,8 @@ impl Guide {
 
     /// The trace's side of the `index`th scored row, for unembedding a change of it in int8.
     pub(in crate::engine::measure) fn unembedded(&self, index: usize) -> Option<Unembedded<'_>> {
-        self.unembedded.as_ref().map(|tables| tables.each_ref().map(|table| table.row(index)))
+        let [normed, logits] = self.unembedded.as_ref()?.each_ref().map(|table| table.row(index));
+        Some(Unembedded { normed, logits, decisive: &self.decisive[index] })
     }
 
     /// Joins the figure of what a run computed with its ledger.

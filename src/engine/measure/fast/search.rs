@@ -96,6 +96,9 @@ pub(in crate::engine::measure) struct Method {
     pub insists_on_int8: bool,
     /// So many of the largest cells are wanted exactly, and in their true order.
     pub top: usize,
+    /// Whether the metric is a loss or a divergence. Nearly any change raises those, so the errors of
+    /// skipped rows add up where they would otherwise cancel.
+    pub is_convex: bool,
 }
 
 /// The cells that are to end up exact, though they are in no doubt.
@@ -137,7 +140,7 @@ struct Search<'a> {
     examples: Vec<usize>,
     cells: Vec<Cell>,
     baseline: Figure,
-    /// How many times further off than its doubts suggested the worst checked cell was, or else 1.
+    /// How many times further off than its doubts suggested the worst checked cell was, or is feared to be.
     caution: f64,
     leniency: f64,
     likeness: Likeness,
@@ -167,7 +170,7 @@ pub(super) fn search(
         examples: size.pilot(),
         cells: vec![Cell::default(); size.cells],
         baseline: Figure::new(0.0, Vec::new()),
-        caution: 1.0,
+        caution: if method.is_convex { 2.0 } else { 1.0 },
         leniency: 1.0,
         likeness: Likeness::default(),
         needs_sample: true,

@@ -200,7 +200,8 @@ impl Fast {
         }
         let has_int8 = self.on_any_cpu || model.kernels().int8().beats_f32();
         let skips = can_skip && (self.threshold.is_some() || size.repays_gradients());
-        let method = Method { skips, has_int8, insists_on_int8: self.on_any_cpu, top: 0 };
+        let method =
+            Method { skips, has_int8, insists_on_int8: self.on_any_cpu, top: 0, is_convex: false };
         match (skips, has_int8) {
             (true, _) => Ok(method),
             (false, false) if !can_skip => Err(Widened::SlowKernel),
