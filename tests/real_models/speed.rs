@@ -77,7 +77,8 @@ fn check_top(experiment: &Experiment, kind: SiteKind, count: usize) -> usize {
     let mut true_top: Vec<usize> = (0..cells.len()).collect();
     true_top.sort_by(|&a, &b| effects[b].abs().total_cmp(&effects[a].abs()));
 
-    let top = top_cells(experiment, &cells, &Top::new(count)).unwrap();
+    let fast = Fast::new().on_any_cpu();
+    let top = top_cells(&experiment.clone().fast(&fast), &cells, &Top::new(count)).unwrap();
     assert_eq!(top.ranking, true_top[..count]);
     let found: Vec<f64> = top.measurements.effects().collect();
     assert!(distance(&found, &effects) <= 0.02 * effects[true_top[0]].abs());
@@ -109,7 +110,7 @@ fn in_gpt_neo_the_errors_on_copies_of_one_prompt_are_not_expected_to_cancel() {
     let (model, tokenizer) = open(GPT_NEO);
     let task = ioi::task(&tokenizer, "../tests/fixtures/ioi-swapped.jsonl").unwrap();
     let copies = vec![task[0].clone(); 8];
-    let fast = Fast::new();
+    let fast = Fast::new().on_any_cpu();
     let experiments =
         [Experiment::new(&model, &task), Experiment::new(&model, &copies).fast(&fast)];
     let [exact, rough] = experiments.map(|experiment| {
