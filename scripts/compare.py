@@ -120,7 +120,7 @@ def fast(runner: Runner) -> None:
     workloads: dict[str, list[object]] = {
         "1.7B, two pairs": [*large, "--task", task(runner, "ioi-8", 2)],
         "1.7B, two pairs, the last position": [*large, "--task", task(runner, "ioi-8", 2), "--at", "last"],
-        "360M, each position": [*medium, "--task", IOI, "--at", "each"],
+        "360M, each position": [*medium, "--task", task(runner, "bench-abc", 8), "--at", "each"],
         "GPT-2, 128 pairs": ["--task", "@ioi:128"],
         "GPT-2, zero ablation": ["--task", IOI, "--with", "zero"],
         "GPT-2, KL": ["--task", IOI, "--metric", "kl"],

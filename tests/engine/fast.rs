@@ -205,6 +205,19 @@ fn no_cell_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
 }
 
 #[test]
+fn the_divergence_of_an_ablation_stays_exact() {
+    let model = Spec::tiny("gpt2").model();
+    let task = task(&model, 8);
+    for source in [Source::Zero, Source::Mean] {
+        let experiment = Experiment::new(&model, &task).source(source).metric(Metric::Kl);
+        let fast = Fast::new().on_any_cpu();
+        let rough = each_position(&experiment.clone().fast(&fast), Z);
+        assert_eq!(rough.cells, each_position(&experiment, Z).cells);
+        assert_eq!(fast.report().work(), 1.0);
+    }
+}
+
+#[test]
 fn a_probability_whose_square_underflows_is_still_within_a_fiftieth() {
     let model = Spec::tiny("gpt2").model();
     for len in [8, 12, 16, 20] {

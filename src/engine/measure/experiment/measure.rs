@@ -5,7 +5,7 @@ use super::{
     tally::Measurements,
 };
 use crate::{
-    Fast, Metric, Result, SiteKind, Target, Widened,
+    Fast, Metric, Result, SiteKind, Source, Target, Widened,
     engine::measure::fast::{Precision, Reach, Request, Size},
 };
 
@@ -138,7 +138,12 @@ impl Experiment<'_> {
             passes: needs.passes,
             backward_passes: 1.0 - unchanged,
         };
+        // A divergence has only its curvature to skip by, and that can be blind to a change which
+        // leaves the distribution, as an ablation does.
+        let is_blind = self.chosen_metric() == Some(&Metric::Kl)
+            && !matches!(self.source, Source::Corrupt | Source::Clean);
         let mut method = match self.chosen_metric().is_none_or(Metric::is_smooth) {
+            true if is_blind => Err(Widened::TooInexact),
             true => fast.choose(self.model, &size, needs.can_skip && self.has_gradient()?),
             false => Err(Widened::MetricInSteps),
         };
