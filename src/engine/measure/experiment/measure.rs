@@ -5,7 +5,7 @@ use super::{
     tally::Measurements,
 };
 use crate::{
-    Fast, Metric, Result, SiteKind, Source, Target, Widened,
+    Fast, Metric, Result, Source, Target, Widened,
     engine::measure::fast::{Precision, Reach, Request, Size},
 };
 
@@ -106,11 +106,9 @@ impl Experiment<'_> {
         self.check(needs)?;
         let Some(fast) = self.fast else {
             let precision = Precision { arithmetic: self.model.arithmetic(), ..Precision::EXACT };
-            let cells: Vec<_> = (0..needs.cells).map(|cell| (cell, precision)).collect();
-            let examples: Vec<usize> = (0..self.task.len()).collect();
-            let request =
-                Request { cells: &cells, examples: &examples, per_prompt: false, is_main: true };
-            let trial = Session::new(self, needs, None)?.measure(&request, &mut score_chunk)?;
+            let trial = Request::all_at(precision, needs.cells, self.task.len(), |request| {
+                Session::new(self, needs, None)?.measure(request, &mut score_chunk)
+            })?;
             return Ok((trial.measurements, vec![precision == Precision::EXACT; needs.cells]));
         };
         let (mut measurements, are_exact) =
@@ -164,18 +162,13 @@ impl Experiment<'_> {
 
     /// Whether the backward pass can take the metric's gradient, or a stand-in for it.
     fn has_gradient(&self) -> Result<bool> {
-        let example = &self.task[0];
-        let is_opaque = |target: &Target| target.site().kind() == SiteKind::Pattern;
-        let of_logits = || {
-            let logits = vec![0.0; self.model.dims().vocab];
-            let scorer = self.scorers(example)?.swap_remove(0);
-            let last = example.clean.len() - 1;
-            Ok(scorer.gradient(self.model.kernels(), &example.clean, last, &logits).is_some())
-        };
-        match self.chosen_metric() {
-            _ if self.model.changes().iter().any(is_opaque) => Ok(false),
-            Some(_) => Ok(true),
-            None => of_logits(),
+        if self.chosen_metric().is_some() {
+            return Ok(true);
         }
+        let example = &self.task[0];
+        let logits = vec![0.0; self.model.dims().vocab];
+        let scorer = self.scorers(example)?.swap_remove(0);
+        let last = example.clean.len() - 1;
+        Ok(scorer.gradient(self.model.kernels(), &example.clean, last, &logits).is_some())
     }
 }

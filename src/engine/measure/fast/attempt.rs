@@ -25,6 +25,8 @@ pub(in crate::engine::measure) struct Precision {
 
 impl Precision {
     pub const EXACT: Self = Self { threshold: 0.0, arithmetic: Arithmetic::F32 };
+    /// Every row, in int8.
+    pub const INT8: Self = Self { arithmetic: Arithmetic::Int8, ..Self::EXACT };
     /// Attribution patching.
     pub const ESTIMATE: Self = Self { threshold: f64::INFINITY, ..Self::EXACT };
 }
@@ -42,6 +44,18 @@ pub(in crate::engine::measure) struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// Has every cell measured once on every example, all at one precision.
+    pub fn all_at(
+        precision: Precision,
+        cells: usize,
+        examples: usize,
+        measure: impl FnOnce(&Request) -> Result<Trial>,
+    ) -> Result<Trial> {
+        let cells: Vec<_> = (0..cells).map(|cell| (cell, precision)).collect();
+        let examples: Vec<usize> = (0..examples).collect();
+        measure(&Request { cells: &cells, examples: &examples, per_prompt: false, is_main: true })
+    }
+
     /// The cells in each arithmetic that any has, and their thresholds. One batch has one arithmetic.
     pub fn groups(&self) -> impl Iterator<Item = (Arithmetic, Vec<usize>, Vec<f64>)> {
         let group = |arithmetic: Arithmetic| {

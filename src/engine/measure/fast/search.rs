@@ -267,8 +267,7 @@ impl Search<'_> {
         if self.method.skips {
             self.settle(&tried, Checks::None)?;
         } else {
-            let int8 = Precision { arithmetic: Arithmetic::Int8, ..Precision::EXACT };
-            self.run(tried.iter().map(|&cell| (cell, int8)).collect())?;
+            self.run(tried.iter().map(|&cell| (cell, Precision::INT8)).collect())?;
             let rough: Vec<f64> = tried.iter().map(|&cell| self.cells[cell].effect).collect();
             self.run(tried.iter().map(|&cell| (cell, Precision::EXACT)).collect())?;
             // The largest of all the cells is probably several times as large as that of these.
@@ -323,8 +322,7 @@ impl Search<'_> {
 
     /// How a cell has to be run next, unless it has settled.
     fn next_precision(&self, cell: &Cell, largest: f64) -> Option<Precision> {
-        let int8 = Precision { arithmetic: Arithmetic::Int8, ..Precision::EXACT };
-        let Some(last) = cell.precision else { return Some(int8) };
+        let Some(last) = cell.precision else { return Some(Precision::INT8) };
         if cell.is_exact() || self.has_missed {
             return (!cell.is_exact()).then_some(Precision::EXACT);
         }
@@ -355,7 +353,7 @@ impl Search<'_> {
         let bears_int8 = (last == Precision::ESTIMATE || last.arithmetic == Arithmetic::Int8)
             && cell.doubt.risk_of_rounding(largest) * self.caution <= 1.0;
         Some(match share {
-            _ if self.method.has_int8 && bears_int8 => Precision { threshold, ..int8 },
+            _ if self.method.has_int8 && bears_int8 => Precision { threshold, ..Precision::INT8 },
             ..0.6 => Precision { threshold, ..Precision::EXACT },
             _ => Precision::EXACT,
         })

@@ -146,7 +146,6 @@ impl Fast {
         tokens: &[usize],
         mut measure: impl FnMut(&mut Attempt) -> Result<Measurements>,
     ) -> Result<Measurements> {
-        let can_skip = model.changes().iter().all(|target| target.site().kind != SiteKind::Pattern);
         let size = Size { cells, tokens, passes: cells as f64 / 2.0, backward_passes: 1.0 };
         let mut trial = |request: &Request| {
             let mut figures = vec![Figure::new(0.0, Vec::new()); request.cells.len()];
@@ -181,7 +180,7 @@ impl Fast {
             })
         };
         let exact = Self::new();
-        let method = match fast.map(|fast| fast.choose(model, &size, can_skip)) {
+        let method = match fast.map(|fast| fast.choose(model, &size, true)) {
             Some(Ok(method)) if method.skips => Ok(method),
             other => Err(other.and_then(Result::err).unwrap_or(Widened::TooLittleWork)),
         };
@@ -198,6 +197,9 @@ impl Fast {
         if !model.runs_in_int8() {
             return Err(Widened::Experts);
         }
+        // The backward pass cannot go through a changed attention pattern.
+        let can_skip = can_skip
+            && model.changes().iter().all(|target| target.site().kind != SiteKind::Pattern);
         let has_int8 = self.on_any_cpu || model.kernels().int8().beats_f32();
         let skips = can_skip && (self.threshold.is_some() || size.repays_gradients());
         let method =
@@ -227,14 +229,8 @@ impl Fast {
             (Err(_), _) => 0.0,
         };
         let precision = Precision { threshold, ..Precision::EXACT };
-        let cells: Vec<_> = (0..size.cells).map(|cell| (cell, precision)).collect();
-        let examples: Vec<usize> = (0..size.tokens.len()).collect();
-        let Trial { measurements, accounts } = measure(&Request {
-            cells: &cells,
-            examples: &examples,
-            per_prompt: false,
-            is_main: true,
-        })?;
+        let Trial { measurements, accounts } =
+            Request::all_at(precision, size.cells, size.tokens.len(), measure)?;
         let are_exact: Vec<bool> = accounts.iter().map(|account| account.skipped == 0.0).collect();
         self.state().add(&FastReport {
             approximated: are_exact.iter().filter(|&&is_exact| !is_exact).count(),
