@@ -52,9 +52,11 @@ pub fn fit(model: &Model, corpus: &dyn Corpus, layers: usize, steps: usize) -> R
             gradient.add_matrix(&kernels.multiply(&stream.transposed(), back.weights())?)
         })?;
         divergences.push(divergence / positions as f64);
-        let size = gradient.iter().map(|row| kernels.dot(row, row)).sum::<f32>().sqrt();
+        let size = gradient.iter().map(|row| kernels.dot(row, row)).sum::<Result<f32>>()?.sqrt();
         let rate = FIRST_STEP * (1.0 - step as f32 / steps as f32) / size.max(f32::MIN_POSITIVE);
-        map.for_each_row(|index, row| kernels.add_scaled(row, -rate, &gradient[index]));
+        for (row, gradient) in map.rows_mut().into_iter().zip(gradient.iter()) {
+            kernels.add_scaled(row, -rate, gradient)?;
+        }
     }
     Ok(divergences)
 }

@@ -12,6 +12,7 @@ one of `cargo bench`'s benchmarks, or a function of `peers/`.
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import random
@@ -41,9 +42,8 @@ SHAPES = {
     "gpt2-down": (3072, 768),
     "smollm2-up": (576, 1536),
     "smollm2-down": (1536, 576),
+    "llama-up": (2048, 8192),
 }
-# The bytes of weights that one generated token reads: all but the table of positions.
-WEIGHT_BYTES = {GPT2: 4 * 123_653_376, SMOLLM2: 2 * 134_515_008}
 
 
 def flat(nested: Any) -> list[float]:
@@ -159,15 +159,30 @@ def scaling(runner: Runner) -> None:
 
 def passes(runner: Runner) -> None:
     """Forward passes against PyTorch's, and a generated token against the memory's bandwidth."""
-    for model, weight_bytes in WEIGHT_BYTES.items():
+    for model in (GPT2, SMOLLM2):
         for length in (14, 128, 1024):
-            ours = {"residuum": runner.benchmark(f"forward/{length}/{runner.isa}", model)}
+            ours = {"residuum": runner.benchmark(f"forward/{length}", model)}
             runner.compare(
                 f"{model}, {length} tokens", ours, {"PyTorch": runner.python("passes.forward", model, length)}
             )
-        ours = {"residuum": runner.benchmark(f"generate/token/{runner.isa}", model, work=weight_bytes)}
-        bandwidth = {"reading alone": runner.benchmark("machine/bandwidth")}
+        ours = {"residuum": runner.benchmark("generate/token", model, "gbs")}
+        bandwidth = {"reading alone": runner.benchmark("machine/bandwidth", rate="gbs")}
         runner.compare(f"{model}, a generated token", ours, bandwidth, unit="GB/s")
+
+
+def llama(runner: Runner) -> None:
+    """Prompts and steps against llama.cpp's, on the same `bf16` weights. It needs llama-cpp-python and gguf."""
+    for size, batches in {"135M": [(1, 2000), (20, 40)], "1.7B": [(1, 128), (20, 40)]}.items():
+        model, file = SMOLLM2.replace("135M", size), (runner.args.checkpoints or runner.scratch) / f"{size}.gguf"
+        for (sequences, length), part in itertools.product(batches, ("prompts", "step")):
+            if not runner.wants(workload := f"{size}, {sequences} × {length}, {part}"):
+                continue
+            if not file.exists():
+                runner.python("gguf_engine.convert", model, file).run()
+            flags = ["--quick"] if part == "prompts" else []
+            ours = runner.benchmark(f"llama/{part}/{sequences}x{length}", model, flags=flags)
+            theirs = runner.python(f"gguf_engine.{part}", file, sequences, length, runner.args.threads)
+            runner.compare(workload, {"residuum": ours}, {"llama.cpp": theirs})
 
 
 def matmul(runner: Runner) -> None:
@@ -178,8 +193,8 @@ def matmul(runner: Runner) -> None:
             if rows >= 384:
                 work = 2 * rows * inputs * outputs
                 others["oneDNN"] = runner.python("passes.matmul", rows, inputs, outputs, work=work)
-                others["the peak"] = runner.benchmark(f"machine/peak/{runner.isa}")
-            ours = {"residuum": runner.benchmark(f"matmul/{shape}/{rows}/{runner.isa}")}
+                others["the peak"] = runner.benchmark("machine/peak")
+            ours = {"residuum": runner.benchmark(f"matmul/{shape}/{rows}")}
             runner.compare(f"{shape}, {rows} rows", ours, others, unit="GFLOP/s")
 
 
@@ -369,7 +384,7 @@ def plot(runner: Runner) -> None:
 
 
 USUAL = [sweeps, fast, scaling, passes, matmul, neurons, python]
-PARTS = {part.__name__: part for part in [*USUAL, graph, methods, sizes, memory, plot]}
+PARTS = {part.__name__: part for part in [*USUAL, llama, graph, methods, sizes, memory, plot]}
 
 
 def main() -> None:
@@ -385,7 +400,7 @@ def main() -> None:
     parser.add_argument("--int8", nargs="+", default=[], metavar="KERNEL", help="time --fast on these kernels too")
     parser.add_argument("--binary", type=Path, help="the command to time, in place of a new release build")
     parser.add_argument("--before", type=Path, metavar="BINARY", help="time the sweeps of an earlier build too")
-    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="where to keep 22 GB of random weights")
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="where to keep large files of weights")
     files = "counterfact-10.json, wikitext-2-valid.txt and en_ewt-ud-{dev,test}.conllu"
     parser.add_argument("--data", type=Path, metavar="FOLDER", help=f"it holds {files}")
     args = parser.parse_args()

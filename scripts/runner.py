@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,6 @@ class Runner:
         if not args.binary:
             subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
         self.binary: Path = (args.binary or ROOT / "target/release/residuum").resolve()
-        self.isa: str = self.command("logits", "--prompt", "Hello").run().output["isa"]
 
     def watch(self, *command: object, **env: str) -> Timing:
         """Runs a process, and samples its private memory every 5 ms. Its output is left as text."""
@@ -107,19 +106,17 @@ class Runner:
 
         return Side(run, note)
 
-    def benchmark(self, name: str, model: str | None = None, work: float | None = None) -> Side:
-        """The median of one of `cargo bench`'s benchmarks, with its throughput unless `work` is given."""
+    def benchmark(self, name: str, model: str | None = None, rate: str = "gflops", flags: Sequence[str] = ()) -> Side:
+        """The median of one of `cargo bench`'s benchmarks. Its work is that of one of its summary's rates."""
 
         def run() -> Timing:
             with tempfile.TemporaryDirectory() as home:
-                env = {"CRITERION_HOME": home} | ({"RESIDUUM_BENCH_MODEL": model} if model else {})
-                self.watch("cargo", "bench", "--bench", "speed", "--", "--exact", name, **env)
-                folder = next(Path(home).rglob("new"), None) or sys.exit(f"there is no benchmark {name}")
-                about, found = (
-                    json.loads((folder / f"{file}.json").read_text()) for file in ("benchmark", "estimates")
-                )
-            stated = sum((about["throughput"] or {}).values())
-            return Timing(found["median"]["point_estimate"] / 1e9, work=work or stated or None)
+                env = {"CRITERION_HOME": home, "RESIDUUM_BENCH_MODEL": model, "RESIDUUM_BENCH_ISA": self.args.isa}
+                command = ["cargo", "bench", "--bench", "speed", "--", "--exact", name, *flags]
+                self.watch(*command, **{key: value for key, value in env.items() if value})
+                summary = next(Path(home).glob("summary.json"), None) or sys.exit(f"there is no benchmark {name}")
+                found = json.loads(summary.read_text())["benchmarks"][name]
+            return Timing(found["seconds"], work=found[rate] and found[rate] * found["seconds"] * 1e9)
 
         return Side(run)
 

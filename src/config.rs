@@ -46,8 +46,14 @@ impl Config {
         let path = path.as_ref();
         let text = read::text(path, limits::CONFIG_BYTES)?;
         read::refuse_lfs_pointer(path, text.as_bytes())?;
-        let settings = serde_json::from_str(&text)
-            .or_else(|error| serde_json::from_str(&quote_non_finite(&text)).map_err(|_| error))
+        Self::parse(path, &text)
+    }
+
+    /// The text of such a file. Messages name `path` as its source.
+    pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let settings = serde_json::from_str(text)
+            .or_else(|error| serde_json::from_str(&quote_non_finite(text)).map_err(|_| error))
             .map_err(|error| Error::file(path, format!("not a JSON object: {error}")))?;
         Self::new(path, settings)
     }

@@ -22,13 +22,14 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | open a checkpoint | [`Model::load`] |
+//! | open a checkpoint, or make a model in memory | [`Model::load`], [`Model::read`], [`Model::from_tensors`] |
 //! | read activations and the terms of the sum | [`Trace`], [`Site`], [`Term`] |
 //! | change a pass | [`Intervention`], [`Run`] |
 //! | hold some changes in every run of any method | [`Model::under`], [`Target`], [`At`] |
 //! | measure changes over a task, or sweep them | [`Experiment`], [`experiments`] |
 //! | measure them faster and approximately, with a check | [`Fast`], [`Arithmetic`] |
-//! | generate text under changes | [`Model::generate`] |
+//! | generate text under changes | [`Model::generate`], [`Model::generate_all`] |
+//! | continue, cut and fork many texts | [`Sequence`], [`Model::step`] |
 //! | measure something of your own | [`CustomMetric`], [`Experiment::measure_with`], [`Model::run_each`] |
 //! | take gradients | [`Model::gradients`], [`Model::backward`], [`gradients`] |
 //! | read the weights | [`Model::block`], [`weights`] |
@@ -38,7 +39,7 @@
 //! | do all that a command does | the modules `methods` and `workspace` |
 //! | show a result as a page, or as CSV | the module `report` |
 //! | check another implementation | [`mod@reference`] |
-//! | multiply matrices from stored weights | [`kernels`] |
+//! | run the products, attention and norms on your own slices | [`kernels`] |
 //! | write a method of your own | `examples/tuned_lens.rs`, [`random`], [`config`], the modules `tensors` and `files` |
 //!
 //! Work runs in the current rayon pool, so `pool.install(|| model.logits(&tokens))` uses yours.
@@ -78,8 +79,9 @@ pub mod workspace;
 
 pub use checkpoint::Repo;
 pub use engine::{
-    Activations, Corpus, Experiment, Fast, Figure, Generation, Intervention, Keep, Logits,
-    Measurements, Metric, Output, Run, Sampling, Source, Sweep, Term, Trace, top_tokens,
+    Activations, Corpus, Experiment, Fast, Figure, Generated, Generation, Hook, Intervention, Keep,
+    Logits, Measurements, Metric, Output, Run, Sampling, Sequence, Source, Sweep, Term, Trace,
+    top_tokens,
 };
 pub use error::{Error, Result};
 pub use model::{At, Dims, Example, Model, Place, Site, SiteKind, Target};
@@ -129,9 +131,13 @@ pub mod edges {
     pub use crate::engine::{EdgeGraph, EdgePatch, Receiver, Sender};
 }
 
-/// Read-only views of a model's layers. Start from [`Model::block`].
+/// Read-only views of a model's layers, from [`Model::block`], and the tensors of
+/// [`Model::from_tensors`].
 pub mod weights {
-    pub use crate::model::{Attention, Block, Linear, Mlp, Qkv};
+    pub use crate::{
+        checkpoint::Tensor,
+        model::{Attention, Block, Linear, Mlp, Qkv},
+    };
 }
 
 /// The compiler and the target that this crate was built with, for reports.

@@ -1,6 +1,5 @@
 //! Attribution graphs of 11 tokens, with their ablations.
 
-use criterion::{BenchmarkGroup, measurement::WallTime};
 use residuum::{
     Model, SiteKind,
     analysis::{
@@ -9,30 +8,29 @@ use residuum::{
     },
 };
 
-use crate::setup::{Lazy, prompt, timed};
+use crate::{
+    group::{Group, Work},
+    setup::{Lazy, prompt, timed},
+};
 
 #[path = "../../tests/common/stand_ins.rs"]
 mod stand_ins;
 
-pub fn graphs(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn graphs(group: &mut Group, model: &Lazy) {
     // Under `cargo test` the graphs are small.
     let [neurons, features] = if timed() { [1000, 3000] } else { [32, 32] };
-    group.bench_function("neurons", |b| {
-        let tokens = prompt(model, 11, 0);
-        let settings = Settings::default().max_features(neurons);
-        b.iter(|| attribute(model, &tokens, None, &settings, &|_, _| ()).unwrap());
+    group.time("neurons", || {
+        let (tokens, settings) = (prompt(model, 11, 0), Settings::default().max_features(neurons));
+        (Work::default(), move || attribute(model, &tokens, None, &settings, &|_, _| ()).unwrap())
     });
-    let mut loaded = None;
-    group.bench_function("transcoders", |b| {
-        let tokens = prompt(model, 11, 0);
-        let (_, transcoders) = loaded.get_or_insert_with(|| {
-            let folder = tempfile::tempdir().unwrap();
-            stand_ins::write(model, threshold_for(model, &tokens, features), folder.path());
-            let transcoders = Transcoders::load(folder.path(), model, |_, _, _| ()).unwrap();
-            (folder, transcoders)
-        });
-        let settings = Settings::default();
-        b.iter(|| attribute(model, &tokens, Some(transcoders), &settings, &|_, _| ()).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    group.time("transcoders", || {
+        let (tokens, settings) = (prompt(model, 11, 0), Settings::default());
+        stand_ins::write(model, threshold_for(model, &tokens, features), folder.path());
+        let transcoders = Transcoders::load(folder.path(), model, |_, _, _| ()).unwrap();
+        (Work::default(), move || {
+            attribute(model, &tokens, Some(&transcoders), &settings, &|_, _| ()).unwrap()
+        })
     });
 }
 

@@ -1,29 +1,20 @@
 //! The two ceilings: multiply-adds on registers, and reading from memory.
 
-use std::cell::LazyCell;
+use crate::{
+    group::{Group, Work},
+    setup::{copies_to_outgrow_caches, kernels, spread},
+};
 
-use criterion::{Criterion, Throughput};
-use residuum::kernels::Kernels;
-
-use crate::setup::{back_ends, timed};
-
-/// Several times the last-level cache of the largest servers.
-const STREAMED: usize = 512 << 20;
-
-pub fn bench(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("machine");
-    for kernels in back_ends() {
-        // An element is a floating-point operation.
-        group.throughput(Throughput::Elements(kernels.multiply_adds(2_000_000)));
-        group.bench_function(format!("peak/{}", kernels.isa()), |b| {
-            b.iter(|| kernels.multiply_adds(2_000_000))
-        });
-    }
-    let len = if timed() { STREAMED } else { 1 << 20 };
-    let (values, kernels) = (LazyCell::new(|| vec![1.0; len]), Kernels::default());
-    group.throughput(Throughput::Bytes((len * size_of::<f32>()) as u64));
-    group.bench_function("bandwidth", |b| {
-        let values: &[f32] = &values;
-        b.iter(|| kernels.stream(values));
+pub fn bench(group: &mut Group) {
+    let kernels = &kernels();
+    group.time("peak", || {
+        let call = || kernels.multiply_adds(2_000_000);
+        (Work { flop: Some(call() as f64), ..Work::default() }, call)
+    });
+    group.time("bandwidth", || {
+        let part = vec![1.0; 1 << 20];
+        let values = spread(&part, 4 * copies_to_outgrow_caches(size_of_val(&part[..])));
+        let bytes = Some(size_of_val(&values[..]) as f64);
+        (Work { bytes, ..Work::default() }, move || kernels.stream(&values))
     });
 }

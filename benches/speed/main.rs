@@ -1,42 +1,60 @@
 //! How fast this machine is, and how much of that the kernels and the engine use.
 //!
-//! Nothing here needs a network: the model is random, in GPT-2 small's shapes. To time a real one,
-//! set `RESIDUUM_BENCH_MODEL` to its folder or id. `RAYON_NUM_THREADS` sets the threads.
+//! Nothing here needs a network: the models are random, in the shapes of GPT-2 small and of
+//! SmolLM2-135M. `docs/performance.md` lists the groups, and the variables that change a run.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
 
-mod engine;
 #[cfg(feature = "analysis")]
 mod graphs;
+mod group;
+mod host;
 mod int8;
 mod kernels;
 mod machine;
 mod matmul;
 #[cfg(feature = "analysis")]
 mod methods;
+mod passes;
 mod setup;
+mod summary;
+mod sweeps;
 
 use std::time::Duration;
 
-use criterion::{BenchmarkGroup, Criterion, SamplingMode, measurement::WallTime};
-use residuum::kernels::Isa;
+use criterion::Criterion;
 
-use crate::setup::Lazy;
+use crate::{common::Spec, group::Group, setup::is_named};
 
-/// The groups that share one model.
-fn on_a_model(criterion: &mut Criterion) {
-    let model = setup::model();
-    type Bench = fn(&mut BenchmarkGroup<WallTime>, &Lazy);
-    let groups: &[(&str, Bench)] = &[
-        ("forward", engine::forward),
-        ("attention", engine::attention),
-        ("generate", engine::generate),
-        ("intervention", engine::intervention),
-        ("sweep", |group, model| engine::sweep(group, model, false)),
-        ("sweep-fast", |group, model| engine::sweep(group, model, true)),
-        ("skipping", engine::skipping),
-        ("threads", engine::threads),
+fn run_groups(criterion: &mut Criterion, rows: &mut Vec<group::Row>) {
+    let mut run = |name, is_wanted, bench: &dyn Fn(&mut Group)| {
+        if is_wanted {
+            bench(&mut Group::new(criterion, name, rows));
+        }
+    };
+    run("machine", true, &machine::bench);
+    run("matmul", true, &matmul::bench);
+    run("int8", true, &int8::bench);
+    run("rows", true, &kernels::rows);
+    run("attention", true, &kernels::attention);
+
+    let (gpt2, llama) = (setup::model(Spec::gpt2_small()), setup::model(setup::llama()));
+    run("forward", true, &|group| passes::forward(group, &gpt2));
+    run("generate", true, &|group| passes::generate(group, &gpt2));
+    run("llama", true, &|group| passes::sequences(group, &llama));
+    run("sweep", true, &|group| sweeps::exact(group, &gpt2));
+    run("threads", true, &|group| {
+        passes::by_threads(group, &llama);
+        sweeps::by_threads(group, &gpt2);
+    });
+
+    // Together these would take many minutes, so each runs only if the filter names it.
+    type Bench = fn(&mut Group, &setup::Lazy);
+    let slow: &[(&str, Bench)] = &[
+        ("intervention", sweeps::intervention),
+        ("sweep-fast", sweeps::fast),
+        ("skipping", sweeps::skipping),
         #[cfg(feature = "analysis")]
         ("gradient", methods::gradient),
         #[cfg(feature = "analysis")]
@@ -44,25 +62,19 @@ fn on_a_model(criterion: &mut Criterion) {
         #[cfg(feature = "analysis")]
         ("graph", graphs::graphs),
     ];
-    for &(name, bench) in groups {
-        bench(criterion.benchmark_group(name).sampling_mode(SamplingMode::Flat), &model);
+    for &(name, bench) in slow {
+        run(name, is_named(name), &|group| bench(group, &gpt2));
     }
 }
 
 fn main() {
-    eprintln!(
-        "{}; {} threads; widest back end {}",
-        residuum::BUILD,
-        rayon::current_num_threads(),
-        Isa::best()
-    );
+    let mut rows = Vec::new();
     // On a thread of the pool, from where the engine calls the kernels.
     rayon::scope(|_| {
         let brief = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(300));
         let mut criterion = brief.measurement_time(Duration::from_secs(1)).configure_from_args();
-        for bench in [machine::bench, matmul::bench, int8::bench, kernels::bench, on_a_model] {
-            bench(&mut criterion);
-        }
+        run_groups(&mut criterion, &mut rows);
         criterion.final_summary();
     });
+    summary::print_and_save(&rows);
 }

@@ -3,61 +3,66 @@
 //! Each call takes the next of many copies of the weights, so that they come from memory, as they
 //! do in a model. Ours are misaligned as in GPT-2's file; `gemm` gets aligned `f32`.
 
-use std::cell::LazyCell;
-
-use criterion::{Criterion, SamplingMode, Throughput};
-use residuum::kernels::{Dtype, Layout, Matrix, Weights};
+use residuum::kernels::{Dtype, Epilogue, Layout, Weights};
 
 use crate::{
     common::{Random, Tensor},
-    setup::{back_ends, timed},
+    group::{Group, Work},
+    setup::{copies_to_outgrow_caches, is_named, kernels, spread, timed},
 };
 
-const SHAPES: [(&str, usize, usize, Layout, Dtype); 5] = [
+const SHAPES: [(&str, usize, usize, Layout, Dtype); 6] = [
     ("gpt2-attn", 768, 768, Layout::InOut, Dtype::F32),
     ("gpt2-up", 768, 3072, Layout::InOut, Dtype::F32),
     ("gpt2-down", 3072, 768, Layout::InOut, Dtype::F32),
     ("smollm2-up", 576, 1536, Layout::OutIn, Dtype::Bf16),
     ("smollm2-down", 1536, 576, Layout::OutIn, Dtype::Bf16),
+    ("llama-up", 2048, 8192, Layout::OutIn, Dtype::Bf16),
 ];
 const HEIGHTS: [usize; 7] = [1, 2, 4, 14, 96, 384, 1344];
-/// The weights in all the copies: as many as GPT-2 small's layers have.
-const POOL: usize = 85_000_000;
 
-pub fn bench(criterion: &mut Criterion) {
+pub fn bench(group: &mut Group) {
+    let (kernels, is_whole) = (&kernels(), is_named("matmul"));
     for (name, inputs, outputs, layout, dtype) in SHAPES {
-        let mut group = criterion.benchmark_group(format!("matmul/{name}"));
-        group.sampling_mode(SamplingMode::Flat);
-        let one = Random::new(0).floats(inputs * outputs, 0.1);
-        let copies = if timed() { POOL / one.len() } else { 1 };
-        let stored = Tensor::new(
-            if dtype == Dtype::F32 { "F32" } else { "BF16" },
-            Vec::new(),
-            one.iter().copied(),
-        )
-        .bytes;
-        let ours = LazyCell::new(|| [vec![0; 3], stored.repeat(copies)].concat());
-        let theirs = LazyCell::new(|| one.repeat(copies));
-        for rows in HEIGHTS {
-            let input = Random::new(1).floats(rows * inputs, 1.0);
-            group.throughput(Throughput::Elements((2 * rows * inputs * outputs) as u64));
-            for kernels in back_ends() {
-                group.bench_function(format!("{rows}/{}", kernels.isa()), |b| {
-                    let (mut copies, mut out) =
-                        (ours[3..].chunks(stored.len()).cycle(), Matrix::default());
-                    b.iter(|| {
-                        let weights =
-                            Weights::new(copies.next().unwrap(), dtype, layout, inputs, outputs)
-                                .unwrap();
-                        kernels.matmul(&input, weights, &mut out).unwrap();
-                    });
+        let is_usual = |rows: &usize| name.ends_with("-up") && [1, 14, 96, 1344].contains(rows);
+        let heights = HEIGHTS.into_iter().filter(|rows| is_whole || is_usual(rows));
+        for rows in heights.filter(|&rows| timed() || rows < 100) {
+            let operands = || {
+                let [input, weights] =
+                    [rows, outputs].map(|n| Random::new(0).floats(n * inputs, 0.1));
+                (input, weights, vec![0.0; rows * outputs])
+            };
+            let work = |bytes: usize| Work {
+                flop: Some((2 * rows * inputs * outputs) as f64),
+                bytes: Some(bytes as f64),
+                items: None,
+            };
+            group.time(format!("{name}/{rows}"), || {
+                let (input, weights, mut out) = operands();
+                let type_name = if dtype == Dtype::F32 { "F32" } else { "BF16" };
+                let one = Tensor::new(type_name, Vec::new(), weights).bytes;
+                let (size, copies) = (one.len(), copies_to_outgrow_caches(one.len()));
+                // The last three bytes go first, so that each copy starts three bytes in.
+                let all = spread(&[&one[size - 3..], &one[..size - 3]].concat(), copies + 1);
+                let mut starts = (0..copies).map(move |copy| 3 + copy * size).cycle();
+                (work(size), move || {
+                    let stored = &all[starts.next().unwrap()..][..size];
+                    let weights = Weights::new(stored, dtype, layout, inputs, outputs).unwrap();
+                    kernels.matmul(&input, weights, Epilogue::default(), &mut out).unwrap();
+                })
+            });
+            if is_whole {
+                group.time(format!("{name}/{rows}/gemm"), || {
+                    let (input, one, mut out) = operands();
+                    let (len, size) = (one.len(), size_of_val(&one[..]));
+                    let all = spread(&one, copies_to_outgrow_caches(size));
+                    let mut starts = (0..all.len()).step_by(len).cycle();
+                    (work(size), move || {
+                        let weights = &all[starts.next().unwrap()..][..len];
+                        baseline(&input, weights, layout, inputs, &mut out);
+                    })
                 });
             }
-            group.bench_function(format!("{rows}/gemm"), |b| {
-                let (mut copies, mut out) =
-                    (theirs.chunks(one.len()).cycle(), vec![0.0; rows * outputs]);
-                b.iter(|| baseline(&input, copies.next().unwrap(), layout, inputs, &mut out));
-            });
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The backward pass and the methods on it, each beside what it is held to.
 
-use criterion::{BenchmarkGroup, measurement::WallTime};
 use residuum::{
     At, Example, Experiment, Metric, SiteKind,
     analysis::{
@@ -10,24 +9,25 @@ use residuum::{
     },
 };
 
-use crate::setup::{Lazy, pairs, prompt};
+use crate::{
+    group::{Group, Work},
+    setup::{Lazy, pairs, prompt},
+};
 
 /// Forward and then back to the embedding. Less `forward` at that length, it is the backward pass.
-pub fn gradient(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
-    for len in [14, 128] {
-        group.bench_function(len.to_string(), |b| {
+pub fn gradient(group: &mut Group, model: &Lazy) {
+    for len in [14, 128, 1024] {
+        group.time(len, || {
             let example = Example::new(prompt(model, len, 0)).answer([0]).foil([1]);
-            b.iter(|| {
-                model
-                    .gradients(&example, &Metric::LogitDiff, &[], &[SiteKind::Embed.at(0)])
-                    .unwrap()
-            });
+            let sites = [SiteKind::Embed.at(0)];
+            let call = move || model.gradients(&example, &Metric::LogitDiff, &[], &sites).unwrap();
+            (Work::of(len, "tokens"), call)
         });
     }
 }
 
 /// On the pairs of `sweep/heads`.
-pub fn circuits(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
+pub fn circuits(group: &mut Group, model: &Lazy) {
     type Job = fn(&Experiment) -> residuum::Result<()>;
     let jobs: [(&str, Job); 3] = [
         ("paths-to-logits", |own| paths(own, &Receivers::Logits, &At::All).map(drop)),
@@ -37,13 +37,15 @@ pub fn circuits(group: &mut BenchmarkGroup<WallTime>, model: &Lazy) {
         }),
     ];
     for (name, job) in jobs {
-        group.bench_function(name, |b| {
+        group.time(name, || {
             let task = pairs(model, 8, 1..10);
-            b.iter(|| job(&Experiment::new(model, &task)).unwrap());
+            (Work::default(), move || job(&Experiment::new(model, &task)).unwrap())
         });
     }
-    group.bench_function("forward-passes", |b| {
+    group.time("forward-passes", || {
         let task = pairs(model, 8, 1..10);
-        b.iter(|| model.run_all(task.iter().map(|pair| residuum::Run::new(&pair.clean))).unwrap());
+        (Work::default(), move || {
+            model.run_all(task.iter().map(|pair| residuum::Run::new(&pair.clean))).unwrap()
+        })
     });
 }

@@ -23,7 +23,7 @@ class HookPoint:
     ctx: dict[Any, Any] = field(default_factory=dict)
     """For the hook's own use, during one call."""
     lengths: list[int] = field(default_factory=list)
-    """Each prompt's own length. Shorter ones come to a hook padded on the right."""
+    """Each prompt's own positions in the values. Shorter ones are padded on the right, or in `generate` on the left."""
 
     def layer(self) -> int:
         """The site's layer."""
@@ -46,38 +46,38 @@ def by_site(hooks: Hooks, sites: Sites) -> list[tuple[str, Hook]]:
     return pairs
 
 
-def _call(function: Hook, values: Floats, point: HookPoint) -> Any:
+def _positional(function: Hook) -> Hook:
+    """The function, to be called with the values and the hook point."""
     # TransformerLens passes `hook` by name, which `functools.partial` relies on.
     try:
-        inspect.signature(function).bind(values, hook=point)
+        inspect.signature(function).bind(None, hook=None)
     except (TypeError, ValueError):
-        by_name = False
-    else:
-        by_name = True
-    return function(values, hook=point) if by_name else function(values, point)
+        return function
+    return lambda values, point: function(values, hook=point)
 
 
 def dispatch(hooks: list[tuple[str, Hook]], sites: Sites, own_lengths: list[int] | None) -> dict[str, Any]:
     """The hooked sites, and the one function that the library calls at each."""
     functions: dict[str, list[Hook]] = {}
     for name, function in hooks:
-        functions.setdefault(name, []).append(function)
+        functions.setdefault(name, []).append(_positional(function))
     points = {name: HookPoint(name) for name in functions}
 
-    def hook(name: str, flat: Floats, lengths: list[int]) -> Floats:
-        points[name].lengths = own_lengths or lengths
-        values = sites.unpack(name, flat, lengths)
+    def hook(name: str, flat: Floats, tables: list[tuple[int, int]]) -> Floats:
+        points[name].lengths = own_lengths or [rows for rows, _ in tables]
+        values, is_own = sites.aligned(name, flat, tables)
         shape = values.shape
-        masked = sites.later_keys(name, shape[-1])
+        masked = sites.later_keys(name, shape)
         before = None if masked is None else values[..., masked]
         for function in functions[name]:
-            returned = _call(function, values, points[name])
+            returned = function(values, points[name])
             if returned is not None:
                 # The next hook may write to this, and it may be another run's cache.
                 values = shaped(returned, shape, f"what the hook at {name} returns").copy()
         if masked is not None:
             # The pass ignores what is written there, so a cache must not show it.
             values[..., masked] = before
-        return sites.pack(name, values, shape, f"what the hook at {name} leaves")
+        packed = sites.pack(name, values, shape, f"what the hook at {name} leaves")
+        return packed if is_own is None else packed[is_own]
 
     return {"hooked": list(functions), "hook": hook}

@@ -11,6 +11,7 @@ from ._base import SetHook
 from ._cache import Cache
 from ._hooks import Hook, Hooks, by_site, dispatch
 from ._native import InputError
+from ._progress import warn
 from ._run import ReturnType, Start, cached_sites, run
 from ._sites import Filter
 from ._task import Prompts, split
@@ -169,42 +170,53 @@ class Passes(Tokens):
         seed: int | None = None,
         prepend_bos: bool | None = None,
         return_type: Literal["input", "str", "tokens"] = "input",
+        chat: bool = False,
+        system: str | None = None,
+        return_cache: bool = False,
+        names_filter: Filter | None = None,
         verbose: bool = True,
     ) -> Any:
         """Continue each prompt. Text gives text, and tokens give tokens, both with the prompt. Messages give the reply.
 
-        A `seed` gives the same text on every machine, and prompt `i` of a batch takes `seed + i`. At each step a hook
-        sees the whole text so far, which is slow; a change from `under` costs nothing. `verbose` is ignored: see
-        `set_progress`.
+        So does text under `chat` or `system`, which make it a user's turn. A `seed` gives the same text on every
+        machine, and prompt `i` of a batch takes `seed + i`. A hook sees the prompts, and then one position a step.
+        With `return_cache`, the result comes with the activations of each prompt and all its new tokens, at the sites
+        of `names_filter`. `verbose` is ignored: see `set_progress`.
         """
         if return_type not in ("input", "str", "tokens"):
             raise InputError(f"`return_type` is 'input', 'str' or 'tokens', not {return_type!r}")
+        if names_filter is not None and not return_cache:
+            raise InputError("`names_filter` chooses the sites of the cache, so it needs `return_cache=True`")
         given, is_batch = split(input)
-        prompts = self._ids(input, prepend_bos)
+        chat = bool(chat) or system is not None
+        prompts = self._encoded(input, prepend_bos, chat, system)[0]
+        texts = [prompt for prompt in given if isinstance(prompt, str) and not chat]
+        for message in dict.fromkeys(slip for text in texts for slip in _native.prompt_warnings(text)):
+            warn(message)
+        reads = cached_sites(self._sites, names_filter) if return_cache else []
         options = {
             "max_new_tokens": max_new_tokens,
             "stop_at_eos": bool(stop_at_eos),
             "top_k": top_k,
             "top_p": top_p,
             "temperature": temperature if do_sample else 0.0,
+            "seed": secrets.randbits(63) if seed is None else seed,
+            "reads": reads,
             **dispatch(self._hooks, self._sites, None),
         }
-        first_seed = secrets.randbits(63) if seed is None else seed
-        continuations = [
-            _native.generate(self._handle, prompt, {**options, "seed": first_seed + index})
-            for index, prompt in enumerate(prompts)
-        ]
-        if return_type == "tokens" or return_type == "input" and is_ids(given[0]):
-            whole = [prompt + new for prompt, (new, _) in zip(prompts, continuations, strict=True)]
-            return self.to_tokens(whole, prepend_bos=False)
+        continuations, tables = _native.generate(self._handle, prompts, options)
+        wholes = [prompt + new for prompt, (new, _) in zip(prompts, continuations, strict=True)]
 
-        texts = []
-        for original, prompt, (new, has_ended) in zip(given, prompts, continuations, strict=True):
-            # A token's text can depend on those before it, so the new ones are not decoded alone.
-            before = self.to_string(prompt)
-            after = self.to_string(prompt + (new[:-1] if has_ended else new))
-            if is_ids(original):
-                texts.append(after)
-            else:
-                texts.append((original if isinstance(original, str) else "") + after[len(before) :])
-        return texts if is_batch else texts[0]
+        if return_type == "tokens" or return_type == "input" and is_ids(given[0]):
+            output = self.to_tokens(wholes, prepend_bos=False)
+        else:
+            output = []
+            for original, prompt, whole, (_, has_ended) in zip(given, prompts, wholes, continuations, strict=True):
+                # A token's text can depend on those before it, so the new ones are not decoded alone.
+                before, after = self.to_string([prompt, whole[:-1] if has_ended else whole])
+                start = original if isinstance(original, str) and not chat else ""
+                output.append(after if is_ids(original) else start + after[len(before) :])
+            output = output if is_batch else output[0]
+        if not return_cache:
+            return output
+        return output, Cache(self._sites, self._sites.unpack_all(reads, tables, [len(whole) for whole in wholes]))

@@ -1,5 +1,6 @@
 """Sites: their names as TransformerLens writes them, and their arrays in its shapes."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -86,9 +87,10 @@ class Sites:
     def _has_keys(self, name: str) -> bool:
         return self._rows[name][-1] is None
 
-    def later_keys(self, name: str, length: int) -> Flags | None:
+    def later_keys(self, name: str, shape: tuple[int, ...]) -> Flags | None:
         """For scores or a pattern: `[query, key]`, true where the key comes after the query."""
-        return ~np.tri(length, dtype=bool) if self._has_keys(name) else None
+        queries, keys = shape[-2:]
+        return ~np.tri(queries, keys, keys - queries, dtype=bool) if self._has_keys(name) else None
 
     def _stored_shape(self, name: str, length: int) -> tuple[int, ...]:
         return (length, *(length if size is None else size for size in self._rows[name]))
@@ -105,6 +107,29 @@ class Sites:
             return batch
         # The library has `[query, head, key]`.
         return [part.swapaxes(0, 1) for part in batch] if isinstance(batch, list) else batch.swapaxes(1, 2)
+
+    def aligned(self, name: str, values: Floats, tables: Sequence[tuple[int, int]]) -> tuple[Floats, Flags | None]:
+        """One array of some tables, each given by its rows and its width, in which all end at the last position.
+
+        If some had to be padded, it comes with a mask that is true for the others' values in what `pack` gives.
+        """
+        # In scores and patterns, each head's part of a row has a value for each key so far.
+        *heads, _ = self._rows[name]
+        parts = math.prod(size or 1 for size in heads)
+        rows, width = map(max, zip(*tables, strict=True))
+        shape, is_own = (len(tables), rows, parts, width // parts), None
+        if len(set(tables)) > 1:
+            is_own = np.zeros(shape, dtype=bool)
+            for own, (own_rows, own_width) in zip(is_own, tables, strict=True):
+                own[rows - own_rows :, :, (width - own_width) // parts :] = True
+            is_own = is_own.reshape(-1)
+            padded = np.zeros(shape, dtype=np.float32)
+            if name.endswith("hook_attn_scores"):
+                padded.fill(-np.inf)
+            padded.reshape(-1)[is_own] = values
+            values = padded
+        array = values.reshape(shape if heads else (len(tables), rows, width))
+        return array.swapaxes(1, 2) if self._has_keys(name) else array, is_own
 
     def unpack_all(self, names: Sequence[str], tables: Sequence[Floats], lengths: Sequence[int]) -> dict[str, Batch]:
         return {name: self.unpack(name, values, lengths) for name, values in zip(names, tables, strict=True)}

@@ -14,7 +14,7 @@ use crate::{
 
 pub struct Hooks {
     pub sites: Vec<Site>,
-    /// It takes a site's name, its flat values and each prompt's length, and returns flat values.
+    /// It takes a site's name, its flat values and each table's rows and width, and returns flat values.
     function: Arc<Py<PyAny>>,
 }
 
@@ -25,11 +25,12 @@ impl Hooks {
 
     pub fn call(&self, link: &Link, site: Site, tables: &mut [Activations]) -> Result<()> {
         let function = self.function.clone();
-        let lengths: Vec<usize> = tables.iter().map(Activations::positions).collect();
+        let shapes: Vec<_> =
+            tables.iter().map(|table| (table.positions(), table.width())).collect();
         let values = tables::join(tables.to_vec());
         let count = values.len();
         let changed = link.call(move |py| {
-            let arguments = (site.to_string(), PyArray1::from_vec(py, values), lengths);
+            let arguments = (site.to_string(), PyArray1::from_vec(py, values), shapes);
             Ok(function.bind(py).call1(arguments)?.extract::<Flat>()?.to_vec()?)
         })?;
         if changed.len() != count {
@@ -38,7 +39,7 @@ impl Hooks {
         let mut rest = &changed[..];
         for table in tables {
             let (own, later) = rest.split_at(table.as_slice().len());
-            *table = Activations::new(own.into(), table.width())?;
+            table.as_mut_slice().copy_from_slice(own);
             rest = later;
         }
         Ok(())

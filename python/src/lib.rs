@@ -41,7 +41,7 @@ mod _native {
         products::{
             HeldProbe, HeldSae, load_sae, save_checkpoint, save_graph, with_edit, with_neuron,
         },
-        tokens::{decode, encode, encode_chats, encode_continuation, token_texts},
+        tokens::{decode, encode, encode_chats, encode_continuation, prompt_warnings, token_texts},
         weights::{bias, matrix, norm},
     };
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Activations, Example, Keep, Logits, Model, Result, Run, Sampling, Site, SiteKind, Trace,
-    analysis::{all_logits, generate_with_hooks, next_token_losses, run_with_hooks},
+    Activations, Example, Hook, Keep, Logits, Model, Result, Run, Sampling, Site, SiteKind, Trace,
+    analysis::{all_logits, next_token_losses, run_with_hooks},
 };
 
 use crate::{
@@ -200,38 +200,52 @@ pub fn unembed<'py>(py: Python<'py>, handle: &Handle, options: Options) -> PyRes
     Ok(PyArray1::from_vec(py, logits.into_vec()))
 }
 
-/// The new tokens after one prompt, and whether the last is one that ends a text.
+/// The new tokens after a prompt, and whether the last is one that ends a text.
+type Continuation = (Vec<u32>, bool);
+
+/// Each prompt's continuation, and each site that was read.
 #[pyfunction]
-pub fn generate(
-    py: Python<'_>,
+pub fn generate<'py>(
+    py: Python<'py>,
     handle: &Handle,
-    prompt: Vec<u32>,
+    prompts: Vec<Vec<u32>>,
     options: Options,
-) -> PyResult<(Vec<u32>, bool)> {
+) -> PyResult<(Vec<Continuation>, Vec<Flat<'py>>)> {
     let hooks = Hooks::of(&options)?;
+    let reads = options.sites("reads")?;
     let count: usize = options.get("max_new_tokens")?;
     let stops: bool = options.get("stop_at_eos")?;
-    let sampling = Sampling::random(options.get("temperature")?, options.get("seed")?)
-        .top_k(options.or("top_k", usize::MAX)?)
-        .top_p(options.or("top_p", 1.0)?);
-    handle.work(py, move |job| {
-        // The last token is never run.
-        let model = job.changed_for(&[Example::new(prompt.clone())], count.saturating_sub(1))?;
-        let hook = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
-        let steps: Box<dyn Iterator<Item = Result<u32>>> = if hooks.sites.is_empty() {
-            Box::new(model.generate(&prompt, count, &[], sampling)?.past_stop_tokens())
-        } else {
-            Box::new(generate_with_hooks(&model, &prompt, count, sampling, &hooks.sites, hook)?)
-        };
-        let mut tokens = Vec::new();
-        for token in steps {
-            let token = token?;
-            tokens.push(token);
-            job.link.report("generating", tokens.len() as u64, count as u64);
-            if stops && job.model.stop_tokens().contains(&token) {
-                return Ok((tokens, true));
-            }
-        }
-        Ok((tokens, false))
-    })
+    let (temperature, first_seed): (_, u64) = (options.get("temperature")?, options.get("seed")?);
+    let (top_k, top_p) = (options.or("top_k", usize::MAX)?, options.or("top_p", 1.0)?);
+    let dims = *handle.model.dims();
+    let values_read = prompts.iter().map(|prompt| {
+        let len = prompt.len().saturating_add(count).min(dims.context);
+        len * reads.iter().map(|site| site.kind().width(&dims, len)).sum::<usize>()
+    });
+    handle.check_room(values_read.fold(0, usize::saturating_add))?;
+
+    let (continuations, tables) = handle.work(py, move |job| {
+        // The last token is run only to be read.
+        let after = count.saturating_sub(usize::from(reads.is_empty()));
+        let examples: Vec<_> = prompts.iter().cloned().map(Example::new).collect();
+        let model = job.changed_for(&examples, after)?;
+        let generations = prompts.iter().zip(0..).map(|(prompt, index)| {
+            let sampling = Sampling::random(temperature, first_seed.wrapping_add(index));
+            let generation = model.generate(prompt, count, &[], sampling.top_k(top_k).top_p(top_p));
+            generation.map(|own| if stops { own } else { own.past_stop_tokens() })
+        });
+        let call = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);
+        let total = count.saturating_mul(prompts.len()) as u64;
+        let progress = |done| job.link.report("generating", done as u64, total);
+        let hook = Some(Hook::new(&hooks.sites, &call));
+        let generated = model.generate_all(generations, &reads, hook, progress)?;
+        let is_stop = |token: &u32| stops && model.stop_tokens().contains(token);
+        let each = generated.into_iter().map(|own| {
+            let has_ended = own.tokens.last().is_some_and(is_stop);
+            ((own.tokens, has_ended), own.reads)
+        });
+        let (continuations, tables) = each.unzip();
+        Ok((continuations, tables::join_by_site(tables)))
+    })?;
+    Ok((continuations, tables::arrays(py, tables)))
 }

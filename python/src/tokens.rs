@@ -18,10 +18,10 @@ pub enum Prompt {
     Ids(Vec<u32>),
 }
 
-fn starting(job: &Job, prepend_bos: Option<bool>) -> residuum::Result<Workspace> {
+fn starting(job: &Job, prepend_bos: Option<bool>, manner: Manner) -> residuum::Result<Workspace> {
     let bos = prepend_bos
         .map_or(Start::Usual, |is_asked| if is_asked { Start::Always } else { Start::Never });
-    job.workspace.in_manner(&Manner { bos, ..Manner::default() })
+    job.workspace.in_manner(&Manner { bos, ..manner })
 }
 
 #[pyfunction]
@@ -32,7 +32,7 @@ pub fn encode(
     prepend_bos: Option<bool>,
 ) -> PyResult<Vec<Vec<u32>>> {
     handle.work(py, move |job| {
-        let workspace = starting(job, prepend_bos)?;
+        let workspace = starting(job, prepend_bos, Manner::default())?;
         let tokens = |prompt| match prompt {
             Prompt::Text(text) => workspace.encode(&PromptText::Text(text)),
             Prompt::Ids(ids) => workspace.encode(&PromptText::List(ids.into())),
@@ -41,17 +41,19 @@ pub fn encode(
     })
 }
 
-/// Tokenizes conversations as a task's prompts would be, however long they are. Each comes with the
-/// positions that its template wrote.
+/// Tokenizes conversations as a task's prompts would be, however long they are. A text is a user's turn.
+/// Each comes with the positions that its template wrote.
 #[pyfunction]
 pub fn encode_chats(
     py: Python<'_>,
     handle: &Handle,
     chats: Passed,
     prepend_bos: Option<bool>,
+    system: Option<String>,
 ) -> PyResult<Vec<(Vec<u32>, Vec<usize>)>> {
     handle.work(py, move |job| {
-        let workspace = starting(job, prepend_bos)?;
+        let manner = Manner { chat: true, system, ..Manner::default() };
+        let workspace = starting(job, prepend_bos, manner)?;
         let file = workspace.task_file(
             &Records::read(chats.given(job.link)?)?,
             "prompts",
@@ -62,6 +64,12 @@ pub fn encode_chats(
         workspace.warn(&task.warnings);
         Ok(task.examples.into_iter().map(|example| (example.clean, example.template)).collect())
     })
+}
+
+/// What looks like a slip in a text that is to be continued.
+#[pyfunction]
+pub fn prompt_warnings(text: &str) -> Vec<String> {
+    residuum::text::prompt_warnings(text, None)
 }
 
 #[pyfunction]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, At, Chunk, Error, Experiment, Intervention, Keep, Measurements, Metric, Needs,
     Objective, Result, Rule, Scores, Site, SiteGradients, SiteKind, Source, Target, Trace,
@@ -147,7 +148,7 @@ impl<'a> Group<'a> {
                     means.push(Activations::new(vec![0.0; table.as_slice().len()], table.width())?);
                 }
                 let mean = means[index].as_mut_slice();
-                model.kernels().add_scaled(mean, 1.0 / steps as f32, table.as_slice());
+                model.kernels().add_times(mean, 1.0 / steps as f32, table.as_slice());
             }
             Ok(())
         })?;
@@ -170,8 +171,9 @@ impl<'a> Group<'a> {
         };
         for &(cell, targets) in &self.others {
             for change in changes_of(targets)? {
-                let effect =
-                    model.kernels().dot(&change.difference, gradient(change.site, change.position));
+                let effect = model
+                    .kernels()
+                    .inner(&change.difference, gradient(change.site, change.position));
                 scores.add(cell, prompt.index(), effect.into())?;
             }
         }

@@ -53,6 +53,7 @@ mod symmetric;
 mod tokens;
 mod top;
 mod track;
+mod vectors;
 
 pub use activations::{save_activations, save_prompt_activations};
 pub use attention::{AttentionShares, Patterns, attention_between, attention_patterns};
@@ -65,7 +66,7 @@ pub use direction::Direction;
 pub use estimate::{estimate, largest_effects};
 pub use evaluate::{Evaluation, Performance, default_metric, evaluate};
 pub use factored::Factored;
-pub use hooks::{Hooked, generate_with_hooks, run_with_hooks};
+pub use hooks::{Hooked, run_with_hooks};
 pub use lens::{Prediction, lens};
 pub use linalg::Svd;
 pub use loss::{TokenLosses, perplexity, token_losses};

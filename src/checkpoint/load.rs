@@ -5,9 +5,11 @@ use std::path::Path;
 use super::{
     config::{Config, read_config},
     family,
+    in_memory::Tensor,
     repo::Repo,
+    tensors::Origin,
 };
-use crate::{Model, Result};
+use crate::{Model, Result, model::Parts};
 
 impl Model {
     /// Opens a checkpoint: a folder or a Hugging Face id. Without the `hub` feature, an id must be
@@ -19,7 +21,7 @@ impl Model {
     /// The weights are mapped, not read, so this takes milliseconds. Only a pickled tensor that is
     /// compressed or not contiguous is copied. **The files must not be changed in place while the
     /// model lives**: reading a mapped file that was cut short ends the process with `SIGBUS`.
-    /// Deleting a file, or renaming another over it, is safe.
+    /// Deleting a file, or renaming another over it, is safe. [`Model::read`] has no such condition.
     ///
     /// # Errors
     /// If a file is missing or damaged, a tensor does not fit the config, a setting that changes
@@ -33,20 +35,64 @@ impl Model {
     /// # Errors
     /// As for [`Model::load`].
     pub fn from_repo(repo: &Repo) -> Result<Self> {
-        let config = read_config(repo)?;
-        let mut parts = family::build(&config, repo)?;
-        if config.has_remote_code() {
-            log::warn!(
-                "{}: the code that `auto_map` names is not run. The model is read as its \
-                 `model_type` says, as transformers reads it without `trust_remote_code`",
-                config.path.display()
-            );
-        }
+        Self::of_files(repo, &Origin::Mapped(repo))
+    }
+
+    /// Like [`Model::load`], with a copy of the weights in private memory. No file is mapped, so any
+    /// may be changed afterwards.
+    ///
+    /// # Errors
+    /// As for [`Model::load`], and if there is no memory for the copy.
+    pub fn read(id_or_folder: impl AsRef<Path>) -> Result<Self> {
+        let repo = &Repo::open(id_or_folder)?;
+        Self::of_files(repo, &Origin::Copied(repo))
+    }
+
+    /// A model from the text of a `config.json`, and its tensors under the names that a checkpoint
+    /// gives them. It reads no file, and copies no matrix.
+    ///
+    /// ```
+    /// use residuum::{Model, weights::Tensor};
+    ///
+    /// # let folder = std::path::Path::new("tests/reference/tiny/gpt2-relu");
+    /// # let config = std::fs::read_to_string(folder.join("config.json")).unwrap();
+    /// # let safetensors = std::fs::read(folder.join("model.safetensors")).unwrap();
+    /// let model = Model::from_tensors(&config, Tensor::all_in(safetensors)?)?;
+    /// # assert_eq!(model.logits(&[5, 17])?, Model::load(folder)?.logits(&[5, 17])?);
+    /// # Ok::<(), residuum::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the config is not a JSON object, a tensor is missing, left over or of another shape, or a
+    /// setting that changes the arithmetic is not implemented.
+    pub fn from_tensors(
+        config_json: &str,
+        tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    ) -> Result<Self> {
+        let config = Config::parse(Path::new("the config"), config_json)?;
+        let tensors = tensors.into_iter().map(|(name, tensor)| tensor.named(name.into()));
+        Ok(Self::new(build(&config, &Origin::InMemory(tensors.collect()))?))
+    }
+
+    fn of_files(repo: &Repo, origin: &Origin) -> Result<Self> {
+        let mut parts = build(&read_config(repo)?, origin)?;
         if let Some(stop_tokens) = stop_tokens(repo)? {
             parts.special.ends = stop_tokens;
         }
         Ok(Self::new(parts))
     }
+}
+
+fn build(config: &Config, origin: &Origin) -> Result<Parts> {
+    let parts = family::build(config, origin)?;
+    if config.has_remote_code() {
+        log::warn!(
+            "{}: the code that `auto_map` names is not run. The model is read as its \
+             `model_type` says, as transformers reads it without `trust_remote_code`",
+            config.path.display()
+        );
+    }
+    Ok(parts)
 }
 
 /// The stop tokens of `generation_config.json`. In transformers that file takes the place of

@@ -11,6 +11,7 @@ mod family;
 pub(crate) mod formats;
 #[cfg(feature = "hub")]
 mod hub;
+mod in_memory;
 mod load;
 mod repo;
 mod rope;
@@ -20,4 +21,5 @@ mod tensors;
 mod unread;
 mod weight_files;
 
+pub use in_memory::Tensor;
 pub use repo::Repo;

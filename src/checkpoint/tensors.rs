@@ -1,10 +1,14 @@
 //! A checkpoint's tensors, from one file or many, handed out by name with their shapes checked.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use super::{
     config::Config,
     formats::{self, Stored},
+    in_memory::PLACE,
     repo::Repo,
     weight_files::{NAMED_FILE, weight_files},
 };
@@ -13,6 +17,30 @@ use crate::{
     kernels::{Activation, Layout, Norm, Shape},
     model::{Linear, Mlp},
 };
+
+/// Where a model's tensors come from.
+pub(super) enum Origin<'a> {
+    Mapped(&'a Repo),
+    Copied(&'a Repo),
+    InMemory(Vec<Stored>),
+}
+
+impl Origin<'_> {
+    /// What lists the tensors, and the tensors.
+    fn open(&self, config: &Config) -> Result<(PathBuf, Vec<Stored>)> {
+        let (repo, open): (_, fn(&Path) -> _) = match self {
+            Self::Mapped(repo) => (repo, formats::open),
+            Self::Copied(repo) => (repo, formats::copy),
+            Self::InMemory(tensors) => return Ok((PLACE.into(), tensors.clone())),
+        };
+        let (listing, files) = weight_files(config, repo)?;
+        let mut tensors = Vec::new();
+        for file in files {
+            tensors.extend(open(&file)?.into_iter().map(|(name, own)| Stored { name, ..own }));
+        }
+        Ok((listing, tensors))
+    }
+}
 
 /// The tensors that have not been taken yet, under their names without the family's prefix.
 pub(super) struct Tensors {
@@ -34,23 +62,22 @@ fn without_wrappers(mut name: &str) -> &str {
 impl Tensors {
     /// `prefix` is what the family puts before a name when the model is saved with its head. The
     /// family must have read all that it wants of `config`, so that a refusal costs no download.
-    pub fn open(config: &Config, repo: &Repo, prefix: &'static str) -> Result<Self> {
+    pub fn open(config: &Config, origin: &Origin, prefix: &'static str) -> Result<Self> {
         config.value(NAMED_FILE);
         config.finish_model()?;
-        let (listing, files) = weight_files(config, repo)?;
+        let (listing, tensors) = origin.open(config)?;
         let mut left = BTreeMap::new();
-        for file in files {
-            for (name, tensor) in formats::open(&file)? {
-                let own = without_wrappers(&name);
-                let own = own.strip_prefix(prefix).unwrap_or(own);
-                if let Some(twin) = left.insert(own.to_owned(), tensor) {
-                    let problem = format!(
-                        "tensor `{name}` is also `{}` in {}; expected it once",
-                        twin.name,
-                        twin.path.display()
-                    );
-                    return Err(Error::file(&file, problem));
-                }
+        for tensor in tensors {
+            let (name, file) = (tensor.name.clone(), tensor.path.clone());
+            let own = without_wrappers(&name);
+            let own = own.strip_prefix(prefix).unwrap_or(own);
+            if let Some(twin) = left.insert(own.to_owned(), tensor) {
+                let problem = format!(
+                    "tensor `{name}` is also `{}` in {}; expected it once",
+                    twin.name,
+                    twin.path.display()
+                );
+                return Err(Error::file(&file, problem));
             }
         }
         Ok(Self { listing, prefix, left })

@@ -15,11 +15,12 @@ mod run;
 pub use backward::{BatchGradient, GradientHook, Objective, Rule, Seed, SiteGradients};
 pub use measure::{
     Attempt, Axis, Chunk, Columns, Corpus, CustomMetric, Experiment, Fast, FastReport, Figure,
-    Generation, Gradients, Grid, GridLayout, Guide, Measurements, Metric, MetricGradient, Needs,
-    Sampling, Scorer, Scores, Source, Sweep, TracedPrompt, Widened, top_tokens,
+    Generated, Generation, Gradients, Grid, GridLayout, Guide, Measurements, Metric,
+    MetricGradient, Needs, Sampling, Scorer, Scores, Source, Sweep, TracedPrompt, Widened,
+    top_tokens,
 };
-pub use pass::{RowChange, Term};
+pub use pass::{RowChange, Sequence, Term};
 pub use run::{
-    Activations, EdgeGraph, EdgePatch, Intervention, Keep, Logits, Output, Receiver, Run, Sender,
-    Trace, Work,
+    Activations, EdgeGraph, EdgePatch, Hook, Intervention, Keep, Logits, Output, Receiver, Run,
+    Sender, Trace, Work,
 };

@@ -64,6 +64,11 @@ impl IndexMut<usize> for Matrix {
 }
 
 impl Weights<'_> {
+    /// The type in which they are stored.
+    pub fn dtype(&self) -> super::Dtype {
+        self.shape().dtype
+    }
+
     /// The width of the rows that these weights multiply.
     pub fn input_count(&self) -> usize {
         self.shape().inputs

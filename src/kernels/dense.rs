@@ -4,8 +4,10 @@ use rayon::prelude::*;
 
 use super::{
     Dtype, Epilogue, Kernels, Layout, Matrix, Shape, Weights,
+    matrix::check_len,
     simd::{Job, LANES, Simd},
 };
+use crate::Result;
 
 impl Matrix {
     /// A matrix of zeros.
@@ -135,12 +137,18 @@ impl Kernels {
         out
     }
 
-    /// `Σ aᵢbᵢ` summed as a norm's row is. It is NaN if the slices differ in length.
-    pub fn dot(&self, a: &[f32], b: &[f32]) -> f32 {
-        if a.len() != b.len() {
-            return f32::NAN;
-        }
-        self.backend.run(Dot(a, b))
+    /// `Σ aᵢbᵢ`, summed as a norm's row is.
+    ///
+    /// # Errors
+    /// If the slices differ in length.
+    pub fn dot(&self, a: &[f32], b: &[f32]) -> Result<f32> {
+        check_len("the second vector", b, a.len())?;
+        Ok(self.sum_products(a, b))
+    }
+
+    /// [`dot`](Self::dot), for slices that are known to have one length.
+    pub(crate) fn sum_products(&self, a: &[f32], b: &[f32]) -> f32 {
+        self.backend.run(Dot(a, &b[..a.len()]))
     }
 
     /// With `δ` for `new − old`: `gradient · δ` and `δ · δ`. The slices have one length.
@@ -152,11 +160,19 @@ impl Kernels {
         self.backend.run(ChangeAlong([new, old, gradient]))
     }
 
-    /// `sum += factor · values`. All of `sum` becomes NaN if the slices differ in length.
-    pub fn add_scaled(&self, sum: &mut [f32], factor: f32, values: &[f32]) {
-        if sum.len() != values.len() {
-            return sum.fill(f32::NAN);
-        }
+    /// `sum += factor · values`.
+    ///
+    /// # Errors
+    /// If the slices differ in length.
+    pub fn add_scaled(&self, sum: &mut [f32], factor: f32, values: &[f32]) -> Result<()> {
+        check_len("what is added", values, sum.len())?;
+        self.add_multiple(sum, factor, values);
+        Ok(())
+    }
+
+    /// [`add_scaled`](Self::add_scaled), for slices that are known to have one length.
+    pub(crate) fn add_multiple(&self, sum: &mut [f32], factor: f32, values: &[f32]) {
+        let values = &values[..sum.len()];
         self.backend.run(AddScaled(sum, factor, values));
     }
 

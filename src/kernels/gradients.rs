@@ -1,15 +1,11 @@
-//! The kernels' backward passes: each turns the gradient of an output into that of its input.
-
-use std::ops::Range;
+//! The backward passes of the kernels on one row: each turns the gradient of an output into that of its input.
 
 use super::{
-    Activation, Attention, Kernels, Matrix, Norm,
+    Activation, Kernels, Norm,
     activation::normal_tail,
-    attention::{KEY, QUERY},
     exp::{UNSCALE, exp},
     norm::mean_and_scale,
-    simd::{Job, Line, Simd, Vector},
-    softmax::{EditScores, attention_weights},
+    simd::{Job, Simd, Vector},
 };
 
 impl Kernels {
@@ -27,148 +23,6 @@ impl Kernels {
     pub(crate) fn normalize_back(&self, norm: &Norm, input: &[f32], grad: &mut [f32]) {
         self.backend.run(NormalizeBack(norm, input, grad));
     }
-
-    /// Goes back through one key-value head of one sequence.
-    ///
-    /// `k` and `v` have a row for every position. `queries` has, for each head that shares them, its
-    /// queries and the gradient of its `z`, both at the last positions only. The forward pass keeps
-    /// no pattern, so it is computed again. With `d_x` for the gradient of `x`, each head does:
-    ///
-    /// ```text
-    /// pattern   = softmax(scale · queries · keysᵀ)
-    /// d_pattern = d_z · vᵀ
-    /// d_v      += patternᵀ · d_z
-    /// d_scores  = scale · pattern ∘ (d_pattern − Σ over the row of pattern ∘ d_pattern)
-    /// d_keys   += d_scoresᵀ · queries
-    /// d_queries = d_scores · keys
-    /// ```
-    ///
-    /// A cap or a change to the scores lies between the product and the softmax, in both directions.
-    pub(crate) fn attend_back(
-        &self,
-        layer: &Attention,
-        [k, v]: [&Matrix; 2],
-        queries: impl Iterator<Item = [Matrix; 2]>,
-        changes: &dyn ScoreChanges,
-    ) -> AttentionGradients {
-        let len = k.rows();
-        let keys = self.prepare_rows(layer, KEY, k, 0);
-        // These two are summed as their transposes. That way only matrices as narrow as a head are
-        // ever transposed, and never the pattern.
-        let mut d_keys_t = Matrix::zeros(layer.d_head, len);
-        let mut d_values_t = Matrix::zeros(layer.d_head, len);
-        let mut heads = Vec::new();
-        for (head, [q, d_z]) in queries.enumerate() {
-            let first_position = len - q.rows();
-            let queries = self.prepare_rows(layer, QUERY, &q, first_position);
-            let visible = |row: usize| {
-                let end = first_position + row + 1;
-                end.saturating_sub(layer.window)..end
-            };
-            let mut pattern = self.dots(&queries, &keys);
-            let capped_products = layer.cap.map(|cap| (cap, pattern.clone()));
-            let mut d_pattern = self.dots(&d_z, v);
-            for row in 0..q.rows() {
-                let edit = |scores: &mut [f32]| changes.forward(head, scores);
-                let edit = changes.any().then_some(&edit as &dyn Fn(&mut [f32]));
-                self.backend.run(Softmax(layer, pattern.lines_mut(row), visible(row), edit));
-                for by_key in [pattern.row_mut(row), d_pattern.row_mut(row)] {
-                    by_key[..visible(row).start].fill(0.0);
-                    by_key[visible(row).end..].fill(0.0);
-                }
-            }
-            d_values_t.add(&self.times(&d_z.transposed(), pattern.weights()));
-
-            let mut d_scores = pattern;
-            d_scores.for_each_row(|row, weights| {
-                let weights = &mut weights[visible(row)];
-                let d_weights = &d_pattern.row(row)[visible(row)];
-                let mean = self.dot(weights, d_weights);
-                for (weight, d_weight) in weights.iter_mut().zip(d_weights) {
-                    *weight *= (d_weight - mean) * layer.scale;
-                }
-            });
-            let reported = changes.wants_gradient().then(|| d_scores.clone());
-            if changes.any() || capped_products.is_some() {
-                d_scores.for_each_row(|row, gradient| {
-                    changes.backward(head, &mut gradient[..visible(row).end]);
-                    if let Some((cap, products)) = &capped_products {
-                        let products = products.row(row)[visible(row)].iter();
-                        let inputs: Vec<_> = products.map(|x| x * (layer.scale / cap)).collect();
-                        self.activate_back(Activation::Tanh, &inputs, &mut gradient[visible(row)]);
-                    }
-                });
-            }
-            d_keys_t.add(&self.times(&queries.transposed(), d_scores.weights()));
-            let mut d_q = self.times(&d_scores, keys.weights());
-            self.prepare_rows_back(layer, QUERY, &q, first_position, &mut d_q);
-            heads.push(HeadGradients { q: d_q, scaled_scores: reported });
-        }
-        let mut d_k = d_keys_t.transposed();
-        self.prepare_rows_back(layer, KEY, k, 0, &mut d_k);
-        AttentionGradients { k: d_k, v: d_values_t.transposed(), heads }
-    }
-
-    /// [`prepare`](Self::prepare) for one head's queries or keys from `first_position` on.
-    fn prepare_rows(
-        &self,
-        layer: &Attention,
-        which: usize,
-        stored: &Matrix,
-        first_position: usize,
-    ) -> Matrix {
-        Matrix::from_fn(stored.rows(), layer.d_head, |row, out| {
-            self.prepare(layer, which, first_position + row, stored.row(row), out);
-        })
-    }
-
-    /// Turns the gradient of what [`prepare_rows`](Self::prepare_rows) gave into that of `stored`.
-    fn prepare_rows_back(
-        &self,
-        layer: &Attention,
-        which: usize,
-        stored: &Matrix,
-        first_position: usize,
-        grad: &mut Matrix,
-    ) {
-        grad.for_each_row(|row, grad| {
-            if let Some(rotary) = layer.rotary {
-                // The gradient is rotated by the opposite angle. Negating the first dimension of
-                // each pair, before and after the forward rotation, does just that.
-                rotary.reflect(grad);
-                self.rotate(rotary, first_position + row, grad);
-                rotary.reflect(grad);
-            }
-            if let Some(norms) = layer.norms {
-                self.normalize_back(&norms[which], stored.row(row), grad);
-            }
-        });
-    }
-}
-
-/// The gradients of one key-value head's inputs, each in the shape of that input.
-pub(crate) struct AttentionGradients {
-    pub k: Matrix,
-    pub v: Matrix,
-    /// For each head that shares them.
-    pub heads: Vec<HeadGradients>,
-}
-
-pub(crate) struct HeadGradients {
-    pub q: Matrix,
-    /// The gradient of the scores times the layer's scale, if it was wanted.
-    pub scaled_scores: Option<Matrix>,
-}
-
-/// What happened to the scores on the way forward. A head is counted within its group, and a slice
-/// has a value for each key from 0 to the query's own.
-pub(crate) trait ScoreChanges: Sync {
-    /// Whether anything did.
-    fn any(&self) -> bool;
-    fn forward(&self, head: usize, scores: &mut [f32]);
-    /// Turns the gradient of the changed scores into that of the scores before the change.
-    fn backward(&self, head: usize, gradient: &mut [f32]);
-    fn wants_gradient(&self) -> bool;
 }
 
 struct NormScale<'a>(&'a Norm, &'a [f32]);
@@ -180,18 +34,6 @@ impl Job for NormScale<'_> {
     fn run<S: Simd>(self, simd: S) -> f32 {
         let Self(norm, input) = self;
         mean_and_scale(simd, norm, input).1
-    }
-}
-
-struct Softmax<'a>(&'a Attention<'a>, &'a mut [Line], Range<usize>, EditScores<'a>);
-
-impl Job for Softmax<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let Self(layer, products, visible, edit) = self;
-        attention_weights(simd, layer.scale, layer.cap, products, visible, edit);
     }
 }
 

@@ -8,6 +8,10 @@ use super::{
     buffer::Buffer,
     simd::{LANES, Line},
 };
+use crate::{Result, error::ensure};
+
+/// Fewer values than this are not worth handing to another thread.
+pub(super) const TASK_VALUES: usize = 16_384;
 
 /// Rows of `f32`, each starting on a cache line. Reshaping keeps the memory, so a matrix that is
 /// reused allocates only while it grows.
@@ -139,6 +143,11 @@ impl Matrix {
         (self.data.get(self.span(0..self.rows)).unwrap_or_default(), self.stride * LANES)
     }
 
+    /// Every row with its padding, as an [`Epilogue`](super::Epilogue) takes its gate.
+    pub(crate) fn as_gate(&self) -> &[f32] {
+        self.padded().0
+    }
+
     /// The rows, to be changed.
     pub fn rows_mut(&mut self) -> Vec<&mut [f32]> {
         let columns = self.columns;
@@ -148,8 +157,6 @@ impl Matrix {
 
     /// Calls `each` on every row with its index, in parallel where there is enough to share.
     pub fn for_each_row(&mut self, each: impl Fn(usize, &mut [f32]) + Sync) {
-        /// Fewer values than this are not worth handing to another thread.
-        const TASK_VALUES: usize = 16_384;
         if self.rows == 0 {
             return;
         }
@@ -176,13 +183,23 @@ pub(super) struct SharedMatrix<'a> {
     rows: usize,
     /// Values from one row to the next.
     stride: usize,
-    matrix: PhantomData<&'a mut Matrix>,
+    matrix: PhantomData<&'a mut [f32]>,
 }
 
 // SAFETY: the only access is `part`, whose callers promise that no two parts in use overlap.
 unsafe impl Sync for SharedMatrix<'_> {}
 
-impl SharedMatrix<'_> {
+impl<'a> SharedMatrix<'a> {
+    /// Rows of `columns` values that lie one after another, with no padding.
+    pub fn over(values: &'a mut [f32], columns: usize) -> Self {
+        let rows = values.len() / columns;
+        Self { start: values.as_mut_ptr(), rows, stride: columns, matrix: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
     /// Some columns of a row. They may reach into the row's padding.
     ///
     /// # Safety
@@ -199,6 +216,23 @@ impl SharedMatrix<'_> {
             )
         }
     }
+}
+
+/// The number of rows of `width` values in one of a caller's slices.
+pub(super) fn count_rows(what: &str, values: &[f32], width: usize) -> Result<usize> {
+    let len = values.len();
+    ensure!(width > 0, "{what} would have rows of no values, so their number cannot be told");
+    ensure!(
+        len.is_multiple_of(width),
+        "expected rows of {width} values for {what}, not {len} in all"
+    );
+    Ok(len / width)
+}
+
+pub(super) fn check_len(what: &str, values: &[f32], expected: usize) -> Result<()> {
+    let len = values.len();
+    ensure!(len == expected, "expected {expected} values for {what}, not {len}");
+    Ok(())
 }
 
 #[cfg(test)]

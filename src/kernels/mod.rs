@@ -4,15 +4,24 @@
 //! any number of threads and whatever else is in the batch. Work runs in the current rayon pool.
 //!
 //! ```
-//! use residuum::kernels::{Dtype, Kernels, Layout, Matrix, Weights};
+//! use residuum::kernels::{Epilogue, Kernels, Layout, Weights};
 //!
-//! let stored: Vec<u8> = [1.0f32, 2.0, 3.0, 4.0].iter().flat_map(|w| w.to_le_bytes()).collect();
-//! let weights = Weights::new(&stored, Dtype::F32, Layout::InOut, 2, 2)?;
-//! let mut out = Matrix::default();
-//! Kernels::default().matmul(&[1.0, 10.0], weights, &mut out)?;
-//! assert_eq!(out.get(0), Some(&[31.0, 42.0][..]));
+//! let weights = Weights::of(&[1.0f32, 2.0, 3.0, 4.0], Layout::InOut, 2, 2)?;
+//! let mut out = [0.0; 2];
+//! Kernels::default().matmul(&[1.0, 10.0], weights, Epilogue::default(), &mut out)?;
+//! assert_eq!(out, [31.0, 42.0]);
 //! # Ok::<(), residuum::Error>(())
 //! ```
+//!
+//! These work on your own slices, which hold their rows one after another. A wrong length is an error.
+//!
+//! | for | use |
+//! |---|---|
+//! | a projection | [`Kernels::matmul`], with [`Weights`], an [`Epilogue`] and perhaps [`Kernels::pack`] |
+//! | attention | [`Kernels::attend`], with [`CausalAttention`] and perhaps [`KeyValues`] |
+//! | the steps along a row | [`Kernels::normalize`], [`Kernels::activate`], [`Kernels::softmax`], [`Kernels::rotate`] |
+//!
+//! `examples/layer.rs` makes a transformer's layer of them.
 #![allow(unsafe_code)]
 
 // A kernel is a `Job`, written once over the 16-lane vectors of `simd/` and compiled for each back
@@ -23,9 +32,11 @@
 //   scratch, transpose                 what the kernels share
 //   handle                             `Kernels` itself
 //   activation, norm, rotary, softmax  kernels on one row
-//   matmul/, attention, machine        kernels on many rows
+//   gradients                          their backward passes
+//   matmul/, machine                   kernels on many rows
 //   int8/                              products of changes, in 8-bit integers
-//   dense, gradients                   whole matrices, and the backward passes
+//   dense                              whole matrices
+//   attention/                         attention, forward and backward
 //   checked                            the public calls on whole matrices
 mod activation;
 mod attention;
@@ -52,16 +63,17 @@ mod transpose;
 mod weights;
 
 pub use activation::Activation;
-pub(crate) use attention::{Attention, Sequences};
+pub use attention::{CausalAttention, KeyValues};
+pub(crate) use attention::{ScoreChanges, Sequences};
 pub use checked::Exponentials;
-pub(crate) use gradients::ScoreChanges;
+pub use half::{bf16, f16};
 pub use handle::Kernels;
 pub(crate) use int8::ChangedRow;
 pub use int8::{Int8Kernel, RoundedWeights};
 pub use isa::Isa;
-pub(crate) use matmul::Epilogue;
+pub use matmul::{Epilogue, Operand, PackedWeights};
 pub use matrix::Matrix;
 pub use norm::Norm;
-pub(crate) use rotary::Rotary;
+pub use rotary::Rotary;
 pub(crate) use weights::Shape;
-pub use weights::{Dtype, Layout, Weights};
+pub use weights::{Dtype, Element, Layout, Weights};

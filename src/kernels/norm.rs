@@ -3,8 +3,11 @@
 //! A sum over a row keeps 16 running sums, element `i` going to lane `i mod 16`, and then adds the
 //! lanes with [`Vector::sum`](super::simd::Vector::sum).
 
+use rayon::prelude::*;
+
 use super::{
     Kernels, Matrix,
+    matrix::{TASK_VALUES, check_len, count_rows},
     simd::{Job, Simd},
 };
 use crate::{Result, error::ensure};
@@ -61,14 +64,17 @@ impl Norm {
 }
 
 impl Kernels {
-    /// Normalises one row into `out`.
+    /// Normalises each of some rows into `out`.
     ///
     /// # Errors
-    /// If either slice differs in length from the norm's gain.
-    pub fn normalize(&self, norm: &Norm, row: &[f32], out: &mut [f32]) -> Result<()> {
+    /// If they are not whole rows of the norm's width, or `out` has another length.
+    pub fn normalize(&self, norm: &Norm, rows: &[f32], out: &mut [f32]) -> Result<()> {
         let width = norm.gain.len();
-        ensure!(row.len() == width && out.len() == width, "the norm takes rows of {width} values");
-        self.backend.run(Normalize(norm, row, out));
+        count_rows("the norm's input", rows, width)?;
+        check_len("its output", out, rows.len())?;
+        let rows = rows.par_chunks(width).zip(out.par_chunks_mut(width));
+        rows.with_min_len(TASK_VALUES / width + 1)
+            .for_each(|(row, out)| self.backend.run(Normalize(norm, row, out)));
         Ok(())
     }
 

@@ -4,17 +4,31 @@ use std::sync::OnceLock;
 
 use super::{
     Kernels,
+    matrix::count_rows,
     simd::{Job, Simd, Vector},
 };
+use crate::{Result, error::ensure, limits};
 
 /// Positions in one block of the table.
 const BLOCK: usize = 64;
 
+/// A rotary position embedding, with its table of sines and cosines.
+///
 /// With `n` frequencies, it rotates each pair of dimensions `i` and `i + n` of a head by the position
 /// times frequency `i`. Later dimensions are left alone. If it is interleaved, the pairs are `2i` and
 /// `2i + 1` instead.
+///
+/// ```
+/// use residuum::kernels::{Kernels, Rotary};
+///
+/// let mut head = [1.0, 0.0];
+/// Kernels::default().rotate(&Rotary::new(10_000.0, 2, 128)?, 3, 2, &mut head)?;
+/// assert!((head[0] - 3f32.cos()).abs() < 1e-6 && (head[1] - 3f32.sin()).abs() < 1e-6);
+/// # Ok::<(), residuum::Error>(())
+/// ```
 #[derive(Clone, Debug)]
-pub(crate) struct Rotary {
+pub struct Rotary {
+    context: usize,
     frequencies: Vec<f64>,
     /// What every cosine and sine is multiplied by.
     amplitude: f64,
@@ -25,8 +39,63 @@ pub(crate) struct Rotary {
 }
 
 impl Rotary {
-    pub fn new(frequencies: Vec<f64>, amplitude: f64, interleaved: bool, context: usize) -> Self {
+    /// The plain embedding of the first `dims` dimensions of a head, whose frequency `i` is
+    /// `theta^(−2i / dims)`, for positions below `context`.
+    ///
+    /// # Errors
+    /// If `dims` is odd, and as for [`with_frequencies`](Self::with_frequencies).
+    pub fn new(theta: f64, dims: usize, context: usize) -> Result<Self> {
+        ensure!(dims.is_multiple_of(2), "rotation turns pairs, and {dims} dimensions are odd");
+        limits::check("the number of dimensions that are rotated", dims, limits::WIDTH)?;
+        ensure!(theta > 0.0, "theta is {theta}; expected more than 0");
+        let frequencies = (0..dims / 2).map(|pair| Self::frequency(theta, dims, pair));
+        Self::with_frequencies(frequencies.collect(), 1.0, context)
+    }
+
+    /// An embedding with any frequencies, in radians for each position, as a scaled one has them. The
+    /// turned dimensions are also multiplied by `amplitude`.
+    ///
+    /// # Errors
+    /// If a number is not finite, or the context is past its [limit](crate::limits).
+    pub fn with_frequencies(frequencies: Vec<f64>, amplitude: f64, context: usize) -> Result<Self> {
+        limits::check("the context", context, limits::CONTEXT)?;
+        ensure!(
+            frequencies.iter().chain([&amplitude]).all(|number| number.is_finite()),
+            "the frequencies and the amplitude must be finite"
+        );
+        Ok(Self::of(frequencies, amplitude, false, context))
+    }
+
+    /// The same, with pairs of neighbours, as GPT-J and GGUF files have them.
+    #[must_use]
+    pub fn interleaved(self) -> Self {
+        Self { interleaved: true, ..self }
+    }
+
+    pub(crate) fn frequency(theta: f64, dims: usize, pair: usize) -> f64 {
+        libm::pow(theta, -2.0 * pair as f64 / dims as f64)
+    }
+
+    pub(super) fn check_width(&self, d_head: usize) -> Result<()> {
+        let dims = 2 * self.pairs();
+        ensure!(dims <= d_head, "a head of {d_head} values has no {dims} to rotate");
+        Ok(())
+    }
+
+    pub(super) fn check_position(&self, position: usize) -> Result<()> {
+        let context = self.context;
+        ensure!(position < context, "there is no position {position} in a context of {context}");
+        Ok(())
+    }
+
+    pub(crate) fn of(
+        frequencies: Vec<f64>,
+        amplitude: f64,
+        interleaved: bool,
+        context: usize,
+    ) -> Self {
         Self {
+            context,
             frequencies,
             amplitude,
             interleaved,
@@ -98,13 +167,27 @@ impl Rotary {
 }
 
 impl Kernels {
-    /// Rotates one head's query or key for a position.
-    pub(crate) fn rotate(&self, rotary: &Rotary, position: usize, head: &mut [f32]) {
-        self.backend.run(Rotate(rotary, position, head));
+    /// Rotates one position's queries or keys, of any number of heads of `d_head` values.
+    ///
+    /// # Errors
+    /// If they are not whole heads, a head is too narrow, or the position is past the context.
+    pub fn rotate(
+        &self,
+        rotary: &Rotary,
+        position: usize,
+        d_head: usize,
+        heads: &mut [f32],
+    ) -> Result<()> {
+        count_rows("the heads", heads, d_head)?;
+        rotary.check_width(d_head)?;
+        rotary.check_position(position)?;
+        heads.chunks_mut(d_head).for_each(|head| self.backend.run(Rotate(rotary, position, head)));
+        Ok(())
     }
 }
 
-struct Rotate<'a>(&'a Rotary, usize, &'a mut [f32]);
+/// Rotates one head for a position.
+pub(super) struct Rotate<'a>(pub &'a Rotary, pub usize, pub &'a mut [f32]);
 
 impl Job for Rotate<'_> {
     type Output = ();

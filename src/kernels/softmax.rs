@@ -15,6 +15,19 @@ impl Kernels {
         self.backend.run(LogSumExp(logits, None))
     }
 
+    /// Turns some values into their softmax in place, as attention does its scores. They all become
+    /// NaN if one is, or if the largest is infinite.
+    pub fn softmax(&self, values: &mut [f32]) {
+        if values.is_empty() {
+            return;
+        }
+        let mut padded = self.scratch();
+        padded.reshape(1, values.len());
+        padded.row_mut(0).copy_from_slice(values);
+        self.backend.run(PlainSoftmax(padded.lines_mut(0), values.len()));
+        values.copy_from_slice(padded.row(0));
+    }
+
     /// [`log_sum_exp`](Self::log_sum_exp), and weights in proportion to the probabilities.
     pub(crate) fn distribution(&self, logits: &[f32]) -> (f64, Vec<f32>) {
         let mut weights = vec![0.0; logits.len()];
@@ -118,6 +131,18 @@ pub(super) fn softmax<S: Simd>(simd: S, scores: &mut [Line], visible: Range<usiz
     let sum = sum.sum();
     for line in lines {
         *line = (simd.load(line) / sum).line();
+    }
+}
+
+/// The softmax of so many values.
+struct PlainSoftmax<'a>(&'a mut [Line], usize);
+
+impl Job for PlainSoftmax<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        softmax(simd, self.0, 0..self.1, 1.0);
     }
 }
 

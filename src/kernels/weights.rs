@@ -28,8 +28,9 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    /// The size of one value.
     #[inline(always)]
-    pub(crate) const fn bytes(self) -> usize {
+    pub const fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
@@ -66,6 +67,26 @@ impl Dtype {
         }
     }
 }
+
+/// A type that weights can be held in: `f32`, [`f16`](struct@f16) or [`bf16`].
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The same type, as a value.
+    const DTYPE: Dtype;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($element:ty: $dtype:ident),*) => {$(
+        impl sealed::Sealed for $element {}
+        impl Element for $element {
+            const DTYPE: Dtype = Dtype::$dtype;
+        }
+    )*};
+}
+elements!(f32: F32, f16: F16, bf16: Bf16);
 
 /// Which index of a weight matrix runs along a stored row. A product has the same bits in both.
 ///
@@ -174,6 +195,19 @@ impl Shape {
 }
 
 impl<'a> Weights<'a> {
+    /// Views some numbers as a matrix. Nothing is copied.
+    ///
+    /// # Errors
+    /// If a dimension is zero, or there are not exactly `inputs · outputs` of them.
+    pub fn of<T: Element>(
+        values: &'a [T],
+        layout: Layout,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Self> {
+        Self::new(bytemuck::cast_slice(values), T::DTYPE, layout, inputs, outputs)
+    }
+
     /// Views little-endian `bytes` as a matrix.
     ///
     /// # Errors

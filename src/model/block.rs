@@ -167,7 +167,7 @@ pub(crate) struct Rotation {
 
 impl Rotation {
     pub fn new(rope: Rope, dims: &Dims) -> Arc<Self> {
-        let table = Rotary::new(rope.frequencies(), rope.amplitude, rope.interleaved, dims.context);
+        let table = Rotary::of(rope.frequencies(), rope.amplitude, rope.interleaved, dims.context);
         Arc::new(Self { rope, table })
     }
 }
@@ -241,8 +241,8 @@ impl Attention {
     }
 
     /// The settings as the attention kernel takes them.
-    pub(crate) fn for_kernel(&self, dims: &Dims) -> kernels::Attention<'_> {
-        kernels::Attention {
+    pub(crate) fn for_kernel(&self, dims: &Dims) -> kernels::CausalAttention<'_> {
+        kernels::CausalAttention {
             heads: dims.heads,
             kv_heads: dims.kv_heads,
             d_head: dims.d_head,

@@ -123,9 +123,10 @@ impl<'a> Recipe<'a> {
         let place =
             |linear: &Linear| (linear.bytes.get().as_ptr().addr(), linear.bytes.range.len());
         let tensors: HashMap<_, _> =
-            self.linears.iter().map(|linear| (place(linear), linear.bytes.get())).collect();
+            self.linears.iter().map(|&linear| (place(linear), linear)).collect();
+        let hash_of = |linear: &Linear| *linear.hash.get_or_init(|| xxh3_128(linear.bytes.get()));
         let hashes: HashMap<_, _> =
-            tensors.into_par_iter().map(|(place, bytes)| (place, xxh3_128(bytes))).collect();
+            tensors.into_par_iter().map(|(place, linear)| (place, hash_of(linear))).collect();
         let weights: Vec<u128> = self.linears.iter().map(|linear| hashes[&place(linear)]).collect();
         let mut hash = Xxh3::new();
         hash.update(bytemuck::cast_slice(&weights));

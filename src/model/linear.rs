@@ -43,14 +43,13 @@ impl From<Vec<u8>> for Bytes {
 /// `x · W + b`, with `W` left as the file stores it.
 ///
 /// ```
-/// use residuum::{Model, kernels::Matrix};
+/// use residuum::{Model, kernels::Epilogue};
 ///
 /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
 /// // The logits that a row would give, if it were the final norm's output.
 /// let row = vec![1.0; model.dims().d_model];
-/// let mut logits = Matrix::default();
-/// model.kernels().matmul(&row, model.unembedding().weights(), &mut logits)?;
-/// assert_eq!(logits.columns(), model.dims().vocab);
+/// let mut logits = vec![0.0; model.dims().vocab];
+/// model.kernels().matmul(&row, model.unembedding().weights(), Epilogue::default(), &mut logits)?;
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone)]
@@ -62,13 +61,25 @@ pub struct Linear {
     pub(crate) bias: Option<Vec<f32>>,
     /// The weights in int8, once a run has needed them.
     pub(crate) rounded: Arc<OnceLock<(RoundedWeights, Reservation)>>,
+    /// The hash of `bytes`, once a fingerprint has needed it.
+    #[cfg(feature = "analysis")]
+    pub(crate) hash: Arc<OnceLock<u128>>,
     /// The memory of weights that were changed, and so are no longer those of a file.
     pub(crate) copied: Option<Arc<Reservation>>,
 }
 
 impl Linear {
     pub(crate) fn new(name: Arc<str>, bytes: Bytes, shape: Shape, bias: Option<Vec<f32>>) -> Self {
-        Self { name, bytes, shape, bias, rounded: Arc::default(), copied: None }
+        Self {
+            name,
+            bytes,
+            shape,
+            bias,
+            rounded: Arc::default(),
+            #[cfg(feature = "analysis")]
+            hash: Arc::default(),
+            copied: None,
+        }
     }
 
     /// `W`, from inputs to outputs.

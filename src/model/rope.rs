@@ -2,6 +2,8 @@
 
 use std::f64::consts::TAU;
 
+use crate::kernels::Rotary;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
     pub theta: f64,
@@ -50,7 +52,7 @@ impl Rope {
     /// Radians per position, for each pair of dimensions.
     pub fn frequencies(&self) -> Vec<f64> {
         let of_pair = |pair: usize| {
-            let frequency = libm::pow(self.theta, -2.0 * pair as f64 / self.dims as f64);
+            let frequency = Rotary::frequency(self.theta, self.dims, pair);
             let blend = |kept: f64, factor: f64| {
                 let kept = kept.clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)

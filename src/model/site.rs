@@ -375,6 +375,16 @@ impl Site {
         }
     }
 
+    /// Sorts sites in the order of the forward pass, with each name of the stream in its own turn.
+    pub(crate) fn place_in_pass(self, dims: &Dims) -> ((usize, SiteKind), u8) {
+        let turn = match self.kind {
+            ResidPost => 0,
+            Final => 2,
+            _ => 1,
+        };
+        (self.canonical(dims).order(), turn)
+    }
+
     /// Whether two sites are the same place in a model of these sizes. A layer's `ResidPost` is the
     /// next layer's `ResidPre`, and the last layer's is `Final`.
     pub fn is_same_as(self, other: Self, dims: &Dims) -> bool {

@@ -177,7 +177,7 @@ impl Model {
         ensure!(position < context, "there is no position {position} in a context of {context}");
         ensure!(vector.len() == d_head, "a head has {d_head} values, not {}", vector.len());
         if let Some(rotation) = &self.block(layer)?.attention.rotation {
-            self.kernels.rotate(&rotation.table, position, vector);
+            self.kernels.rotate(&rotation.table, position, d_head, vector)?;
         }
         Ok(())
     }

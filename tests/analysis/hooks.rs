@@ -1,8 +1,8 @@
 //! Hooks that see a whole batch give the bits of the same changes as interventions.
 
 use residuum::{
-    Activations, Error, Intervention, Logits, Model, Result, Run, Sampling, Site, SiteKind, Target,
-    analysis::{all_logits, generate_with_hooks, next_token_losses, run_with_hooks},
+    Activations, Error, Intervention, Logits, Model, Result, Run, Site, SiteKind, Target,
+    analysis::{all_logits, next_token_losses, run_with_hooks},
 };
 
 /// Between them, these have every kind of site.
@@ -90,19 +90,6 @@ fn a_hook_that_leaves_a_table_of_another_shape_is_refused() {
     };
     let result = run_with_hooks(&model, &[Run::new(PROMPTS[0])], &[SiteKind::Z.at(0)], &[], cut);
     assert!(matches!(result, Err(Error::Input(_))));
-}
-
-#[test]
-fn generation_under_a_hook_draws_the_tokens_of_an_intervention() {
-    let model = load(MODELS[0]);
-    let hooked = [SiteKind::MlpOut.at(0)];
-    let changes = [Intervention::scale(hooked[0], FACTOR)];
-    let sampling = Sampling::random(1.0, 7);
-    let expected = model.generate(PROMPTS[0], 12, &changes, sampling).unwrap().past_stop_tokens();
-    let expected: Vec<_> = expected.map(Result::unwrap).collect();
-    let found = generate_with_hooks(&model, PROMPTS[0], 12, sampling, &hooked, shrink).unwrap();
-    assert_eq!(found.map(Result::unwrap).collect::<Vec<_>>(), expected);
-    assert_eq!(expected.len(), 12);
 }
 
 #[test]

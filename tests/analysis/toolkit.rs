@@ -40,9 +40,8 @@ fn wrong_shapes_are_refused_or_give_nan() {
     assert_mentions(&refusal(matrix.weights().slice_inputs(1..3)), &["0..2"]);
     assert_mentions(&refusal(matrix.weights().gather_outputs([3])), &["no output 3"]);
     assert_mentions(&refusal(matrix.add_matrix(&Matrix::zeros(3, 2))), &["[3, 2]"]);
-    assert!(kernels.dot(&[1.0], &[1.0, 2.0]).is_nan());
-    kernels.add_scaled(&mut matrix[0], 1.0, &[1.0]);
-    assert!(matrix[0].iter().all(|value| value.is_nan()));
+    assert!(kernels.dot(&[1.0], &[1.0, 2.0]).is_err());
+    assert!(kernels.add_scaled(&mut matrix[0], 1.0, &[1.0]).is_err());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use residuum::{Error, Logits, Model, Run, reference, top_tokens};
 use serde_json::{Value, json};
 
 use crate::common::{
-    Checkpoint, TINY, Tensor, assert_mentions, back_ends, distance, ids, numbers, read_json,
+    Checkpoint, Spec, TINY, Tensor, assert_mentions, back_ends, distance, ids, numbers, read_json,
     refusal,
 };
 
@@ -339,4 +339,28 @@ fn nan_or_infinity_in_any_tensor_is_never_ranked() {
             );
         }
     }
+}
+
+#[test]
+fn tensors_in_memory_and_a_copied_folder_give_the_mapped_model() {
+    use residuum::{kernels::Dtype, weights::Tensor};
+
+    for family in ["gpt2", "llama", "qwen3_moe"] {
+        let checkpoint = Spec { dtype: "BF16", ..Spec::tiny(family) }.checkpoint();
+        let expected = checkpoint.load().unwrap().logits(&[5, 17, 3]).unwrap();
+        let mut tensors = Vec::from_iter(checkpoint.tensors.iter().map(|(name, own)| {
+            (name, Tensor::new(Dtype::Bf16, own.shape.clone(), own.bytes.clone()).unwrap())
+        }));
+        let config = checkpoint.config.to_string();
+        let model = Model::from_tensors(&config, tensors.clone()).unwrap();
+        assert_eq!(model.logits(&[5, 17, 3]).unwrap(), expected);
+        let (missing, _) = tensors.remove(0);
+        assert_mentions(&refusal(Model::from_tensors(&config, tensors)), &[missing]);
+
+        let folder = checkpoint.write();
+        let copied = Model::read(folder.path()).unwrap();
+        std::fs::write(folder.path().join("model.safetensors"), "cut short").unwrap();
+        assert_eq!(copied.logits(&[5, 17, 3]).unwrap(), expected);
+    }
+    assert_mentions(&refusal(Tensor::of([2, 3], vec![0.0f32; 5])), &["20 bytes", "[2, 3]"]);
 }

@@ -1,6 +1,8 @@
 //! Generation with the key-value cache.
 
-use residuum::{Intervention, Model, Run, Sampling, SiteKind::*, top_tokens};
+use std::sync::Mutex;
+
+use residuum::{Activations, Hook, Intervention, Model, Run, Sampling, SiteKind::*, top_tokens};
 
 use crate::common::{Random, Spec, all_families};
 
@@ -96,5 +98,67 @@ fn the_stop_tokens_of_generation_config_take_the_place_of_the_configs() {
         std::fs::write(folder.path().join("generation_config.json"), &generation_config).unwrap();
         let tokens = sample(Model::load(folder.path()).unwrap());
         assert_eq!(tokens, free[..length], "{generation_config}");
+    }
+}
+
+#[test]
+fn generations_in_a_batch_give_what_each_would_alone() {
+    let mut checkpoint = Spec::tiny("mistral").checkpoint();
+    checkpoint.config["eos_token_id"] = serde_json::json!([3, 4, 5]);
+    let (model, mut random) = (checkpoint.load().unwrap(), Random::new(6));
+    let (start, vector) = (random.tokens(40, 45), random.floats(48, 2.0));
+    // They are more than one batch takes, begin alike, end at different steps, and differ in changes.
+    let cases = Vec::from_iter((0..150).map(|seed| {
+        let (shared, own) = (random.pick(&[0, 17, 40]), 1 + random.below(3));
+        let prompt = [&start[..shared], &random.tokens(own, 45)].concat();
+        let steer = Intervention::add(ResidPre.at(1), &vector);
+        let edits =
+            [vec![], vec![steer.clone()], vec![steer.clone().at([0])], vec![steer.at([-1])]];
+        (prompt, random.below(12), edits[random.below(4)].clone(), Sampling::random(3.0, seed))
+    }));
+    let generations = cases
+        .iter()
+        .map(|(prompt, count, edits, sampling)| model.generate(prompt, *count, edits, *sampling));
+    let mut done = 0;
+    let found = model.generate_all(generations, &[], None, |now| done = now).unwrap();
+    assert_eq!((found.len(), done), (cases.len(), cases.iter().map(|case| case.1).sum()));
+    for ((prompt, count, edits, sampling), found) in cases.iter().zip(&found) {
+        assert_eq!(found.tokens, generate(&model, prompt, *count, edits, *sampling));
+    }
+    assert!(cases.iter().zip(&found).any(|(case, found)| found.tokens.len() < case.1));
+}
+
+#[test]
+fn a_closure_sees_a_common_start_in_each_generation() {
+    let (model, rows) = (Spec::tiny("llama").model(), Mutex::new(0));
+    let count = [Intervention::custom(MlpOut.at(0), |_, _| *rows.lock().unwrap() += 1)];
+    let prompt = Random::new(7).tokens(50, 45);
+    let samples =
+        (0..4).map(|seed| model.generate(&prompt, 1, &count, Sampling::random(1.0, seed)));
+    model.generate_all(samples, &[], None, |_| ()).unwrap();
+    assert_eq!(*rows.lock().unwrap(), 4 * 50);
+}
+
+#[test]
+fn a_hook_sees_the_prompts_and_then_one_position_and_reads_are_those_of_a_full_pass() {
+    let (model, heights) = (Spec::tiny("gemma2").model(), Mutex::new(Vec::new()));
+    let halve = |_, tables: &mut [Activations]| {
+        heights.lock().unwrap().push([tables[0].positions(), tables[1].positions()]);
+        tables.iter_mut().flat_map(Activations::as_mut_slice).for_each(|value| *value *= 0.5);
+        Ok(())
+    };
+    let (hooked, reads) = ([MlpOut.at(0)], [Scores.at(1), Pattern.at(2), Final.at(0)]);
+    let (cases, sampling) = ([(&[5, 6, 7][..], 3), (&[8], 1)], Sampling::random(1.0, 7));
+    let generations = cases.map(|(prompt, count)| model.generate(prompt, count, &[], sampling));
+    let hook = Some(Hook::new(&hooked, &halve));
+    let found = model.generate_all(generations, &reads, hook, |_| ()).unwrap();
+    assert_eq!(*heights.lock().unwrap(), [[3, 1], [1, 1], [1, 0], [1, 0]]);
+
+    let halved = [Intervention::scale(hooked[0], 0.5)];
+    for ((prompt, count), found) in cases.into_iter().zip(found) {
+        assert_eq!(found.tokens, generate(&model, prompt, count, &halved, sampling));
+        let text = [prompt, &found.tokens].concat();
+        let full = model.run(Run::new(&text).with_all(halved.clone()).read_all(reads)).unwrap();
+        assert_eq!(found.reads, full.reads());
     }
 }

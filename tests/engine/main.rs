@@ -1,7 +1,12 @@
 //! The library, through its public interface, on small models. Nothing here needs a network.
 
+#[path = "../../examples/chat.rs"]
+#[expect(dead_code, reason = "the example's `main`")]
+mod chat;
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../../examples/layer.rs"]
+mod layer;
 #[path = "../common/precise.rs"]
 mod precise;
 
@@ -18,6 +23,7 @@ mod properties;
 mod refusals;
 mod repos;
 mod same_bits;
+mod sequences;
 mod sites;
 mod traces;
 mod verification;

@@ -8,6 +8,7 @@ mod sums;
 pub use self::sums::AttributionErrors;
 use self::sums::{Mean, Sums};
 use super::tokens::fold;
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Error, Example, Logits, Model, Output, Result, Run, Site,
     SiteKind::*,
@@ -315,7 +316,7 @@ fn logit_direction(
             let column = unembedding.weights().gather_outputs([token])?;
             let bias = unembedding.bias().map_or(0.0, |bias| bias[token]);
             let factor =
-                sign * factor_of_cap(model, model.kernels().dot(&column[0], normed) + bias);
+                sign * factor_of_cap(model, model.kernels().inner(&column[0], normed) + bias);
             let share_of = |weight: f32| factor * f64::from(weight) / group.len() as f64;
             sums.iter_mut().zip(&column[0]).for_each(|(sum, &weight)| *sum += share_of(weight));
             constant += share_of(bias);
@@ -342,7 +343,7 @@ impl MeanLogit {
         shares[0]
             .iter_mut()
             .for_each(|logit| *logit = (factor_of_cap(model, *logit) / vocab) as f32);
-        let constant = unembedding.bias().map_or(0.0, |bias| kernels.dot(&shares[0], bias));
+        let constant = unembedding.bias().map_or(0.0, |bias| kernels.inner(&shares[0], bias));
         let direction = kernels.multiply(&shares, unembedding.weights().transposed())?;
         Ok(self.0.insert((direction, constant.into())))
     }

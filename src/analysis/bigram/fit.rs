@@ -5,6 +5,7 @@ use std::{collections::HashMap, path::Path};
 use rayon::prelude::*;
 
 use super::Counts;
+use crate::analysis::vectors::SameLength;
 use crate::{
     Model, Repo, Result,
     analysis::{Progress, adam::Learned},
@@ -230,7 +231,7 @@ impl Tables {
         let mut by_token = Matrix::zeros(self.embedding.values.rows(), embeddings.columns());
         for (turn, gradient) in batch.iter().zip(by_turn.iter()) {
             // The constant dimension gets no gradient.
-            kernels.add_scaled(&mut by_token[turn.row.first][1..], 1.0, &gradient[1..]);
+            kernels.add_times(&mut by_token[turn.row.first][1..], 1.0, &gradient[1..]);
         }
         self.embedding.descend(step, rate, &by_token);
         let gradient = kernels.multiply(&embeddings.transposed(), logit_gradients.weights())?;

@@ -11,6 +11,7 @@ use std::{collections::BinaryHeap, ops::Range};
 use rayon::prelude::*;
 
 use super::{Circuit, Level, measure::check_edge_source};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Chunk, Error, Experiment, GridLayout, Measurements, Result, Site, SiteGradients,
     SiteKind::*,
@@ -234,7 +235,7 @@ impl<'a> EdgeSums<'a> {
             })?;
         }
         for (stretch, scores) in self.waiting.drain(..).zip(scores) {
-            kernels.add_scaled(&mut self.by_prompt[stretch.prompt], self.step_weight, &scores);
+            kernels.add_times(&mut self.by_prompt[stretch.prompt], self.step_weight, &scores);
         }
         Ok(())
     }
@@ -259,7 +260,7 @@ impl<'a> EdgeSums<'a> {
             let donor = super::measure::donor_of(prompt)?;
             row.copy_from_slice(&donor.activations(site)?[position][columns.clone()]);
             let unchanged = &prompt.trace().activations(site)?[position][columns.clone()];
-            model.kernels().add_scaled(row, -1.0, unchanged);
+            model.kernels().add_times(row, -1.0, unchanged);
         }
         let Sender::Head { layer, .. } = sender else { return Ok(difference) };
         let w_o = model.block(layer)?.attention().output().weights().slice_inputs(columns)?;
@@ -281,7 +282,7 @@ impl<'a> EdgeSums<'a> {
                 let output = &trace.activations(AttnRaw.at(layer))?[position];
                 let scale = sign * kernels.scale_of_norm(norm, output)?;
                 let z = &trace.activations(Z.at(layer))?[position][columns.clone()];
-                kernels.add_scaled(&mut of_z[row], scale, z);
+                kernels.add_times(&mut of_z[row], scale, z);
                 of_scale[row] += scale;
             }
         }
@@ -289,8 +290,7 @@ impl<'a> EdgeSums<'a> {
         let mut difference = kernels.multiply(&of_z, w_o.weights().slice_inputs(columns)?)?;
         if let Some(bias) = w_o.bias() {
             let heads = model.dims().heads as f32;
-            difference
-                .for_each_row(|row, out| kernels.add_scaled(out, of_scale[row] / heads, bias));
+            difference.for_each_row(|row, out| kernels.add_times(out, of_scale[row] / heads, bias));
         }
         Ok(through_norm(Some(norm), difference))
     }

@@ -17,6 +17,7 @@ pub use scores::{EditScores, likeliest_target, scores};
 use statistics::Statistics;
 
 use super::{Progress, linalg};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Corpus, Dims, Logits, Model, Result, Run, Site, SiteKind,
     error::ensure,
@@ -338,7 +339,7 @@ fn at_subjects(
     model.run_each(runs, |run, output| {
         let (request, share) = owners[run];
         for (mean, table) in means.iter_mut().zip(output.reads()) {
-            model.kernels().add_scaled(&mut mean[request], share, table.as_slice());
+            model.kernels().add_times(&mut mean[request], share, table.as_slice());
         }
         Ok(())
     })?;

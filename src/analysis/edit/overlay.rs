@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Model, Repo, Result, Warnings,
     analysis::neurons::{self, Neuron},
@@ -67,7 +68,7 @@ impl Edit {
         let (layer, index) = neuron;
         let keys = Matrix::from_fn(1, model.dims().d_mlp, |_, key| key[index] = 1.0);
         let mut values = Matrix::of_row(value);
-        model.kernels().add_scaled(&mut values[0], -1.0, &old);
+        model.kernels().add_times(&mut values[0], -1.0, &old);
         Ok(Self { updates: vec![Update { layer, keys, values }], ..Self::none(model) })
     }
 

@@ -8,6 +8,7 @@
 //! Adam minimises that, and after each step the shift is cut back to the reach.
 
 use super::{Editing, prompts::Request};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Example, Intervention, Keep, Metric, Model, Objective, Result, Rule, Run, Scorer, Site,
     Trace, analysis::adam::Learned, kernels::Matrix,
@@ -72,7 +73,7 @@ fn optimise_together(
     settings: &Editing,
 ) -> Result<Vec<Matrix>> {
     let width = model.dims().d_model;
-    let length_of = |vector: &[f32]| model.kernels().dot(vector, vector).sqrt();
+    let length_of = |vector: &[f32]| model.kernels().inner(vector, vector).sqrt();
     let terms = traced_terms(model, requests, site)?;
     let new_search = |_| Search {
         shift: Learned::new(Matrix::zeros(1, width)),
@@ -133,7 +134,7 @@ fn losses_and_gradients(
     let mut sums = Matrix::zeros(searches.len(), model.dims().d_model);
     model.backward_each(objectives, &[site], Rule::gradient(), |index, gradients| {
         let (term, _) = terms[index];
-        model.kernels().add_scaled(&mut sums[term.fact], term.weight, &gradients.tables()[0][0]);
+        model.kernels().add_times(&mut sums[term.fact], term.weight, &gradients.tables()[0][0]);
         Ok(())
     })?;
     Ok((losses, sums))

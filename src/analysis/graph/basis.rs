@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::node::Feature;
+use crate::analysis::vectors::SameLength;
 use crate::{
     Intervention, Model, Result, Seed, Site,
     SiteKind::{self, *},
@@ -123,7 +124,7 @@ impl Basis {
         let mut direction = vec![0.0; key.columns()];
         for (projection, key) in [(value_at(MlpPre)?, &key), (value_at(MlpLinear)?, &linear_key)] {
             if projection != 0.0 {
-                self.model.kernels().add_scaled(&mut direction, half / projection, &key[0]);
+                self.model.kernels().add_times(&mut direction, half / projection, &key[0]);
             }
         }
         Ok(Seed::new(MlpNormed.at(layer), position, direction))

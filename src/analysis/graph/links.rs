@@ -18,6 +18,7 @@ use super::{
     node::{Feature, Kind, Node},
     prompt::Prompt,
 };
+use crate::analysis::vectors::SameLength;
 use crate::{
     BatchGradient, GradientHook, Model, Objective, Result, Rule, Seed,
     SiteKind::{Embed, Final, Pattern},
@@ -206,7 +207,7 @@ impl<'a> Sources<'a> {
                 *out = activation * dot;
             }
             if has_error && layer == at {
-                out[active.len()] = kernels.dot(&gradients[row], &errors[layer][position]);
+                out[active.len()] = kernels.inner(&gradients[row], &errors[layer][position]);
             }
         }))
     }
@@ -216,7 +217,7 @@ impl<'a> Sources<'a> {
         for (position, embedding) in embeddings.iter().enumerate() {
             let (targets, rows): (Vec<_>, Vec<_>) = batch.rows_at(position).unzip();
             let weights = Matrix::from_fn(rows.len(), 1, |row, out| {
-                out[0] = batch.kernels().dot(rows[row], embedding);
+                out[0] = batch.kernels().inner(rows[row], embedding);
             });
             blocks.insert(position, Block { targets, weights });
         }

@@ -1,6 +1,7 @@
 //! The run that a graph explains: its active features, its errors and its likeliest tokens.
 
 use super::{basis::Basis, node::Feature, scaling, settings::Settings};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Error, Example, Keep, Logits, Model, Reservation, Result, Run, Seed,
     SiteKind::{Final, MlpIn, Pattern},
@@ -101,7 +102,7 @@ impl<'a> Prompt<'a> {
         let kernels = self.model.kernels();
         let mut normed = vec![0.0; stream.len()];
         kernels.normalize(self.model.final_norm(), stream, &mut normed)?;
-        Ok(kernels.dot(&normed, &logit.direction) + logit.bias)
+        Ok(kernels.inner(&normed, &logit.direction) + logit.bias)
     }
 }
 
@@ -122,7 +123,7 @@ fn errors(basis: &Basis, trace: &Trace, active: &[Vec<Active>]) -> Result<Vec<Ac
         if let Some(transcoder) = transcoders.layer(layer) {
             let input = trace.activations(transcoder.input())?;
             let rebuilt = transcoders.reconstruct(layer, input, active)?;
-            basis.model.kernels().add_scaled(error.as_mut_slice(), -1.0, rebuilt.as_slice());
+            basis.model.kernels().add_times(error.as_mut_slice(), -1.0, rebuilt.as_slice());
         }
         Ok(error)
     };
@@ -170,9 +171,9 @@ fn logits(trace: &Trace, model: &Model, settings: &Settings) -> Result<Vec<Logit
     let uniform = vec![1.0 / all.len() as f32; all.len()];
     let mean = kernels.multiply(&Matrix::of_row(&uniform), unembedding.weights().transposed())?;
     let mut columns = unembedding.weights().gather_outputs(chosen.iter().map(|&id| id as usize))?;
-    columns.for_each_row(|_, column| kernels.add_scaled(column, -1.0, &mean[0]));
+    columns.for_each_row(|_, column| kernels.add_times(column, -1.0, &mean[0]));
     let bias = |token: u32| {
-        unembedding.bias().map_or(0.0, |bias| bias[token as usize] - kernels.dot(bias, &uniform))
+        unembedding.bias().map_or(0.0, |bias| bias[token as usize] - kernels.inner(bias, &uniform))
     };
     let logit = |(&token, column): (&u32, &[f32])| Logit {
         token,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Head, try_table};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Dims, Model, Result,
     analysis::{
@@ -167,7 +168,7 @@ fn unembed_then_embed(model: &Model) -> Result<Matrix> {
     for start in (0..vocab).step_by(TOKENS_AT_A_TIME) {
         let ids = start..vocab.min(start + TOKENS_AT_A_TIME);
         let mut centred = unembedding.gather_outputs(ids.clone())?;
-        centred.for_each_row(|_, row| kernels.add_scaled(row, -1.0, &mean[0]));
+        centred.for_each_row(|_, row| kernels.add_times(row, -1.0, &mean[0]));
         product
             .add_matrix(&kernels.multiply(&centred.transposed(), embedding.slice_inputs(ids)?)?)?;
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{Head, ov, qk};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Model, Result,
     analysis::{Factored, linalg},
@@ -155,7 +156,7 @@ fn norms_of_blocks(model: &Model, written: &Matrix, read: &Matrix) -> Result<Vec
     for (index, row) in kernels.multiply_transposed(written, read)?.iter().enumerate() {
         let of_sender = &mut squares[index / d_head * receivers..];
         for (square, part) in of_sender.iter_mut().zip(row.chunks(d_head)) {
-            *square += f64::from(kernels.dot(part, part));
+            *square += f64::from(kernels.inner(part, part));
         }
     }
     Ok(squares.into_iter().map(f64::sqrt).collect())

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use super::table;
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Logits, Model, Result, Run, SiteKind,
     analysis::tokens::{centre, fold},
@@ -213,7 +214,7 @@ fn attend_to_subjects(
                 let z = &mut zs[layer][prompt][dims.columns(head)];
                 for (weight, values) in weights.iter().zip(values.rows()) {
                     let value = &values[dims.columns(dims.kv_head(head))];
-                    model.kernels().add_scaled(z, weight / total.max(1e-30), value);
+                    model.kernels().add_times(z, weight / total.max(1e-30), value);
                 }
             }
         }

@@ -6,6 +6,7 @@ use super::{
     Head,
     circuits::{check_offset, columns_of},
 };
+use crate::analysis::vectors::SameLength;
 use crate::{
     Model, Reservation, Result,
     analysis::{
@@ -90,7 +91,7 @@ fn queries_or_keys(
 fn values(model: &Model, (layer, head): Head, mut normed: Matrix) -> Result<Matrix> {
     let attention = model.block(layer)?.attention();
     if let Some(norm) = attention.norm_before() {
-        normed.for_each_row(|_, row| model.kernels().add_scaled(row, -1.0, norm.bias()));
+        normed.for_each_row(|_, row| model.kernels().add_times(row, -1.0, norm.bias()));
     }
     let columns = columns_of(model.dims(), head, Qkv::Value);
     let weights = attention.projection(Qkv::Value).weights().slice_outputs(columns)?;

@@ -9,6 +9,7 @@ use super::{
     Probing,
     lbfgs::{self, Loss},
 };
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Result, Site, Warnings,
     error::ensure,
@@ -153,9 +154,9 @@ impl Features {
         let mut gradient = kernels.multiply(&logit_gradients, self.rows.weights())?.to_vec();
         gradient.extend(logit_gradients.iter().map(|of_class| of_class.iter().sum::<f32>()));
         gradient.iter_mut().for_each(|x| *x /= count as f32);
-        kernels.add_scaled(&mut gradient[..weights.len()], penalty, weights);
+        kernels.add_times(&mut gradient[..weights.len()], penalty, weights);
         let cross_entropy = losses.iter().sum::<f64>() / count as f64;
-        let value = cross_entropy + f64::from(penalty / 2.0 * kernels.dot(weights, weights));
+        let value = cross_entropy + f64::from(penalty / 2.0 * kernels.inner(weights, weights));
         Ok(Loss { value, gradient })
     }
 }
@@ -173,7 +174,8 @@ impl Probe {
 
     /// The index of the likeliest label.
     pub(super) fn choose(&self, kernels: &Kernels, row: &[f32]) -> usize {
-        let logits = self.classes.iter().map(|class| class.bias + kernels.dot(&class.weights, row));
+        let logits =
+            self.classes.iter().map(|class| class.bias + kernels.inner(&class.weights, row));
         logits.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |best| best.0)
     }
 
@@ -208,9 +210,9 @@ impl Probe {
         let mut direction = chosen.weights.clone();
         let kernels = Kernels::default();
         for class in &self.classes {
-            kernels.add_scaled(&mut direction, -1.0 / self.classes.len() as f32, &class.weights);
+            kernels.add_times(&mut direction, -1.0 / self.classes.len() as f32, &class.weights);
         }
-        let length = kernels.dot(&direction, &direction).sqrt().max(f32::MIN_POSITIVE);
+        let length = kernels.inner(&direction, &direction).sqrt().max(f32::MIN_POSITIVE);
         Ok(direction.into_iter().map(|x| x / length).collect())
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use crate::analysis::vectors::SameLength;
 use crate::{Result, kernels::Kernels};
 
 /// Past steps that shape the next.
@@ -35,7 +36,7 @@ pub(super) fn minimise(
 ) -> Result<Vec<f32>> {
     let plus = |a: &[f32], factor: f32, b: &[f32]| {
         let mut sum = a.to_vec();
-        kernels.add_scaled(&mut sum, factor, b);
+        kernels.add_times(&mut sum, factor, b);
         sum
     };
     let mut loss = loss_at(&point)?;
@@ -46,7 +47,7 @@ pub(super) fn minimise(
             break;
         }
         let uphill = newton_direction(kernels, &past, &loss.gradient);
-        let promised = f64::from(kernels.dot(&loss.gradient, &uphill));
+        let promised = f64::from(kernels.inner(&loss.gradient, &uphill));
         let mut accepted = None;
         for halvings in 0..HALVINGS {
             let length = 1.0 / (1 << halvings) as f32;
@@ -61,7 +62,7 @@ pub(super) fn minimise(
 
         let step = plus(&next, -1.0, &point);
         let gradient_change = plus(&next_loss.gradient, -1.0, &loss.gradient);
-        let curvature = kernels.dot(&step, &gradient_change);
+        let curvature = kernels.inner(&step, &gradient_change);
         if curvature > 0.0 {
             past.push_front(PastStep { step, gradient_change, curvature });
             past.truncate(MEMORY);
@@ -77,17 +78,17 @@ fn newton_direction(kernels: &Kernels, past: &VecDeque<PastStep>, gradient: &[f3
     let mut direction = gradient.to_vec();
     let mut removed = Vec::new();
     for PastStep { step, gradient_change, curvature } in past {
-        let share = kernels.dot(step, &direction) / curvature;
-        kernels.add_scaled(&mut direction, -share, gradient_change);
+        let share = kernels.inner(step, &direction) / curvature;
+        kernels.add_times(&mut direction, -share, gradient_change);
         removed.push(share);
     }
     if let Some(PastStep { gradient_change, curvature, .. }) = past.front() {
-        let scale = curvature / kernels.dot(gradient_change, gradient_change);
+        let scale = curvature / kernels.inner(gradient_change, gradient_change);
         direction.iter_mut().for_each(|x| *x *= scale);
     }
     for (PastStep { step, gradient_change, curvature }, share) in past.iter().zip(removed).rev() {
-        let present = kernels.dot(gradient_change, &direction) / curvature;
-        kernels.add_scaled(&mut direction, share - present, step);
+        let present = kernels.inner(gradient_change, &direction) / curvature;
+        kernels.add_times(&mut direction, share - present, step);
     }
     direction
 }

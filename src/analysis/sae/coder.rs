@@ -11,6 +11,7 @@
 use rayon::prelude::*;
 
 use super::{Active, Sae, gate::Gate};
+use crate::analysis::vectors::SameLength;
 use crate::{Activations, Error, Result, analysis::tokens, error::ensure, kernels::Matrix};
 
 /// How each row is normalised before it is encoded: SAELens's `normalize_activations`.
@@ -87,7 +88,7 @@ impl Coder<'_> {
                 input.copy_from_slice(block[row]);
                 input.iter_mut().zip(&sae.value_bias).for_each(|(value, bias)| *value -= bias);
                 input.iter_mut().for_each(|value| *value = (*value - offset) * gain);
-                sae.kernels.add_scaled(input, -f32::from(sae.subtracts), &sae.decoder_bias);
+                sae.kernels.add_times(input, -f32::from(sae.subtracts), &sae.decoder_bias);
             });
             let weights = sae.encoder.weights().transposed();
             let bias = Some(&sae.encoder_bias[..]);
@@ -105,7 +106,7 @@ impl Coder<'_> {
         row.iter_mut().zip(&sae.decoder_bias).for_each(|(out, bias)| *out = bias * scale + offset);
         row.iter_mut().zip(&sae.value_bias).for_each(|(out, bias)| *out += bias);
         for &(feature, value) in active {
-            sae.kernels.add_scaled(row, value * scale, &sae.decoder[feature]);
+            sae.kernels.add_times(row, value * scale, &sae.decoder[feature]);
         }
     }
 

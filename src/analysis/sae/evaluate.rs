@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{Coder, Sae, coverage::Coverage};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Corpus, Error, Intervention, Keep, Logits, Model, Result, Run, Site, SiteKind,
     analysis::{linalg, loss, moments::Moments},
@@ -90,18 +91,17 @@ impl Pca {
         })?;
         let mean = moments.mean();
         let mut covariance = moments.into_second_moment()?;
-        covariance
-            .for_each_row(|row, values| model.kernels().add_scaled(values, -mean[row], &mean));
+        covariance.for_each_row(|row, values| model.kernels().add_times(values, -mean[row], &mean));
         Ok(Self { mean, components: linalg::svd(&covariance)?.left.first_rows(count) })
     }
 
     fn reconstruct(&self, model: &Model, rows: &Activations) -> Result<Activations> {
         let kernels = model.kernels();
         let mut centred = Matrix::stack(rows.width(), rows.rows())?;
-        centred.for_each_row(|_, row| kernels.add_scaled(row, -1.0, &self.mean));
+        centred.for_each_row(|_, row| kernels.add_times(row, -1.0, &self.mean));
         let coordinates = kernels.multiply_transposed(&centred, &self.components)?;
         let mut rebuilt = kernels.multiply(&coordinates, self.components.weights())?;
-        rebuilt.for_each_row(|_, row| kernels.add_scaled(row, 1.0, &self.mean));
+        rebuilt.for_each_row(|_, row| kernels.add_times(row, 1.0, &self.mean));
         Ok(Activations::from(&rebuilt))
     }
 }
@@ -127,7 +127,7 @@ impl Usage {
                 features[position].iter().for_each(|&(feature, _)| uses[feature] += 1);
                 let row = &tables[0][position];
                 sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
-                squares += f64::from(model.kernels().dot(row, row));
+                squares += f64::from(model.kernels().inner(row, row));
                 positions += 1;
             }
             Ok(())

@@ -9,6 +9,7 @@ use super::{
     formats::{Activation, Description, Library, Role},
     location::Location,
 };
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Result, SiteKind,
     error::ensure,
@@ -160,7 +161,7 @@ impl Sae {
 
     fn length_of_direction(&self, feature: usize) -> f32 {
         let direction = &self.decoder[feature];
-        self.kernels.dot(direction, direction).sqrt()
+        self.kernels.inner(direction, direction).sqrt()
     }
 
     /// Without their run's config, sparsify's early transcoders look like its autoencoders. But it

@@ -16,6 +16,7 @@
 use rayon::prelude::*;
 
 use super::{Active, Gate, Normalization, Origin, Sae, Training, gate::largest};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Result, Site,
     analysis::adam::Learned,
@@ -88,7 +89,7 @@ impl Standardizer {
 fn mean_of(kernels: &Kernels, rows: &[&[f32]]) -> Vec<f32> {
     let mut mean = vec![0.0; rows[0].len()];
     for row in rows {
-        kernels.add_scaled(&mut mean, 1.0 / rows.len() as f32, row);
+        kernels.add_times(&mut mean, 1.0 / rows.len() as f32, row);
     }
     mean
 }
@@ -121,8 +122,9 @@ impl<'a> Learner<'a> {
         let width = rows[0].len();
         let features = settings.count(width);
         let mean = mean_of(kernels, &rows);
-        let square = rows.iter().map(|row| kernels.dot(row, row)).sum::<f32>() / rows.len() as f32;
-        let spread = ((square - kernels.dot(&mean, &mean)).abs() / width as f32).sqrt();
+        let square =
+            rows.iter().map(|row| kernels.inner(row, row)).sum::<f32>() / rows.len() as f32;
+        let spread = ((square - kernels.inner(&mean, &mean)).abs() / width as f32).sqrt();
         let directions = Matrix::from_fn(features, width, |feature, row| {
             let mut random = Random::stream(!settings.seed, feature as u64);
             row.fill_with(|| random.normal());
@@ -147,7 +149,7 @@ impl<'a> Learner<'a> {
         let width = self.decoder.values.columns();
         let targets = Matrix::from_fn(rows.len(), width, |row, target| {
             target.copy_from_slice(&rows[row][rows[row].len() - width..]);
-            self.kernels.add_scaled(target, -1.0, &self.decoder_bias.values[0]);
+            self.kernels.add_times(target, -1.0, &self.decoder_bias.values[0]);
         });
         let standardized = self.standardizer.as_ref().map(|standardizer| standardizer.apply(rows));
         let inputs = standardized.as_ref().unwrap_or(&targets);
@@ -169,15 +171,15 @@ impl<'a> Learner<'a> {
         let kernels = &self.kernels;
         let encoder_gradient = |feature: usize, _: &[f32], gradient: &mut [f32]| {
             for firing in &by_feature[feature] {
-                kernels.add_scaled(gradient, firing.derivative, &inputs[firing.row]);
+                kernels.add_times(gradient, firing.derivative, &inputs[firing.row]);
             }
         };
         let decoder_gradient = |feature: usize, direction: &[f32], gradient: &mut [f32]| {
             for firing in &by_feature[feature] {
-                kernels.add_scaled(gradient, firing.value, &errors[firing.error_row()]);
+                kernels.add_times(gradient, firing.value, &errors[firing.error_row()]);
             }
             // A direction keeps its length, so the gradient along it counts for nothing.
-            kernels.add_scaled(gradient, -kernels.dot(gradient, direction), direction);
+            kernels.add_times(gradient, -kernels.inner(gradient, direction), direction);
         };
         let step = self.step;
         let rate = self.settings.rate_at(step);
@@ -217,11 +219,11 @@ impl<'a> Learner<'a> {
             let mut firings = Vec::new();
             for ((is_auxiliary, features, weight), error) in losses.into_iter().zip(errors) {
                 for &(feature, value) in &features {
-                    kernels.add_scaled(&mut residual, value, &decoder[feature]);
+                    kernels.add_times(&mut residual, value, &decoder[feature]);
                 }
-                kernels.add_scaled(error, weight, &residual);
+                kernels.add_times(error, weight, &residual);
                 for (feature, value) in features {
-                    let derivative = kernels.dot(error, &decoder[feature]);
+                    let derivative = kernels.inner(error, &decoder[feature]);
                     firings.push(Firing { feature, row, is_auxiliary, value, derivative });
                 }
             }
@@ -239,7 +241,7 @@ impl<'a> Learner<'a> {
             gradient[0].iter_mut().for_each(|x| *x = -*x);
         }
         for error in errors.iter().step_by(2) {
-            self.kernels.add_scaled(&mut gradient[0], 1.0, error);
+            self.kernels.add_times(&mut gradient[0], 1.0, error);
         }
         if !gradient[0].iter().all(|x| x.is_finite()) {
             return Err(Error::NotFinite("the autoencoder's error".into()));
@@ -269,6 +271,6 @@ impl<'a> Learner<'a> {
 
 /// Scales a row to length 1.
 fn make_unit(kernels: &Kernels, row: &mut [f32]) {
-    let scale = kernels.dot(row, row).sqrt().recip();
+    let scale = kernels.inner(row, row).sqrt().recip();
     row.iter_mut().for_each(|x| *x *= scale);
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Active, Coder, Sae, value};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, At, Chunk, Experiment, Figure, Intervention, Measurements, Model, Needs, Result,
     Run, Site, Source, Target, TracedPrompt,
@@ -162,7 +163,7 @@ impl<'a> Splice<'a> {
                 .for_each(|(feature, value)| *shifts.entry(feature).or_default() += value);
             let scale = coder.scale(row);
             for (feature, shift) in shifts.into_iter().filter(|&(_, shift)| shift != 0.0) {
-                sae.kernels.add_scaled(row, shift * scale, &sae.decoder[feature]);
+                sae.kernels.add_times(row, shift * scale, &sae.decoder[feature]);
             }
         })
     }
@@ -226,7 +227,7 @@ impl<'a> Splice<'a> {
         let shift = Intervention::custom(self.site, move |position, row| {
             for &(feature, change) in changes {
                 let distance = encoded.shift(position, (feature, change));
-                sae.kernels.add_scaled(row, distance, &sae.decoder[feature]);
+                sae.kernels.add_times(row, distance, &sae.decoder[feature]);
             }
         });
         run.with(shift.at(moved.into_iter().map(usize::cast_signed)))
@@ -310,7 +311,7 @@ impl<'a> Splice<'a> {
                         if scores.cells().binary_search(&feature).is_err() {
                             continue;
                         }
-                        let derivative = sae.kernels.dot(gradient, &sae.decoder[feature]);
+                        let derivative = sae.kernels.inner(gradient, &sae.decoder[feature]);
                         let effect = f64::from(value * encoded.scales[position] * derivative);
                         scores.add(feature, prompt.index(), sign * effect / steps as f64)?;
                     }

@@ -10,12 +10,12 @@ use super::{
 };
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, rope::Defaults},
+    checkpoint::{config::Config, rope::Defaults, tensors::Origin},
     limits,
     model::Parts,
 };
 
-pub(super) fn mixtral(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn mixtral(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({"rms_norm_eps": 1e-5, "num_key_value_heads": 8}));
     let mut design = Design::read(&config, Defaults { theta: 1e6, share: None })?;
     design.windows.fill(stated_window(&config)?);
@@ -25,18 +25,18 @@ pub(super) fn mixtral(config: &Config, repo: &Repo) -> Result<Parts> {
         renormalizes: true,
         ..Mixture::read(&config, [8, 2], design.dims.d_mlp)?
     });
-    design.build(repo)
+    design.build(origin)
 }
 
-pub(super) fn olmoe(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn olmoe(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({"rms_norm_eps": 1e-5}));
     let mut design = Design::read(&config, Defaults::WHOLE_HEAD)?;
     design.qk_norms = QkNorms::AcrossHeads;
     design.mixture = Some(Mixture::read(&config, [64, 8], design.dims.d_mlp)?);
-    design.build(repo)
+    design.build(origin)
 }
 
-pub(super) fn qwen3_moe(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn qwen3_moe(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({"num_key_value_heads": 4}));
     let mut design = Design::read(&config, Defaults::WHOLE_HEAD)?;
     design.qk_norms = QkNorms::EachHead;
@@ -48,5 +48,5 @@ pub(super) fn qwen3_moe(config: &Config, repo: &Repo) -> Result<Parts> {
     let is_dense = |&layer: &usize| listed.contains(&(layer as u64)) || (layer + 1) % step != 0;
     let dense_layers = (0..design.dims.layers).filter(is_dense).collect();
     design.mixture = Some(Mixture { dense_layers, ..Mixture::read(&config, [128, 8], width)? });
-    design.build(repo)
+    design.build(origin)
 }

@@ -11,14 +11,14 @@ use crate::{
     Result,
     checkpoint::{
         config::Config,
-        repo::Repo,
         rope::{self, Defaults},
+        tensors::Origin,
         tensors::Tensors,
     },
     model::Parts,
 };
 
-pub(super) fn first(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn first(config: &Config, origin: &Origin) -> Result<Parts> {
     let mut config = config.with_defaults(&json!({"num_key_value_heads": 16}));
     // The published configs say `gelu`, and mean its approximation.
     if config.text(&["hidden_act"], Some("gelu"))? == "gelu" {
@@ -26,23 +26,23 @@ pub(super) fn first(config: &Config, repo: &Repo) -> Result<Parts> {
     }
     // Releases of transformers disagree on which of the two names counts, so they must agree.
     config.get(&["hidden_act", "hidden_activation"])?;
-    read(&config, Defaults::WHOLE_HEAD)?.build(repo)
+    read(&config, Defaults::WHOLE_HEAD)?.build(origin)
 }
 
-pub(super) fn second(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn second(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({
         "vocab_size": 256_000, "max_position_embeddings": 8192,
         "attn_logit_softcapping": 50, "final_logit_softcapping": 30,
     }));
-    read_later(&config, Defaults::WHOLE_HEAD, 2)?.build(repo)
+    read_later(&config, Defaults::WHOLE_HEAD, 2)?.build(origin)
 }
 
-pub(super) fn third(config: &Config, repo: &Repo) -> Result<Parts> {
-    read_third(config)?.build(repo)
+pub(super) fn third(config: &Config, origin: &Origin) -> Result<Parts> {
+    read_third(config)?.build(origin)
 }
 
 /// The text model of a multimodal checkpoint. The vision tower is left out.
-pub(super) fn third_with_vision(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn third_with_vision(config: &Config, origin: &Origin) -> Result<Parts> {
     if !config.has("text_config") {
         return Err(config.invalid("expected `text_config` to be an object".into()));
     }
@@ -55,7 +55,7 @@ pub(super) fn third_with_vision(config: &Config, repo: &Repo) -> Result<Parts> {
     text.only(&json!({"final_logit_softcapping": null}))?;
     let design = read_third(&text)?;
     text.finish_model()?;
-    design.build_from(Tensors::open(config, repo, "model.")?.rename(|name| {
+    design.build_from(Tensors::open(config, origin, "model.")?.rename(|name| {
         let is_for_images =
             name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.");
         let name = name.strip_prefix("language_model.").unwrap_or(name);

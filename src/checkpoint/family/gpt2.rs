@@ -2,19 +2,19 @@
 
 use crate::{
     Dims, Result,
-    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
+    checkpoint::{config::Config, tensors::Origin, tensors::Tensors},
     kernels::Layout::InOut,
     model::{Attention, Block, Parts},
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let dims = dims(config)?;
     let d = dims.d_model;
     let epsilon = config.non_negative(&["layer_norm_epsilon"], 1e-5)?;
     let activation = config.activation("activation_function", "gelu_new")?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(config, repo, "transformer.")?;
+    let mut tensors = Tensors::open(config, origin, "transformer.")?;
     let embeddings = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     let positions = Some(tensors.table("wpe", dims.context, &dims)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;

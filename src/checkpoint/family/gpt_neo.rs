@@ -4,12 +4,12 @@ use serde_json::json;
 
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
+    checkpoint::{config::Config, tensors::Origin, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let dims = config.dims([
         &["num_layers", "num_hidden_layers"],
         &["num_heads", "num_attention_heads"],
@@ -24,7 +24,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let windows = windows(config, dims.layers)?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(config, repo, "transformer.")?;
+    let mut tensors = Tensors::open(config, origin, "transformer.")?;
     let embeddings = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     let positions = Some(tensors.table("wpe", dims.context, &dims)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;

@@ -5,12 +5,12 @@ use serde_json::json;
 
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
+    checkpoint::{config::Config, tensors::Origin, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts, Rope, Rotation},
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({"rotary_dim": 64}));
     let dims = super::gpt2::dims(&config)?;
     let d = dims.d_model;
@@ -24,7 +24,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
         Rotation::new(Rope { interleaved: true, ..Rope::plain(10_000.0, rotated) }, &dims);
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(&config, repo, "transformer.")?;
+    let mut tensors = Tensors::open(&config, origin, "transformer.")?;
     let [embed, mut unembed] = tensors.embeddings(["wte", "lm_head"], tied, &dims)?;
     unembed.bias = Some(tensors.vector("lm_head.bias", dims.vocab)?);
     let final_norm = tensors.layer_norm("ln_f", d, epsilon)?;

@@ -6,11 +6,11 @@ use serde_json::json;
 use super::llama_like::{Design, QkNorms, stated_window, windows};
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, rope::Defaults},
+    checkpoint::{config::Config, rope::Defaults, tensors::Origin},
     model::Parts,
 };
 
-pub(super) fn llama(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn llama(config: &Config, origin: &Origin) -> Result<Parts> {
     // The first conversions of Llama state no context.
     let config = &config.with_defaults(&json!({"max_position_embeddings": 2048}));
     let design = read(config)?;
@@ -22,29 +22,29 @@ pub(super) fn llama(config: &Config, repo: &Repo) -> Result<Parts> {
             "llama has no window; mistral has",
         ));
     }
-    with_windows(design, config, usize::MAX, 0)?.build(repo)
+    with_windows(design, config, usize::MAX, 0)?.build(origin)
 }
 
-pub(super) fn mistral(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn mistral(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = &config.with_defaults(&json!({"num_key_value_heads": 8}));
-    with_windows(read(config)?, config, usual_window(config)?, 0)?.build(repo)
+    with_windows(read(config)?, config, usual_window(config)?, 0)?.build(origin)
 }
 
-pub(super) fn qwen2(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn qwen2(config: &Config, origin: &Origin) -> Result<Parts> {
     let mut design = qwen(config)?;
     design.qkv_bias = true;
     design.out_bias = false;
-    design.build(repo)
+    design.build(origin)
 }
 
-pub(super) fn qwen3(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn qwen3(config: &Config, origin: &Origin) -> Result<Parts> {
     let mut config = config.clone();
     if config.get(&["head_dim"])?.is_none() {
         config.values.insert("head_dim".into(), 128.into());
     }
     let mut design = qwen(&config)?;
     design.qk_norms = QkNorms::EachHead;
-    design.build(repo)
+    design.build(origin)
 }
 
 fn read(config: &Config) -> Result<Design> {

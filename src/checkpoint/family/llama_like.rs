@@ -10,8 +10,8 @@ use crate::{
     Dims, Result,
     checkpoint::{
         config::{Config, USUAL_DIMS},
-        repo::Repo,
         rope,
+        tensors::Origin,
         tensors::Tensors,
     },
     kernels::{Activation, Layout::OutIn, Norm},
@@ -86,8 +86,8 @@ impl Design {
         })
     }
 
-    pub fn build(self, repo: &Repo) -> Result<Parts> {
-        let tensors = Tensors::open(&self.config, repo, "model.")?;
+    pub fn build(self, origin: &Origin) -> Result<Parts> {
+        let tensors = Tensors::open(&self.config, origin, "model.")?;
         self.build_from(tensors)
     }
 

@@ -15,10 +15,10 @@ mod phi;
 mod phi3;
 mod toy;
 
-use super::{config::Config, repo::Repo};
+use super::{config::Config, tensors::Origin};
 use crate::{Result, model::Parts};
 
-type Build = fn(&Config, &Repo) -> Result<Parts>;
+type Build = fn(&Config, &Origin) -> Result<Parts>;
 
 /// Each `model_type`, and what reads it.
 const FAMILIES: [(&str, Build); 19] = [
@@ -43,9 +43,9 @@ const FAMILIES: [(&str, Build); 19] = [
     ("qwen3_moe", experts::qwen3_moe),
 ];
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     if toy::is_described_by(config) {
-        return toy::build(config, repo);
+        return toy::build(config, origin);
     }
     let model_type = config.text(&["model_type"], None)?;
     let Some((_, build)) = FAMILIES.iter().find(|(name, ..)| *name == model_type) else {
@@ -56,5 +56,5 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
             &format!("the families are {names}"),
         ));
     };
-    build(config, repo)
+    build(config, origin)
 }

@@ -4,15 +4,15 @@ use crate::{
     Result,
     checkpoint::{
         config::{Config, USUAL_DIMS},
-        repo::Repo,
         rope,
+        tensors::Origin,
         tensors::Tensors,
     },
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let mut dims = config.dims(USUAL_DIMS)?;
     config.divides(("num_attention_heads", dims.heads), ("hidden_size", dims.d_model))?;
     // transformers takes the number of rotated dimensions from this, and the heads' size from the width.
@@ -25,7 +25,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let bias = config.flag("attention_bias", true)?;
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(config, repo, "gpt_neox.")?;
+    let mut tensors = Tensors::open(config, origin, "gpt_neox.")?;
     let unembedding = if tensors.has("lm_head.weight") { "lm_head" } else { "embed_out" };
     let embeddings = tensors.embeddings(["embed_in", unembedding], tied, &dims)?;
     let final_norm = tensors.layer_norm("final_layer_norm", d, epsilon)?;

@@ -5,15 +5,15 @@ use serde_json::json;
 use super::llama_like::{Design, QkNorms};
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, rope::Defaults},
+    checkpoint::{config::Config, rope::Defaults, tensors::Origin},
     model::Parts,
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let config = config.with_defaults(&json!({"rms_norm_eps": 1e-5}));
     let mut design = Design::read(&config, Defaults::WHOLE_HEAD)?;
     design.attention_norms = [None, Some("post_attention_layernorm")];
     design.mlp_norms = [None, Some("post_feedforward_layernorm")];
     design.qk_norms = QkNorms::AcrossHeads;
-    design.build(repo)
+    design.build(origin)
 }

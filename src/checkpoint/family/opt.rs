@@ -2,7 +2,7 @@
 
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
+    checkpoint::{config::Config, tensors::Origin, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };
@@ -11,7 +11,7 @@ const FIRST_POSITION: usize = 2;
 /// The config has no setting for it.
 const EPSILON: f64 = 1e-5;
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let dims = config.dims([
         &["num_hidden_layers"],
         &["num_attention_heads"],
@@ -33,7 +33,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let bias = config.flag("enable_bias", true)?;
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let mut tensors = Tensors::open(config, repo, "model.")?
+    let mut tensors = Tensors::open(config, origin, "model.")?
         .rename(|name| Some(name.strip_prefix("decoder.").unwrap_or(name)))?
         // Conversions from fairseq may carry its format's number as a tensor.
         .rename(|name| (name != "version").then_some(name))?;

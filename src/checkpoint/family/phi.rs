@@ -4,12 +4,12 @@
 use super::llama_like::grouped_dims;
 use crate::{
     Result,
-    checkpoint::{config::Config, repo::Repo, rope, tensors::Tensors},
+    checkpoint::{config::Config, rope, tensors::Origin, tensors::Tensors},
     kernels::Layout::OutIn,
     model::{Attention, Block, Parts},
 };
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     let mut dims = grouped_dims(config)?;
     let d = dims.d_model;
     let epsilon = config.non_negative(&["layer_norm_eps"], 1e-5)?;
@@ -18,7 +18,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let has_qk_norms = config.flag("qk_layernorm", false)?;
     let tied = config.flag("tie_word_embeddings", false)?;
 
-    let mut tensors = Tensors::open(config, repo, "model.")?;
+    let mut tensors = Tensors::open(config, origin, "model.")?;
     let [embed, mut unembed] = tensors.embeddings(["embed_tokens", "lm_head"], tied, &dims)?;
     unembed.bias = Some(tensors.vector("lm_head.bias", dims.vocab)?);
     let final_norm = tensors.layer_norm("final_layernorm", d, epsilon)?;

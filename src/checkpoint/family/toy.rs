@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Dims, Result,
-    checkpoint::{config::Config, repo::Repo, tensors::Tensors},
+    checkpoint::{config::Config, tensors::Origin, tensors::Tensors},
     kernels::{
         Layout::{self, InOut, OutIn},
         Norm, Shape,
@@ -23,7 +23,7 @@ pub(super) fn is_described_by(config: &Config) -> bool {
     !has("model_type") && has("d_model") && has("n_layers")
 }
 
-pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
+pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
     if config.flag("shortformer_pos", false)? {
         let reason = "Shortformer models add positions to queries and keys, not to the stream";
         return Err(config.unsupported("shortformer_pos", true, reason));
@@ -53,7 +53,7 @@ pub(super) fn build(config: &Config, repo: &Repo) -> Result<Parts> {
     let final_norms =
         Norms { centred: norms.centred && !config.flag("final_rms", false)?, ..norms };
 
-    let tensors = &mut Tensors::open(config, repo, "")?;
+    let tensors = &mut Tensors::open(config, origin, "")?;
     let embed = matrix(tensors, "embed.W_E", &[vocab, d], OutIn, [d, vocab])?;
     let positions = Some(matrix(tensors, "pos_embed.W_pos", &[context, d], OutIn, [d, context])?);
     // TransformerLens takes a missing bias to be zero.

@@ -14,17 +14,26 @@ use std::path::Path;
 
 pub(crate) use self::stored::Stored;
 use self::stored::Tensors;
-use crate::{Result, read};
+use crate::{Result, model::Bytes, read};
 
 /// Maps a file and lists its tensors by name. The file is in the safetensors format, unless its
 /// extension says that it is from `torch.save`. No tensor that can stay in the map is read.
 pub(crate) fn open(path: &Path) -> Result<Tensors> {
-    let file = mapped::map(path)?;
+    list(path, &mapped::map(path)?)
+}
+
+/// Like [`open`], with a copy of the whole file in place of a map.
+pub(crate) fn copy(path: &Path) -> Result<Tensors> {
+    list(path, &mapped::copy(path)?)
+}
+
+/// The tensors in a file's bytes.
+pub(crate) fn list(path: &Path, file: &Bytes) -> Result<Tensors> {
     // A safetensors file may have any name, and is known by its JSON header.
     let has_json_header = file.get().get(size_of::<u64>()) == Some(&b'{');
     match path.extension().and_then(|extension| extension.to_str()) {
-        Some("bin" | "pth" | "pt") if !has_json_header => torch::open(path, &file),
-        _ => Ok(safetensors::open(path, &file)?.1),
+        Some("bin" | "pth" | "pt") if !has_json_header => torch::open(path, file),
+        _ => Ok(safetensors::open(path, file)?.1),
     }
 }
 

@@ -103,7 +103,7 @@ impl Backward<'_> {
                 of_linear.copy_from_slice(pre);
                 self.kernels.activate(activation, of_linear);
                 of_linear.iter_mut().zip(gradient).for_each(|(x, gradient)| *x *= gradient);
-                of_weights.row_mut(row)[expert] = self.kernels.dot(of_linear, linear);
+                of_weights.row_mut(row)[expert] = self.kernels.sum_products(of_linear, linear);
                 of_linear.iter_mut().for_each(|x| *x *= weight);
 
                 let of_pre = &mut of_pre.row_mut(row)[block];

@@ -23,7 +23,7 @@ use crate::{
 ///     type State = f32;
 ///
 ///     fn visit(&self, sum: &mut f32, batch: &mut BatchGradient) -> Result<()> {
-///         *sum += batch.matrix().iter().map(|row| batch.kernels().dot(row, row)).sum::<f32>();
+///         *sum += batch.matrix().iter().flatten().map(|x| x * x).sum::<f32>();
 ///         Ok(())
 ///     }
 /// }

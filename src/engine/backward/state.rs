@@ -313,7 +313,7 @@ impl<'a> Backward<'a> {
     /// With its scale held, a norm is linear: it centres, scales and applies its gain.
     fn through_held_norm(&self, norm: &Norm, input: &[f32], gradient: &mut [f32]) {
         let scale = self.kernels.norm_scale(norm, input);
-        let mean = if norm.centred { self.kernels.dot(gradient, &norm.gain) } else { 0.0 };
+        let mean = if norm.centred { self.kernels.sum_products(gradient, &norm.gain) } else { 0.0 };
         let mean = mean / input.len() as f32;
         for (gradient, gain) in gradient.iter_mut().zip(&norm.gain) {
             *gradient = (*gradient * gain - mean) * scale;

@@ -192,7 +192,7 @@ impl Model {
                 let width = sum.width() / heads;
                 let of_heads = table.as_slice().chunks(table.width() / heads);
                 for (sum, gradient) in sum.as_mut_slice().chunks_mut(width).zip(of_heads) {
-                    self.kernels.add_scaled(sum, share, &gradient[..width]);
+                    self.kernels.add_multiple(sum, share, &gradient[..width]);
                 }
             }
             Ok(())

@@ -17,7 +17,7 @@ pub use experiment::{
     Source, Sweep, TracedPrompt,
 };
 pub use fast::{Attempt, Fast, FastReport, Guide, Widened};
-pub use generate::Generation;
+pub use generate::{Generated, Generation};
 pub use gradients::{Gradients, MetricGradient};
 pub use metric::Metric;
 pub use sampling::{Sampling, top_tokens};

@@ -18,17 +18,20 @@ pub fn top_tokens(logits: &[f32], count: usize) -> Result<Vec<(u32, f32)>> {
             .into_iter()
             .collect());
     }
-    // Adding zero makes −0 and 0 equal.
-    let order =
-        |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-    let mut tokens: Vec<_> = tokens.collect();
-    if count < tokens.len() {
-        tokens.select_nth_unstable_by(count, order);
-        // Callers keep many of these, and must not keep room for the whole vocabulary in each.
-        tokens = tokens[..count].to_vec();
+    // Whole numbers sort several times as fast as pairs do. The upper half of one falls as the logit
+    // rises, and the lower half is the id. Adding zero makes −0 and 0 equal.
+    let key = |(id, logit): (u32, f32)| {
+        let bits = (logit + 0.0).to_bits();
+        let falling = if bits >> 31 == 0 { bits ^ (u32::MAX >> 1) } else { bits };
+        u64::from(falling) << 32 | u64::from(id)
+    };
+    let mut keys: Vec<u64> = tokens.map(key).collect();
+    if count < keys.len() {
+        keys.select_nth_unstable(count);
+        keys.truncate(count);
     }
-    tokens.sort_unstable_by(order);
-    Ok(tokens)
+    keys.sort_unstable();
+    Ok(keys.iter().map(|&key| (key as u32, logits[key as u32 as usize])).collect())
 }
 
 /// How [`Model::generate`](crate::Model::generate) chooses each token. A seed gives the same text
@@ -43,7 +46,7 @@ pub struct Sampling {
     temperature: f32,
     top_k: usize,
     top_p: f64,
-    pub(super) seed: u64,
+    seed: u64,
 }
 
 impl Sampling {

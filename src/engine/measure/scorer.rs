@@ -297,7 +297,7 @@ impl<'a> Scorer<'a> {
                 for &(token, share) in shares {
                     let tanh = libm::tanh(uncapped_logit(unembedding, token, row) / cap);
                     let weights: Vec<f32> = unembedding.weights().column(token).collect();
-                    kernels.add_scaled(
+                    kernels.add_multiple(
                         &mut gradient,
                         (share * (1.0 - tanh * tanh)) as f32,
                         &weights,

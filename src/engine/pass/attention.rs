@@ -4,12 +4,14 @@
 //! a head is recomputed at a position if its query has changed, or a key or value that it sees, or
 //! if its scores or pattern there are read or intervened on. The other heads of that row are the trace's.
 
+use rayon::prelude::*;
+
 use super::{cost, plan::Plan, rows::Rows, state::Pass};
 use crate::{
     Site,
     SiteKind::{Pattern, Scores, Z},
     engine::run::Activations,
-    kernels::{Matrix, Sequences},
+    kernels::{CausalAttention, KeyValues, Matrix, Sequences},
     model::Attention,
 };
 
@@ -35,9 +37,34 @@ impl<'p> Pass<'p> {
         }
 
         let mut read = [Scores, Pattern].map(|kind| ByKey::to_read(plan, kind.at(layer), &z.slots));
-        let inputs = KernelInputs { plan, layer, qkv, slots: &z.slots, heads };
-        let copies = read.each_mut().map(|ByKey { values, rows, .. }| (values, &rows[..]));
-        self.kernels.attend(&attention.for_kernel(dims), &inputs, &mut z.matrix, copies);
+        let settings = attention.for_kernel(dims);
+        let mut pasts: Vec<_> = plan.runs.iter().map(|run| Some(run.past?.layer(layer))).collect();
+        self.remember(&settings, pasts.iter_mut().map(Option::as_deref_mut).collect(), qkv);
+        let packed = |run: usize| match pasts[run].as_deref() {
+            Some(past) => Some((past, past.len().div_ceil(KeyValues::PAGE))),
+            None => self.unchanged_pages(run, &z, qkv),
+        };
+        let packed = (0..plan.runs.len()).map(packed).collect();
+        let from_hook = [None, None];
+        let mut inputs =
+            KernelInputs { plan, layer, qkv, packed, slots: &z.slots, heads, from_hook };
+
+        // A hook has to see all the scores or weights before any is used, so each costs another round.
+        for index in 0..=read.len() {
+            let site = read.get(index).map(|by_key| by_key.site);
+            if site.is_some_and(|site| !plan.is_hooked(site)) {
+                continue;
+            }
+            let copies = read.each_mut().map(|ByKey { values, rows, .. }| (values, &rows[..]));
+            self.kernels.attend_rows(&settings, &inputs, &mut z.matrix, copies);
+            if let Some(site) = site {
+                let of_run =
+                    |run| read[index].table(plan, &z.slots, attention.window, run, plan.span(run));
+                let mut tables = (0..plan.runs.len()).map(of_run).collect();
+                self.show_to_hook(site, &mut tables);
+                inputs.from_hook[index] = Some(tables);
+            }
+        }
         for by_key in &read {
             self.fill_reads(by_key.site, |run, read| {
                 by_key.table(plan, &z.slots, attention.window, run, read.positions.clone())
@@ -45,6 +72,41 @@ impl<'p> Pass<'p> {
         }
         self.count_work(&z);
         self.intervene_and_read(z)
+    }
+
+    /// Adds the new keys and values of each run that has a past to it.
+    fn remember(
+        &self,
+        settings: &CausalAttention,
+        pasts: Vec<Option<&mut KeyValues>>,
+        [_, k, v]: &[Rows; 3],
+    ) {
+        let pasts: Vec<_> = (0..).zip(pasts).filter_map(|(run, past)| Some((run, past?))).collect();
+        pasts.into_par_iter().for_each(|(run, past)| {
+            let unpacked = |position| [k.at(run, position), v.at(run, position)];
+            self.kernels.remember(settings, past, self.plan.span(run).end, &unpacked);
+        });
+    }
+
+    /// The keys and values of a run's trace, with the number of pages before the run's first change to
+    /// them. Packing those again would take longer than the few late queries that read them.
+    fn unchanged_pages(
+        &self,
+        run: usize,
+        z: &Rows,
+        [_, k, v]: &[Rows; 3],
+    ) -> Option<(&'p KeyValues, usize)> {
+        /// Fewer pages than this are not worth keeping a second copy for.
+        const LEAST_PAGES: usize = 2;
+        let plan = self.plan;
+        let (base, span) = (plan.runs[run].base()?, plan.span(run));
+        let unchanged = plan.slots_of(run).take_while(|&slot| !k.dirty[slot] && !v.dirty[slot]);
+        let pages = (span.start + unchanged.count()).min(base.tokens().len()) / KeyValues::PAGE;
+        if pages < LEAST_PAGES || !plan.slots_of(run).any(|slot| z.dirty[slot]) {
+            return None;
+        }
+        let bytes_of_pass = self.model.memory_for_pass(base.tokens().len());
+        Some((base.packed([k.site, v.site], bytes_of_pass)?, pages))
     }
 }
 
@@ -178,14 +240,23 @@ struct KernelInputs<'a> {
     plan: &'a Plan<'a>,
     layer: usize,
     qkv: &'a [Rows<'a>; 3],
+    /// By run.
+    packed: Vec<Option<(&'a KeyValues, usize)>>,
     slots: &'a [usize],
     heads: HeadsToCompute,
+    /// The scores and the weights of each run, once a hook has seen them.
+    from_hook: [Option<Vec<Activations>>; 2],
 }
 
 impl KernelInputs<'_> {
     fn intervene(&self, site: Site, row: usize, head: usize, by_key: &mut [f32]) {
         let slot = self.slots[row];
-        if self.plan.is_intervened(site, slot) {
+        if let Some(tables) = &self.from_hook[usize::from(site.kind == Pattern)] {
+            let (run, position) = self.place(row);
+            let all_heads = &tables[run][position - self.plan.span(run).start];
+            let start = all_heads.len() / self.heads.heads * head;
+            by_key.copy_from_slice(&all_heads[start..][..by_key.len()]);
+        } else if self.plan.is_intervened(site, slot) {
             for intervention in self.plan.all_interventions(site, self.plan.slots[slot]) {
                 intervention.apply_to_keys(self.plan.dims, head, by_key);
             }
@@ -207,12 +278,12 @@ impl Sequences for KernelInputs<'_> {
         self.qkv[0].get(self.slots[row])
     }
 
-    fn key(&self, sequence: usize, position: usize) -> &[f32] {
-        self.qkv[1].at(sequence, position)
+    fn packed(&self, sequence: usize) -> Option<(&KeyValues, usize)> {
+        self.packed[sequence]
     }
 
-    fn value(&self, sequence: usize, position: usize) -> &[f32] {
-        self.qkv[2].at(sequence, position)
+    fn unpacked(&self, sequence: usize, position: usize) -> [&[f32]; 2] {
+        [self.qkv[1].at(sequence, position), self.qkv[2].at(sequence, position)]
     }
 
     fn edits_scores(&self, row: usize) -> bool {

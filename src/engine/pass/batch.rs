@@ -71,6 +71,19 @@ pub(in crate::engine) fn execute<'a, T: Send, R: Send>(
     Ok(())
 }
 
+/// Runs everything as one batch and on the caller's thread, as a hook needs it.
+pub(super) fn execute_as_one<'a>(
+    model: &Model,
+    runs: Vec<Run<'a>>,
+) -> Result<Vec<Finished<'a, ()>>> {
+    let (model, footprint) = (&model.with_arithmetic(Arithmetic::F32), Footprint::of(model));
+    let runs = runs.into_iter().map(|run| Waiting::of_run(model, &footprint, run, ()));
+    let Wave { batches, working_bytes, result_bytes, .. } =
+        Wave::of_one_batch(model, &footprint, runs.collect::<Result<_>>()?)?;
+    let _memory = model.make_room(working_bytes + result_bytes);
+    batches.into_iter().next().map_or(Ok(Vec::new()), |all| run_batch(model, &model.kernels, all))
+}
+
 fn run_batch<'a, T>(
     model: &Model,
     kernels: &Kernels,
@@ -100,7 +113,8 @@ fn start_from_stream(model: &Model, run: &mut Run) -> bool {
         return false;
     };
     let reads = run.reads.iter().filter(|read| !read.positions.is_empty()).map(|read| read.site);
-    let sites = reads.chain(run.interventions.iter().map(Intervention::site));
+    let sites =
+        reads.chain(run.interventions.iter().map(Intervention::site)).chain(run.hooked_sites());
     let first_layer = sites.map(|site| site.canonical(model.dims()).layer).min().unwrap_or(0);
     let mut streams = (1..=first_layer).rev().map(|layer| ResidPre.at(layer));
     let start = streams.find_map(|site| Some(Intervention::patch(site, trace.stored(site)?)));

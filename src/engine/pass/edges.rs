@@ -106,7 +106,7 @@ impl<'p> Edges<'p> {
             rows.for_each_row(|row, difference| {
                 if let Some(bias) = attention.output.bias() {
                     let [donors, current] = scales(slots[row]);
-                    self.kernels.add_scaled(
+                    self.kernels.add_multiple(
                         difference,
                         (donors - current) / dims.heads as f32,
                         bias,
@@ -216,7 +216,7 @@ impl<'p> Edges<'p> {
         for &sender in &input.swapped {
             let difference = self.differences[sender].get(slot);
             let difference = difference.expect("the terms of a needed row are needed");
-            self.kernels.add_scaled(out, sign, difference);
+            self.kernels.add_multiple(out, sign, difference);
         }
     }
 

@@ -1,14 +1,15 @@
 //! Running passes: the public calls.
 
 use super::{
-    batch::{Finished, execute},
+    batch::{Finished, execute, execute_as_one},
     footprint::check_largest,
     prefixes::Prefixes,
     unembed::map_logits,
 };
 use crate::{
     Model, Result, SiteKind,
-    engine::run::{Activations, Output, Run},
+    engine::run::{Activations, Hook, Output, Run},
+    error::ensure,
     kernels::Kernels,
 };
 
@@ -56,6 +57,28 @@ impl Model {
         Ok(outputs)
     }
 
+    /// Like [`run_all`](Self::run_all), as one batch in `f32` whose values a hook sees.
+    ///
+    /// # Errors
+    /// As for [`run_all`](Self::run_all), and if the hook fails, changes a table's shape, or is at a
+    /// site that the model lacks.
+    pub fn run_hooked<'a>(
+        &self,
+        runs: impl IntoIterator<Item = Run<'a>>,
+        hook: Hook<'a>,
+    ) -> Result<Vec<Output>> {
+        if hook.sites.is_empty() {
+            return self.run_all(runs);
+        }
+        hook.sites.iter().try_for_each(|&site| self.check_site(site))?;
+        let hooked = |run: Run<'a>| {
+            ensure!(run.edges.is_none(), "a run that patches edges takes no hook");
+            Ok(Run { hook: Some(hook), ..reading_final_stream(run) })
+        };
+        let runs = runs.into_iter().map(hooked).collect::<Result<_>>()?;
+        Ok(outputs(self, &self.kernels, execute_as_one(self, runs)?))
+    }
+
     /// Like [`run_all`](Self::run_all), in bounded memory: `each` gets every run's index and output,
     /// in order, and need not keep them.
     ///
@@ -69,10 +92,6 @@ impl Model {
         let mut runs = runs.into_iter().peekable();
         let mut indices = 0..;
         while runs.peek().is_some() {
-            let reading_final_stream = |run: Run<'a>| {
-                let positions = run.logit_positions();
-                run.read_at(SiteKind::Final.at(0), positions)
-            };
             let window: Vec<_> = runs.by_ref().take(WINDOW).map(reading_final_stream).collect();
             let prefixes = Prefixes::record(self, &window)?;
             let window = window.into_iter().enumerate();
@@ -87,6 +106,11 @@ impl Model {
         }
         Ok(())
     }
+}
+
+fn reading_final_stream(run: Run) -> Run {
+    let positions = run.logit_positions();
+    run.read_at(SiteKind::Final.at(0), positions)
 }
 
 /// Turns each run's last read, which is of the final stream, into its logits.

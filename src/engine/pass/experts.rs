@@ -132,7 +132,7 @@ impl<'p> Pass<'p> {
             let projections = &routed.experts.each[expert];
             let activate = Epilogue { activation: Some(activation), ..Epilogue::default() };
             let activations = self.product_at(slots, normed, &projections.input, activate);
-            let gate = Epilogue { gate: Some(&activations), ..Epilogue::default() };
+            let gate = Epilogue { gate: Some(activations.as_gate()), ..Epilogue::default() };
             routed.weigh(expert, slots, self.product_at(slots, normed, projections.gate(), gate))
         });
         self.count_work(&out);

@@ -82,11 +82,14 @@ pub(super) fn unusual_bytes(model: &Model, run: &Run, slots: usize) -> usize {
     let dims = model.dims();
     let senders = run.edges.map_or(0, |(patch, _)| patch.senders_used());
     let interventions = run.interventions.iter().chain(run.inherited);
-    let mut sites = interventions.map(|any| any.site).chain(run.reads.iter().map(|read| read.site));
+    let sites = interventions.map(|any| any.site).chain(run.reads.iter().map(|read| read.site));
+    let mut sites = sites.chain(run.hooked_sites());
     let results = if sites.any(|site| site.kind == AttnResult) { 3 * dims.heads } else { 0 };
     let by_key = [Scores, Pattern].map(|kind| {
         let reads = run.reads.iter().filter(|read| read.site.kind == kind);
-        reads.map(|read| read.positions.len()).max().unwrap_or(0)
+        // A hook gets a copy, which is kept until attention is done.
+        let hooked = run.hooked_sites().filter(|site| site.kind == kind).map(|_| 2 * slots);
+        reads.map(|read| read.positions.len()).chain(hooked).max().unwrap_or(0)
     });
     let weights = (by_key[0] + by_key[1]).saturating_mul(dims.heads * run.tokens.len());
     (slots * (senders + results) * dims.d_model).saturating_add(weights).saturating_mul(VALUE_BYTES)

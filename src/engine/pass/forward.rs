@@ -23,7 +23,7 @@ pub(super) fn forward(pass: &mut Pass) -> Result<()> {
         pass.end_layer()?;
     }
     pass.hand_to_unembedding(&stream);
-    Ok(())
+    pass.check()
 }
 
 fn attention<'p>(

@@ -71,7 +71,7 @@ impl<'p> Pass<'p> {
             let sum = out.matrix.row_mut(row);
             sum.fill(0.0);
             for term in results.get(slot).chunks(sum.len()).chain(w_o.bias()) {
-                self.kernels.add_scaled(sum, 1.0, term);
+                self.kernels.add_multiple(sum, 1.0, term);
             }
         }
     }

@@ -6,6 +6,7 @@
 //! | `rows` | one site's values for a batch |
 //! | `edges` | edge patching |
 //! | `state` | what every step ends with: interventions, reads and the count of work |
+//! | `hooks` | a function that sees the whole batch |
 //! | `skip`, `cost` | leaves small changes to the gradient, and counts the multiplications |
 //! | `int8` | projections as changes in 8-bit integers |
 //! | `steps`, `attention`, `heads`, `neurons`, `experts` | the steps |
@@ -15,7 +16,7 @@
 //! | `batch` | hands the batches to the cores |
 //! | `record` | traces |
 //! | `prefixes` | computes a common beginning once |
-//! | `execute`, `terms`, `preview` | the public calls |
+//! | `execute`, `sequence`, `terms`, `preview` | the public calls |
 
 mod attention;
 mod batch;
@@ -26,6 +27,7 @@ mod experts;
 mod footprint;
 mod forward;
 mod heads;
+mod hooks;
 mod int8;
 mod neurons;
 mod plan;
@@ -33,6 +35,7 @@ mod prefixes;
 mod preview;
 mod record;
 mod rows;
+mod sequence;
 mod skip;
 mod standing;
 mod state;
@@ -44,7 +47,9 @@ mod wave;
 pub(super) use batch::{Finished, execute, share_among_cores};
 pub(super) use cost::planned_multiplications;
 pub(super) use footprint::Footprint;
+pub(super) use prefixes::begin_alike;
 pub use preview::RowChange;
+pub use sequence::Sequence;
 pub(super) use skip::first_order;
 pub use terms::Term;
 pub(super) use unembed::{Unembedded, map_logits_from, map_normed};

@@ -64,7 +64,7 @@ impl<'p> Pass<'p> {
         self.multiply(&mlp.input, normed, MlpPre.at(layer), activate, &mut out);
         if let Some(linear) = &mlp.linear {
             let activations = std::mem::replace(&mut out, new_rows());
-            let gate = Epilogue { gate: Some(&activations.matrix), ..Epilogue::default() };
+            let gate = Epilogue { gate: Some(activations.matrix.as_gate()), ..Epilogue::default() };
             self.multiply(linear, normed, MlpLinear.at(layer), gate, &mut out);
         }
         self.count_work(&out);

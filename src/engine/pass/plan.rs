@@ -57,6 +57,8 @@ pub(super) struct Plan<'a> {
     pub dims: &'a Dims,
     pub runs: &'a [Run<'a>],
     pub any_run_skips: bool,
+    /// Whether interventions must go through the rows in order, since a closure may have state.
+    pub keeps_order: bool,
     /// By run, and by position within a run.
     pub slots: Vec<Slot>,
     /// For each run, its first slot.
@@ -69,12 +71,18 @@ pub(super) struct Plan<'a> {
     intervened: Vec<Kinds>,
     /// By layer: the sites that any run reads.
     read: Vec<Kinds>,
+    /// By layer: the sites of the batch's hook.
+    hooked: Vec<Kinds>,
 }
 
 /// The positions of a run that may have to be computed: none before its first change, and none
 /// after the last that is read.
 pub(super) fn span(run: &Run, dims: &Dims) -> Range<usize> {
     let len = run.tokens.len();
+    if run.past.is_some() || run.hook.is_some() {
+        // A sequence keeps all its new positions, and a hook sees and may change any.
+        return run.past.map_or(0, |past| past.len)..len;
+    }
     let mut start = run.base().map_or(0, |base| shared_prefix(base.tokens(), run.tokens));
     for intervention in run.interventions.iter().chain(run.inherited(dims, false)) {
         start = intervention.positions.iter(run.prompt_len, len).fold(start, usize::min);
@@ -100,6 +108,12 @@ fn lendable(run: &Run, layer: usize) -> Kinds {
     stored - Kinds::of(&[Scores, Pattern])
 }
 
+/// Those that are promised one call for each position, whether or not anything reads their site.
+fn closures_of_sequence<'a>(run: &Run<'a>) -> impl Iterator<Item = &'a Intervention<'a>> {
+    let of_sequence = if run.past.is_some() { run.inherited } else { &[] };
+    of_sequence.iter().filter(|intervention| intervention.is_closure())
+}
+
 impl<'a> Plan<'a> {
     pub fn new(model: &'a Model, runs: &'a [Run<'a>]) -> Self {
         let dims = model.dims();
@@ -115,16 +129,19 @@ impl<'a> Plan<'a> {
             dims,
             runs,
             any_run_skips: runs.iter().any(|run| run.skipping.is_some()),
+            keeps_order: runs.iter().any(|run| closures_of_sequence(run).next().is_some()),
             marks: vec![Marks::default(); levels * slots.len()],
             slots,
             first_slots,
             spans,
             intervened: vec![Kinds::default(); levels],
             read: vec![Kinds::default(); levels],
+            hooked: vec![Kinds::default(); levels],
         };
         for run in 0..runs.len() {
             plan.mark_reads(run);
             plan.mark_interventions(run);
+            plan.mark_hook(run);
             plan.propagate(model, run);
         }
         plan
@@ -133,16 +150,31 @@ impl<'a> Plan<'a> {
     fn mark_reads(&mut self, index: usize) {
         let run = &self.runs[index];
         for read in &run.reads {
-            let Site { kind, layer } = read.site.canonical(self.dims);
-            self.read[layer].insert(kind);
-            let is_lent = lendable(run, layer).contains(kind);
-            for position in read.positions.clone() {
-                let Some(slot) = self.slot(index, position) else { continue };
-                let marks = self.marks_mut(layer, slot);
-                marks.needed.insert(kind);
-                if !is_lent {
-                    marks.forced.insert(kind);
-                }
+            self.mark_read(index, read.site.canonical(self.dims), read.positions.clone());
+        }
+    }
+
+    fn mark_read(&mut self, index: usize, Site { kind, layer }: Site, positions: Range<usize>) {
+        self.read[layer].insert(kind);
+        let is_lent = lendable(&self.runs[index], layer).contains(kind);
+        for position in positions {
+            let Some(slot) = self.slot(index, position) else { continue };
+            let marks = self.marks_mut(layer, slot);
+            marks.needed.insert(kind);
+            if !is_lent {
+                marks.forced.insert(kind);
+            }
+        }
+    }
+
+    /// A hook both reads and changes every row of its sites.
+    fn mark_hook(&mut self, index: usize) {
+        for site in self.runs[index].hooked_sites().map(|site| site.canonical(self.dims)) {
+            self.hooked[site.layer].insert(site.kind);
+            self.intervened[site.layer].insert(site.kind);
+            self.mark_read(index, site, self.spans[index].clone());
+            for slot in self.slots_of(index) {
+                self.marks_mut(site.layer, slot).changed.insert(site.kind);
             }
         }
     }
@@ -157,6 +189,9 @@ impl<'a> Plan<'a> {
                     marks.overwritten.insert(site.kind);
                 }
             });
+        }
+        for closure in closures_of_sequence(run) {
+            self.mark(index, closure, |_, marks, site, _| marks.needed.insert(site.kind));
         }
         for undone in run.inherited(self.dims, false) {
             self.mark(index, undone, |_, marks, site, _| {
@@ -214,7 +249,8 @@ impl<'a> Plan<'a> {
         for layer in (0..=self.dims.layers).rev() {
             let block = model.blocks().get(layer);
             let lendable = lendable(&self.runs[run], layer);
-            let mut is_attended_to = false;
+            // A sequence's later steps attend to every position.
+            let mut is_attended_to = block.is_some() && self.runs[run].past.is_some();
             for slot in self.slots_of(run).rev() {
                 let mut marks = self.marks(layer, slot);
                 if block.is_some() && self.must_follow_inputs(ResidPre.at(layer + 1), slot) {
@@ -253,6 +289,11 @@ impl<'a> Plan<'a> {
     pub fn slots_of(&self, run: usize) -> Range<usize> {
         let first = self.first_slots[run];
         first..first + self.spans[run].len()
+    }
+
+    /// The positions that a run's slots stand for.
+    pub fn span(&self, run: usize) -> Range<usize> {
+        self.spans[run].clone()
     }
 
     pub fn slot(&self, run: usize, position: usize) -> Option<usize> {
@@ -308,6 +349,10 @@ impl<'a> Plan<'a> {
         self.read[site.layer].contains(site.kind)
     }
 
+    pub fn is_hooked(&self, site: Site) -> bool {
+        self.hooked[site.layer].contains(site.kind)
+    }
+
     /// Whether a site can be passed over, and the `next` one computed straight from its inputs.
     pub fn can_skip(&self, site: Site, next: Site) -> bool {
         // A row of `next` that is forced without this site is to be computed from the trace's row.
@@ -320,7 +365,8 @@ impl<'a> Plan<'a> {
     pub fn is_read(&self, site: Site, slot: usize) -> bool {
         let Slot { run, position } = self.slots[slot];
         let mut reads = self.runs[run].reads.iter();
-        reads.any(|read| read.site == site && read.positions.contains(&position))
+        self.is_hooked(site)
+            || reads.any(|read| read.site == site && read.positions.contains(&position))
     }
 
     /// The run's own interventions that apply to a row, in order.

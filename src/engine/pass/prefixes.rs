@@ -69,18 +69,32 @@ impl Prefixes {
     }
 }
 
-/// Sorts the full passes by their tokens, which brings those with a common beginning together.
+/// The full passes that have a common beginning.
 fn groups<'a>(runs: &[Run<'a>]) -> Vec<Group<'a>> {
-    let mut order: Vec<usize> = (0..runs.len()).filter(|&run| runs[run].trace.is_none()).collect();
-    order.sort_by_key(|&run| runs[run].tokens);
-    let begin_alike =
-        |&a: &usize, &b: &usize| shared_prefix(runs[a].tokens, runs[b].tokens) >= LEAST_TOKENS;
-    let group = |members: &[usize]| {
-        let first = runs[members[0]].tokens;
-        let last = runs[members[members.len() - 1]].tokens;
-        Group { tokens: &first[..shared_prefix(first, last)], runs: members.to_vec() }
+    let is_full = |&run: &usize| runs[run].trace.is_none() && runs[run].past.is_none();
+    let shared = |a: usize, b: usize| shared_prefix(runs[a].tokens, runs[b].tokens);
+    let groups = begin_alike((0..runs.len()).filter(is_full), |run| runs[run].tokens, shared);
+    let group = |(len, members): (usize, Vec<usize>)| Group {
+        tokens: &runs[members[0]].tokens[..len],
+        runs: members,
     };
-    order.chunk_by(begin_alike).map(group).collect()
+    groups.into_iter().map(group).collect()
+}
+
+/// Groups of two or more prompts, each with the length of what its members have in common. `shared`
+/// gives that length for a pair. Sorting the prompts by their tokens brings the members together.
+pub(in crate::engine) fn begin_alike<'t>(
+    prompts: impl Iterator<Item = usize>,
+    tokens: impl Fn(usize) -> &'t [u32],
+    shared: impl Fn(usize, usize) -> usize,
+) -> Vec<(usize, Vec<usize>)> {
+    let mut order: Vec<usize> = prompts.collect();
+    order.sort_by_key(|&prompt| tokens(prompt));
+    let group = |members: &[usize]| {
+        let len = members.windows(2).map(|pair| shared(pair[0], pair[1])).min()?;
+        Some((len, members.to_vec()))
+    };
+    order.chunk_by(|&a, &b| shared(a, b) >= LEAST_TOKENS).filter_map(group).collect()
 }
 
 /// The layers that a run goes through.

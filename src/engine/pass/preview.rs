@@ -54,7 +54,7 @@ impl Trace {
         }
         let change =
             |((_, position), (site, old, mut difference)): (_, (Site, &[f32], Vec<f32>))| {
-                model.kernels.add_scaled(&mut difference, -1.0, old);
+                model.kernels.add_multiple(&mut difference, -1.0, old);
                 if site.kind == SiteKind::Scores {
                     // A masked key stays masked, whatever was done to its score.
                     let masked = difference

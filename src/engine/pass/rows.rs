@@ -4,7 +4,11 @@
 use std::ops::Range;
 
 use super::plan::{Plan, Slot};
-use crate::{Model, Site, engine::run::same_bits, model::Borrowed};
+use crate::{
+    Model, Site,
+    engine::run::{Activations, same_bits},
+    model::Borrowed,
+};
 
 pub(super) struct Rows<'p> {
     plan: &'p Plan<'p>,
@@ -103,6 +107,13 @@ impl<'p> Rows<'p> {
             Some(slot) => self.get(slot),
             None => self.lent(Slot { run, position }),
         }
+    }
+
+    /// A copy of the values at some positions of a run.
+    pub fn table(&self, run: usize, positions: Range<usize>) -> Activations {
+        Activations::from_fn(positions.len(), self.matrix.columns(), |row, out| {
+            out.copy_from_slice(self.at(run, positions.start + row));
+        })
     }
 
     /// The trace's values.

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::{cost, edges::Edges, plan::Plan, rows::Rows};
 use crate::{
-    Arithmetic, Model, Result, Site,
+    Arithmetic, Error, Model, Result, Site,
     engine::run::{Activations, COPY_TASK, Ledger, Read, Work, same_bits},
     kernels::Kernels,
 };
@@ -17,7 +17,7 @@ pub(super) struct Pass<'p> {
     /// Every run of a batch has the same.
     pub arithmetic: Arithmetic,
     pub edges: Edges<'p>,
-    /// By run, then read.
+    /// By run, then read. One that is not filled yet has no width.
     pub tables: Vec<Vec<Activations>>,
     /// By run.
     pub work: Vec<Work>,
@@ -25,6 +25,8 @@ pub(super) struct Pass<'p> {
     pub ledgers: Vec<Ledger>,
     /// By slot: whether anything has been computed for it in this layer.
     has_worked: Vec<bool>,
+    /// The error of the batch's hook.
+    pub failure: Option<Error>,
 }
 
 impl<'p> Pass<'p> {
@@ -45,6 +47,7 @@ impl<'p> Pass<'p> {
             work: vec![Work::default(); plan.runs.len()],
             ledgers: vec![Ledger::default(); plan.runs.len()],
             has_worked: vec![false; plan.slots.len()],
+            failure: None,
         }
     }
 
@@ -57,6 +60,7 @@ impl<'p> Pass<'p> {
     pub fn intervene_and_read(&mut self, mut rows: Rows<'p>) -> Rows<'p> {
         if self.plan.any_run_intervenes(rows.site) {
             self.intervene(&mut rows);
+            self.call_hook(&mut rows);
         }
         self.find_unchanged(&mut rows);
         self.skip_small_changes(&mut rows);
@@ -73,7 +77,7 @@ impl<'p> Pass<'p> {
             rows.dirty[slot] = true;
         }
         let Rows { matrix, slots, computed, .. } = rows;
-        matrix.for_each_row(|row, values| {
+        let change = |row: usize, values: &mut [f32]| {
             let slot = plan.slots[slots[row]];
             let apply = |intervention: &crate::Intervention, values: &mut [f32]| {
                 intervention.apply(plan.dims, slot.position, values);
@@ -87,7 +91,12 @@ impl<'p> Pass<'p> {
             } else if plan.is_intervened(site, slots[row]) {
                 plan.all_interventions(site, slot).for_each(|any| apply(any, values));
             }
-        });
+        };
+        if plan.keeps_order {
+            (0..slots.len()).for_each(|row| change(row, matrix.row_mut(row)));
+        } else {
+            matrix.for_each_row(change);
+        }
     }
 
     /// Marks as clean the rows that came out as the trace has them, so that the change stops there.
@@ -102,8 +111,15 @@ impl<'p> Pass<'p> {
 
     /// Fills the table of every read of a site.
     pub fn read(&mut self, rows: &Rows) {
+        self.read_some(rows, |_| true);
+    }
+
+    pub fn read_some(&mut self, rows: &Rows, is_due: impl Fn(&Read) -> bool + Sync) {
         let plan = self.plan;
         self.fill_reads(rows.site, |run, read| {
+            if !is_due(read) {
+                return Activations::default();
+            }
             // A whole table that no change has reached is shared with the trace, not copied.
             let lent = plan.runs[run].base().and_then(|base| base.stored(rows.site));
             if let Some(table) = lent.filter(|table| read.positions == (0..table.positions()))
@@ -111,13 +127,20 @@ impl<'p> Pass<'p> {
             {
                 return table.clone();
             }
-            Activations::from_fn(read.positions.len(), rows.matrix.columns(), |row, out| {
-                out.copy_from_slice(rows.at(run, read.positions.start + row));
-            })
+            rows.table(run, read.positions.clone())
         });
     }
 
-    /// Sets the table of every read of a site to `table(run, read)`.
+    /// Forgets what was read of a site, so that it can be read again.
+    pub fn forget_reads(&mut self, site: Site) {
+        for (tables, run) in self.tables.iter_mut().zip(self.plan.runs) {
+            let reads = tables.iter_mut().zip(&run.reads);
+            let of_site = reads.filter(|(_, read)| read.site.canonical(self.plan.dims) == site);
+            of_site.for_each(|(table, _)| *table = Activations::default());
+        }
+    }
+
+    /// Sets the table of every read of a site that has none yet to `table(run, read)`.
     pub fn fill_reads(&mut self, site: Site, table: impl Fn(usize, &Read) -> Activations + Sync) {
         let plan = self.plan;
         if !plan.any_run_reads(site) {
@@ -128,7 +151,7 @@ impl<'p> Pass<'p> {
         runs.with_min_len(COPY_TASK / values_in_a_run.max(1) + 1).for_each(
             |(index, (tables, run))| {
                 for (place, read) in tables.iter_mut().zip(&run.reads) {
-                    if read.site.canonical(plan.dims) == site {
+                    if read.site.canonical(plan.dims) == site && place.width() == 0 {
                         *place = table(index, read);
                     }
                 }
@@ -149,6 +172,11 @@ impl<'p> Pass<'p> {
         for (slot, has_worked) in self.plan.slots.iter().zip(&mut self.has_worked) {
             self.work[slot.run].rows += u64::from(std::mem::take(has_worked));
         }
-        self.model.check_cancelled()
+        self.check()
+    }
+
+    /// Fails if the hook has, or if the work was cancelled.
+    pub fn check(&mut self) -> Result<()> {
+        self.failure.take().map_or_else(|| self.model.check_cancelled(), Err)
     }
 }

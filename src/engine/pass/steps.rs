@@ -148,6 +148,7 @@ impl<'p> Pass<'p> {
     pub fn hand_to_unembedding(&mut self, stream: &Rows) {
         if self.edges.any_are_patched() {
             let received = self.edges.receive(Receiver::Logits, stream.site, stream);
+            self.forget_reads(stream.site);
             self.read(&received);
         }
     }

@@ -97,7 +97,7 @@ impl Trace {
                     });
                 self.pass_through_norm(layer, &mut rows)?;
                 if let Some(norm) = attention.norm_after() {
-                    rows.for_each_row(|_, row| model.kernels.add_scaled(row, 1.0, &norm.bias));
+                    rows.for_each_row(|_, row| model.kernels.add_multiple(row, 1.0, &norm.bias));
                 }
                 Ok(Activations::from(&rows))
             }

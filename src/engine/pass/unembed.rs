@@ -86,7 +86,7 @@ pub(in crate::engine) fn map_logits_from<'u, T: Send>(
                 let tokens = old.decisive.iter().map(|&token| token as usize);
                 let columns = unembedding.weights().columns(tokens.clone());
                 for (token, column) in tokens.zip(columns.iter()) {
-                    logits[token] = old.logits[token] + kernels.dot(&change, column);
+                    logits[token] = old.logits[token] + kernels.sum_products(&change, column);
                 }
             });
         } else {

@@ -100,6 +100,23 @@ pub(in crate::engine) struct Wave<T> {
 }
 
 impl<T> Wave<T> {
+    /// All the runs as one batch.
+    pub fn of_one_batch(
+        model: &Model,
+        footprint: &Footprint,
+        runs: Vec<Waiting<T>>,
+    ) -> Result<Self> {
+        let sum = |of: fn(&Waiting<T>) -> usize| runs.iter().map(of).fold(0, usize::saturating_add);
+        let slots = sum(|run| run.slots);
+        let working_bytes = footprint.of_batch(slots).saturating_add(sum(|run| run.unusual_bytes));
+        let result_bytes = sum(|run| run.reported_bytes);
+        let what = format_args!("a hook that sees {slots} tokens at once");
+        model.check_memory(what, working_bytes.saturating_add(result_bytes))?;
+        let batch: Vec<T> = runs.into_iter().map(|run| run.item).collect();
+        let batches = if batch.is_empty() { Vec::new() } else { vec![batch] };
+        Ok(Self { batches, at_once: 1, working_bytes, result_bytes })
+    }
+
     /// Takes at least one run, and as many more as fit in `free` bytes.
     pub fn take(
         model: &Model,

@@ -102,11 +102,6 @@ impl Activations {
     pub(crate) fn row(&self, position: usize) -> &[f32] {
         &self.values[position * self.width..][..self.width]
     }
-
-    /// Adds rows of the same width at the end.
-    pub(crate) fn append(&mut self, more: &Self) {
-        Arc::make_mut(&mut self.values).extend_from_slice(more.as_slice());
-    }
 }
 
 /// The row of a position. Like a slice, it panics if there is none; [`Activations::get`] does not.

@@ -2,7 +2,10 @@
 
 use std::{borrow::Cow, fmt, sync::Arc};
 
-use super::{activations::Activations, positions::Positions};
+use super::{
+    activations::{Activations, same_bits},
+    positions::Positions,
+};
 use crate::{Dims, Model, Result, Site, SiteKind, error::ensure, limits, model::Part};
 
 /// A change to one site: by default to all of it, at every position.
@@ -123,7 +126,8 @@ impl<'a> Intervention<'a> {
     /// head, with the weights on the keys from 0 to the query's own.
     ///
     /// The closure must depend only on its arguments. It is called from any thread, not at all for
-    /// a position that the result does not need, and sometimes twice for one that it does.
+    /// a position that the result does not need, and sometimes twice for one that it does. A
+    /// [`Sequence`](crate::Sequence) calls it once for each position, so there it may have state.
     pub fn custom(site: Site, change: impl Fn(usize, &mut [f32]) + Send + Sync + 'a) -> Self {
         Self::new(site, Action::Custom(Arc::new(change)))
     }
@@ -158,6 +162,17 @@ impl<'a> Intervention<'a> {
         prompt_len: usize,
         len: usize,
     ) -> Result<()> {
+        self.check_places(model, prompt_len, len)?;
+        self.check_action(model.dims(), prompt_len, len)
+    }
+
+    /// Refuses a site, a part, a position or a key that such a run lacks.
+    pub(in crate::engine) fn check_places(
+        &self,
+        model: &Model,
+        prompt_len: usize,
+        len: usize,
+    ) -> Result<()> {
         model.check_part(self.site, self.part)?;
         self.positions.check(prompt_len, len)?;
         if let Action::Knockout(keys) = &self.action {
@@ -165,7 +180,7 @@ impl<'a> Intervention<'a> {
                 ensure!(key < len, "there is no key at position {key} among {len} tokens");
             }
         }
-        self.check_action(model.dims(), prompt_len, len)
+        Ok(())
     }
 
     pub(in crate::engine) fn check_action(
@@ -258,6 +273,24 @@ impl<'a> Intervention<'a> {
                 self.action,
                 Action::Zero | Action::Replace(_) | Action::Patch(_) | Action::Mean(_)
             )
+    }
+
+    /// Whether two surely do the same to a row that both apply to.
+    pub(in crate::engine) fn acts_like(&self, other: &Self) -> bool {
+        use Action::*;
+        let is_same_action = match (&self.action, &other.action) {
+            (Zero, Zero) => true,
+            (Replace(a), Replace(b)) | (Add(a), Add(b)) | (ProjectOut(a), ProjectOut(b)) => {
+                same_bits(a, b)
+            }
+            (Patch(a), Patch(b)) | (Mean(a), Mean(b)) | (AddEach(a), AddEach(b)) => {
+                a.width() == b.width() && same_bits(a.as_slice(), b.as_slice())
+            }
+            (Scale(a), Scale(b)) => a.to_bits() == b.to_bits(),
+            (Knockout(a), Knockout(b)) => a == b,
+            _ => false,
+        };
+        is_same_action && (self.site, self.part) == (other.site, other.part)
     }
 
     pub(in crate::engine) fn is_closure(&self) -> bool {

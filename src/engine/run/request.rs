@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{
-    edge_patch::EdgePatch, graph::EdgeGraph, guide::Skipping, intervention::Intervention,
-    trace::Trace,
+    edge_patch::EdgePatch, graph::EdgeGraph, guide::Skipping, hook::Hook,
+    intervention::Intervention, past::Past, trace::Trace,
 };
 use crate::{Dims, Example, Model, Result, Site, SiteKind, error::ensure, limits};
 
@@ -34,8 +34,10 @@ pub struct Run<'a> {
     pub(in crate::engine) example: Option<&'a Example>,
     /// The trace that is resumed. Its tokens may differ, or stop earlier.
     pub(in crate::engine) trace: Option<&'a Trace>,
-    /// The interventions that the trace was recorded under. Its rows have them already, so they
-    /// apply only to rows that are computed again.
+    /// In a sequence's step, its keys and values. Only the tokens after those are run.
+    pub(in crate::engine) past: Option<&'a Past>,
+    /// The interventions that the trace was recorded under, or that the sequence runs under. The
+    /// earlier rows have them already, so they apply only to rows that are computed.
     pub(in crate::engine) inherited: &'a [Intervention<'a>],
     /// The sites at which inherited interventions no longer hold.
     pub(in crate::engine) undone: Vec<Site>,
@@ -43,6 +45,8 @@ pub struct Run<'a> {
     /// Edges that carry the terms of another prompt, and that prompt's trace.
     pub(in crate::engine) edges: Option<(&'a EdgePatch, &'a Trace)>,
     pub(in crate::engine) skipping: Option<Skipping<'a>>,
+    /// Every run of a batch has the same.
+    pub(in crate::engine) hook: Option<Hook<'a>>,
     /// Whether its final stream will be unembedded in int8, if the layers are.
     pub(in crate::engine) rounds_logits: bool,
     pub(in crate::engine) reads: Vec<Read>,
@@ -88,11 +92,13 @@ impl<'a> Run<'a> {
             prompt_len: tokens.len(),
             example: None,
             trace: None,
+            past: None,
             inherited: &[],
             undone: Vec::new(),
             interventions: Vec::new(),
             edges: None,
             skipping: None,
+            hook: None,
             rounds_logits: false,
             reads: Vec::new(),
             logits: Logits::Last,
@@ -189,6 +195,10 @@ impl<'a> Run<'a> {
     pub(in crate::engine) fn changed_sites(&self, dims: &Dims) -> impl Iterator<Item = Site> {
         let sites = self.interventions.iter().map(Intervention::site);
         sites.chain(self.undone.iter().copied()).map(move |site| site.canonical(dims))
+    }
+
+    pub(in crate::engine) fn hooked_sites(&self) -> impl Iterator<Item = Site> + use<'a> {
+        self.hook.into_iter().flat_map(|hook| hook.sites.iter().copied())
     }
 
     /// The trace that clean rows are taken from. Without one, every row is computed.

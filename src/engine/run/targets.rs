@@ -21,9 +21,15 @@ impl Target {
         let positions = match self.at {
             At::All => Positions::Range(within),
             _ => {
-                let listed = self.at.positions(example, len)?.into_iter();
-                let open = listed.filter(|position| within.contains(position));
-                Positions::of(open.map(usize::cast_signed))
+                let mut listed = self.at.positions(example, len)?;
+                listed.retain(|position| within.contains(position));
+                match listed[..] {
+                    // Such a list may be as long as the context, and is gone through at every step.
+                    [first, .., last] if last - first + 1 == listed.len() => {
+                        Positions::Range(first..last + 1)
+                    }
+                    _ => Positions::of(listed.into_iter().map(usize::cast_signed)),
+                }
             }
         };
         if positions.iter(len, len).next().is_none() {

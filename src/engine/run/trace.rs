@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{activations::Activations, intervention::Intervention};
-use crate::{Model, Reservation, Site, SiteKind, model::Kinds};
+use crate::{Model, Purpose, Reservation, Site, SiteKind, kernels::KeyValues, model::Kinds};
 
 /// The activations of one pass over a prompt: to read, to resume from, or to take gradients of.
 ///
@@ -38,6 +38,8 @@ pub struct Trace {
     pub(in crate::engine) has_projections: bool,
     /// By layer, then kind, under canonical names. One more layer holds the final stream.
     tables: Vec<OnceLock<Table>>,
+    /// By layer.
+    packed: Vec<OnceLock<(KeyValues, Arc<Reservation>)>>,
 }
 
 /// A site's values, which count against the model's budget for as long as a trace has them.
@@ -64,6 +66,7 @@ impl Trace {
             is_resumable: false,
             has_projections: false,
             tables: vec![OnceLock::new(); (model.dims().layers + 1) * SiteKind::COUNT],
+            packed: vec![OnceLock::new(); model.dims().layers],
         }
     }
 
@@ -104,24 +107,30 @@ impl Trace {
         &self.tables[self.index(site)].get_or_init(|| Table::new(&self.model, table)).values
     }
 
-    /// Adds some positions at the end, with their rows of every site that is kept.
-    pub(in crate::engine) fn append(
-        &mut self,
-        tokens: &[u32],
-        tables: impl Iterator<Item = (Site, Activations)>,
-    ) {
-        self.tokens.extend(tokens);
-        for (site, rows) in tables {
-            let index = self.index(site);
-            let values = match self.tables[index].take() {
-                Some(Table { mut values, .. }) => {
-                    values.append(&rows);
-                    values
-                }
-                None => rows,
-            };
-            self.tables[index] = OnceLock::from(Table::new(&self.model, values));
+    /// A layer's keys and values as attention reads them. They are packed for the first run that asks,
+    /// if the budget has room beside a pass, and then serve every later one.
+    pub(in crate::engine) fn packed(
+        &self,
+        [keys, values]: [Site; 2],
+        bytes_of_pass: usize,
+    ) -> Option<&KeyValues> {
+        let (model, place) = (&self.model, &self.packed[keys.layer]);
+        if place.get().is_none() {
+            let (dims, len) = (model.dims(), self.tokens.len());
+            let bytes = KeyValues::bytes_for(len, dims.kv_heads, dims.d_head);
+            if bytes * dims.layers > model.room_for(Purpose::Cache, bytes_of_pass) {
+                return None;
+            }
+            // No lock is held meanwhile: a thread that waits in the pool may be handed this very call.
+            let tables = [self.stored(keys)?, self.stored(values)?];
+            let layer = model.blocks()[keys.layer].attention.for_kernel(dims);
+            let mut packed = KeyValues::default();
+            model
+                .kernels
+                .remember(&layer, &mut packed, len, &|at| tables.map(|table| table.row(at)));
+            place.get_or_init(|| (packed, Arc::new(model.count_memory(bytes))));
         }
+        place.get().map(|(packed, _)| packed)
     }
 }
 

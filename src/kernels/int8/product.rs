@@ -204,13 +204,12 @@ impl Task<'_> {
         for (index, row) in rows.enumerate() {
             // SAFETY: the part lies in this task's panels, and no other part of them is in use.
             let out = unsafe { self.out.part(row, panels.start * LANES..panels.end * LANES) };
+            let gate = self.epilogue.gate_of(row, self.rows.len());
             for ((out, sums), panel) in
                 out.as_chunks_mut().0.iter_mut().zip(&*sums).zip(panels.clone())
             {
-                *out = match self.epilogue.gate {
-                    Some(gate) => {
-                        (simd.load(&sums[index]) * simd.load(&gate.lines(row)[panel])).line()
-                    }
+                *out = match gate {
+                    Some(gate) => (simd.load(&sums[index]) * simd.load(&gate[panel])).line(),
                     None => sums[index],
                 };
             }

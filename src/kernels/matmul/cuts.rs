@@ -20,6 +20,13 @@ pub(super) enum Path {
     Tall,
 }
 
+impl Path {
+    /// The faster for weights as a file stores them.
+    pub fn suiting(rows: usize, shape: &Shape) -> Self {
+        if few::suits(rows, shape) { Self::Few } else { Self::Tall }
+    }
+}
+
 /// Into how many parts the inputs, the rows and the columns are cut. There is a task for each
 /// combination.
 pub(super) struct Cuts {
@@ -34,14 +41,19 @@ pub(super) struct Cuts {
 
 impl Cuts {
     /// The cuts for a back end whose tile is `tile_vectors` wide.
-    pub fn new(rows: usize, shape: &Shape, tile_vectors: usize, threads: usize) -> Self {
+    pub fn new(
+        path: Path,
+        rows: usize,
+        shape: &Shape,
+        tile_vectors: usize,
+        threads: usize,
+    ) -> Self {
         let panels = shape.outputs.div_ceil(LANES);
         let work = rows.saturating_mul(shape.inputs).saturating_mul(panels * LANES);
         let max_tasks = (work / TASK_WORK).max(1);
-        let mut cuts = if few::suits(rows, shape) {
-            Self::for_few_rows(rows, shape, max_tasks, threads)
-        } else {
-            Self::for_many_rows(rows, panels, tile_vectors, max_tasks, threads)
+        let mut cuts = match path {
+            Path::Few => Self::for_few_rows(rows, shape, max_tasks, threads),
+            Path::Tall => Self::for_many_rows(rows, panels, tile_vectors, max_tasks, threads),
         };
         // With too few panels to give each part a whole group, they are dealt out one by one.
         if panels < cuts.panel_group * cuts.column_parts {
@@ -117,7 +129,8 @@ mod tests {
 
     /// The cuts of `f32` weights in GPT-2's layout, for AVX-512's tile.
     fn cuts(rows: usize, inputs: usize, outputs: usize, threads: usize) -> Cuts {
-        Cuts::new(rows, &Shape::new(Dtype::F32, Layout::InOut, inputs, outputs), 3, threads)
+        let shape = Shape::new(Dtype::F32, Layout::InOut, inputs, outputs);
+        Cuts::new(Path::suiting(rows, &shape), rows, &shape, 3, threads)
     }
 
     /// `Task::out_row` is sound only if this holds.

@@ -25,43 +25,70 @@
 //! A product of many rows is limited by arithmetic, and goes through `tall.rs` and `pack.rs`. A
 //! product of a few rows is limited by reading the weights, and goes through `few.rs`.
 
+mod ahead;
 mod cuts;
 mod few;
 mod pack;
 mod tall;
 mod task;
 
+pub use ahead::{Operand, PackedWeights};
 use cuts::{Cuts, Path};
 pub(super) use pack::{load_panel, panel_rows};
 use rayon::prelude::*;
-#[cfg(test)]
 pub(super) use task::DEPTH;
-pub(crate) use task::Epilogue;
+pub use task::Epilogue;
 use task::Task;
 
-use super::{Kernels, Layout, Matrix, Weights, simd::LANES};
-use crate::{Result, error::ensure};
+use super::{
+    Kernels, Layout, Matrix, Shape, Weights,
+    matrix::{SharedMatrix, check_len, count_rows},
+    simd::LANES,
+};
+use crate::Result;
 
 impl Kernels {
-    /// Sets `out` to `input · weights`, where `input` holds its rows one after another.
+    /// Sets `out` to `input · weights`, after the epilogue. Both hold their rows one after another.
     ///
     /// # Errors
-    /// If `input` is not a whole number of rows, or the result is too large for any memory.
-    pub fn matmul(&self, input: &[f32], weights: Weights, out: &mut Matrix) -> Result<()> {
-        let width = weights.shape().inputs;
-        ensure!(width > 0, "the weights have no inputs, so the number of rows cannot be told");
-        ensure!(
-            input.len().is_multiple_of(width),
-            "{} values are not rows of {width}",
-            input.len()
-        );
-        let rows = input.len() / width;
-        let outputs = weights.shape().outputs;
-        ensure!(
-            Matrix::buffer_len(rows, outputs).is_some(),
-            "a result of {rows} by {outputs} values is too large for any memory"
-        );
-        self.product(rows, |row| &input[row * width..][..width], weights, Epilogue::default(), out);
+    /// If `input` is not a whole number of rows, or `out`, the bias or the gate has another length
+    /// than follows from that.
+    pub fn matmul<'a>(
+        &self,
+        input: &[f32],
+        weights: impl Into<Operand<'a>>,
+        epilogue: Epilogue,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.product_of_slices(input, weights.into(), epilogue, out)
+    }
+
+    fn product_of_slices(
+        &self,
+        input: &[f32],
+        operand: Operand,
+        epilogue: Epilogue,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let Shape { inputs, outputs, .. } = *operand.weights.shape();
+        let rows = count_rows("the input", input, inputs)?;
+        check_len("the output", out, rows.saturating_mul(outputs))?;
+        epilogue.bias.map_or(Ok(()), |bias| check_len("the bias", bias, outputs))?;
+        epilogue.gate.map_or(Ok(()), |gate| check_len("the gate", gate, out.len()))?;
+        if out.is_empty() {
+            return Ok(());
+        }
+        let input: Vec<&[f32]> = input.chunks(inputs).collect();
+        if outputs.is_multiple_of(LANES) {
+            self.product_of(&input, operand, epilogue, &SharedMatrix::over(out, outputs));
+            return Ok(());
+        }
+        // A task writes whole panels, and the last would run into the next row.
+        let mut padded = self.scratch();
+        padded.reshape(rows, outputs);
+        self.product_of(&input, operand, Epilogue { gate: None, ..epilogue }, &padded.share());
+        out.chunks_mut(outputs).zip(padded.iter()).for_each(|(out, row)| out.copy_from_slice(row));
+        out.iter_mut().zip(epilogue.gate.unwrap_or_default()).for_each(|(out, gate)| *out *= gate);
         Ok(())
     }
 
@@ -75,24 +102,32 @@ impl Kernels {
         out: &mut Matrix,
     ) {
         let input: Vec<&[f32]> = (0..count).map(input).collect();
-        self.product_of(&input, weights, epilogue, out);
+        out.reshape(count, weights.shape().outputs);
+        self.product_of(&input, weights.into(), epilogue, &out.share());
     }
 
-    /// [`product`](Self::product) without its type parameter, so that it is compiled only once.
-    fn product_of(&self, input: &[&[f32]], weights: Weights, epilogue: Epilogue, out: &mut Matrix) {
+    /// Every product comes here. `out` has its shape already.
+    fn product_of(
+        &self,
+        input: &[&[f32]],
+        Operand { weights, packed }: Operand,
+        epilogue: Epilogue,
+        out: &SharedMatrix,
+    ) {
         let rows = input.len();
         let shape = weights.shape();
-        out.reshape(rows, shape.outputs);
         if rows == 0 {
             return;
         }
         let tile_vectors = self.backend.run(tall::TileVectors);
-        let cuts = Cuts::new(rows, shape, tile_vectors, self.threads());
+        let path = if packed.is_some() { Path::Tall } else { Path::suiting(rows, shape) };
+        let cuts = Cuts::new(path, rows, shape, tile_vectors, self.threads());
         let whole = Task {
             input,
             weights,
+            packed,
             epilogue,
-            out: &out.share(),
+            out,
             inputs: 0..shape.inputs,
             rows: 0..rows,
             panels: 0..shape.outputs.div_ceil(LANES),

@@ -168,6 +168,8 @@ impl<'a> NextBlock<'a> {
         };
         let inputs = first_input..shape.inputs.min(first_input + DEPTH);
         let (rows, elements) = match shape.layout {
+            // Weights that were packed ahead lie in long runs, which the CPU prefetches by itself.
+            _ if task.packed.is_some() => (0..0, 0..0),
             Layout::InOut => (inputs, outputs),
             Layout::OutIn => (outputs, inputs),
         };

@@ -62,9 +62,13 @@ impl Job for Tall<'_> {
         let inputs = task.weights.shape().inputs;
         let strips = task.rows.len().div_ceil(S::TILE_ROWS);
         for block in task.blocks() {
-            simd.run(Pack(task, block.clone(), packed));
-            let (lines, stride) = packed.all_lines();
-            let packed = Packed { lines, stride };
+            let packed = match task.packed {
+                Some(whole) => Packed::within(whole, task.panels.start, block.start),
+                None => {
+                    simd.run(Pack(task, block.clone(), packed));
+                    Packed::within(packed, 0, 0)
+                }
+            };
             // The panels that do not fill a wide tile get a narrow one each.
             let panels = task.panels.len();
             let tiles_per_strip = panels / S::TILE_VECTORS + panels % S::TILE_VECTORS;
@@ -108,6 +112,15 @@ struct Packed<'a> {
     lines: &'a [Line],
     /// The lines from one panel to the next.
     stride: usize,
+}
+
+impl<'a> Packed<'a> {
+    /// The block that starts at some panel and input of a matrix with a row for each panel.
+    #[inline(always)]
+    fn within(panels: &'a Matrix, panel: usize, input: usize) -> Self {
+        let (values, stride) = panels.padded();
+        Self { lines: &values[panel * stride..].as_chunks().0[input..], stride: stride / LANES }
+    }
 }
 
 /// A few rows of a task, to be multiplied by one packed block.

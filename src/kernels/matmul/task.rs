@@ -11,13 +11,29 @@ use crate::kernels::{
 /// Inputs in one block of the sum. Changing it changes every result's bits.
 pub(in crate::kernels) const DEPTH: usize = 256;
 
-/// What is done to each output while it is still in the cache, in the order of the fields.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Epilogue<'a> {
+/// What a product does to each output while that is still in the cache, in the order of the fields.
+///
+/// ```
+/// use residuum::kernels::{Activation, Epilogue};
+///
+/// let gelu = Epilogue { activation: Some(Activation::Gelu), ..Epilogue::default() };
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Epilogue<'a> {
+    /// What is added to each row.
     pub bias: Option<&'a [f32]>,
+    /// The function that is then applied.
     pub activation: Option<Activation>,
-    /// A matrix of the output's shape to multiply by, element by element.
-    pub gate: Option<&'a Matrix>,
+    /// Values in the output's shape, which it is then multiplied by, as in a gated MLP.
+    pub gate: Option<&'a [f32]>,
+}
+
+impl Epilogue<'_> {
+    /// One of the gate's `rows`. Inside the kernels those are padded to whole lines.
+    #[inline(always)]
+    pub(in crate::kernels) fn gate_of(&self, row: usize, rows: usize) -> Option<&[Line]> {
+        self.gate.map(|gate| gate[gate.len() / rows * row..].as_chunks().0)
+    }
 }
 
 /// A rectangle of the output to compute. Tasks that share an output never overlap.
@@ -26,6 +42,8 @@ pub(super) struct Task<'a> {
     /// Every row of the product's input. They may lie anywhere: nothing is gathered.
     pub input: &'a [&'a [f32]],
     pub weights: Weights<'a>,
+    /// If the weights were packed ahead, those. `weights` then has only their shape.
+    pub packed: Option<&'a Matrix>,
     pub epilogue: Epilogue<'a>,
     /// The whole output, to be written through [`out_row`](Self::out_row) alone.
     pub out: &'a SharedMatrix<'a>,
@@ -98,8 +116,8 @@ impl Job for Finish<'_> {
             if let Some(activation) = task.epilogue.activation {
                 simd.run(activation.on(out.as_flattened_mut()));
             }
-            if let Some(gate) = task.epilogue.gate {
-                for (out, gate) in out.iter_mut().zip(&gate.lines(row)[task.panels.clone()]) {
+            if let Some(gate) = task.epilogue.gate_of(row, task.input.len()) {
+                for (out, gate) in out.iter_mut().zip(&gate[task.panels.clone()]) {
                     *out = (simd.load(out) * simd.load(gate)).line();
                 }
             }
@@ -132,6 +150,7 @@ fn a_task_cannot_reach_a_row_of_another() {
     let task = Task {
         input: &[&[0.0], &[0.0]],
         weights: weights.weights(),
+        packed: None,
         epilogue: Epilogue::default(),
         out: &out.share(),
         inputs: 0..1,

@@ -156,7 +156,7 @@ fn no_activation_hides_a_nan_or_an_infinity() {
 #[test]
 fn rotary_tables_are_rounded_once() {
     let (rope, context) = (Rope::plain(500_000.0, 24), 1 << 17);
-    let rotary = Rotary::new(rope.frequencies(), 1.0, false, context);
+    let rotary = Rotary::new(rope.theta, 24, context).unwrap();
     for position in [1, 63, 64, 355, 2047, context - 1] {
         let (cos, sin) = rotary.table(position);
         for pair in 0..12 {

@@ -8,6 +8,7 @@ mod int8;
 mod precise;
 mod product;
 mod reductions;
+mod slices;
 mod vectors;
 
 use rand_pcg::{

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::{Random, UNDERFLOW, bits, everywhere, gamma};
 use crate::{
-    kernels::{Activation, Dtype, Epilogue, Layout, Matrix, Weights, matmul::DEPTH},
+    kernels::{Activation, Dtype, Epilogue, Layout, Matrix, Operand, Weights, matmul::DEPTH},
     reference::ExactSum,
 };
 
@@ -27,11 +27,14 @@ fn product(input: &[f32], weights: &[Vec<f32>], dtype: Dtype, layout: Layout) ->
     let bytes: Box<[u8]> = std::iter::repeat_n(0, offset).chain(stored).collect();
     let weights = Weights::new(&bytes[offset..], dtype, layout, inputs, outputs).unwrap();
     everywhere(|kernels| {
-        let mut out = Matrix::default();
-        out.reshape(input.len() / inputs, outputs);
-        out.for_each_row(|_, row| row.fill(f32::NAN));
-        kernels.matmul(input, weights, &mut out).unwrap();
-        (0..out.rows()).flat_map(|row| out.row(row).to_vec()).collect()
+        let packed = kernels.pack(weights);
+        let [as_stored, packed_ahead] = [Operand::from(weights), (&packed).into()].map(|weights| {
+            let mut out = vec![f32::NAN; input.len() / inputs * outputs];
+            kernels.matmul(input, weights, Epilogue::default(), &mut out).unwrap();
+            out
+        });
+        assert!(bits(&as_stored) == bits(&packed_ahead), "packing ahead changed a bit");
+        as_stored
     })
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Random, UNDERFLOW, UNIT, back_ends, everywhere, gamma};
 use crate::{
-    kernels::{Attention, Matrix, Norm, Sequences},
+    kernels::{CausalAttention, KeyValues, Matrix, Norm, Sequences},
     reference::ExactSum,
 };
 
@@ -78,23 +78,15 @@ impl Sequences for Head {
     fn place(&self, row: usize) -> (usize, usize) {
         (0, row)
     }
-    fn due(&self, _: usize, _: usize) -> bool {
-        true
-    }
     fn query(&self, row: usize) -> &[f32] {
         &self.0[0][row]
     }
-    fn key(&self, _: usize, position: usize) -> &[f32] {
-        &self.0[1][position]
+    fn packed(&self, _: usize) -> Option<(&KeyValues, usize)> {
+        None
     }
-    fn value(&self, _: usize, position: usize) -> &[f32] {
-        &self.0[2][position]
+    fn unpacked(&self, _: usize, position: usize) -> [&[f32]; 2] {
+        [&self.0[1][position], &self.0[2][position]]
     }
-    fn edits_scores(&self, _: usize) -> bool {
-        false
-    }
-    fn edit_scores(&self, _: usize, _: usize, _: &mut [f32]) {}
-    fn edit_pattern(&self, _: usize, _: usize, _: &mut [f32]) {}
 }
 
 /// A score is off by `γ(d) · Σ|qᵢkᵢ|`, and by two more roundings of its distance from the largest.
@@ -112,21 +104,13 @@ fn attention_keeps_its_error_bounds_and_gives_masked_keys_no_weight() {
     ] {
         let head =
             Head([size, size, 1.0].map(|s| (0..len).map(|_| random.floats(d_head, s)).collect()));
-        let layer = Attention {
-            heads: 1,
-            kv_heads: 1,
-            d_head,
-            scale: 0.3,
-            cap: None,
-            window,
-            norms: None,
-            rotary: None,
-        };
+        let layer = CausalAttention::new(1, 1, d_head).unwrap();
+        let layer = layer.scale(0.3).unwrap().window(window).unwrap();
         let found = everywhere(|kernels| {
             let (mut z, mut pattern) = (Matrix::default(), Matrix::default());
             z.reshape(len, d_head);
             pattern.reshape(len, len);
-            kernels.attend(
+            kernels.attend_rows(
                 &layer,
                 &head,
                 &mut z,
@@ -138,9 +122,10 @@ fn attention_keeps_its_error_bounds_and_gives_masked_keys_no_weight() {
             let (z, weights) = row.split_at(d_head);
             let keys: Range<usize> = (query + 1).saturating_sub(window)..query + 1;
             assert!((0..len).all(|key| keys.contains(&key) || weights[key] == 0.0));
-            let score =
-                |key| dot(head.query(query).iter().copied().zip(head.key(0, key).iter().copied()));
-            let (scores, scale): (Vec<_>, _) =
+            let score = |key: usize| {
+                dot(head.query(query).iter().copied().zip(head.0[1][key].iter().copied()))
+            };
+            let (scores, scale): (Vec<(f64, f64)>, _) =
                 (keys.clone().map(score).collect(), f64::from(layer.scale));
             let top = scores.iter().map(|score| score.0).fold(f64::MIN, f64::max);
             let error =
@@ -154,7 +139,7 @@ fn attention_keeps_its_error_bounds_and_gives_masked_keys_no_weight() {
             }
             for (column, &z) in z.iter().enumerate() {
                 let (exact, size) =
-                    dot(keys.clone().map(|key| (weights[key], head.value(0, key)[column])));
+                    dot(keys.clone().map(|key| (weights[key], head.0[2][key][column])));
                 let bound = gamma(keys.len()) * size + keys.len() as f64 * UNDERFLOW;
                 assert!((f64::from(z) - exact).abs() <= bound);
             }

@@ -5,7 +5,7 @@ mod replies;
 use self::replies::Reply;
 use super::{prelude::*, shared::Changing};
 use crate::{
-    Example, Model, Sampling,
+    Example, Generation, Model, Sampling,
     analysis::changes::{Dose, Instruction},
     text::Need,
 };
@@ -25,8 +25,9 @@ choices! {
 method! {
     /// Continue a prompt, under any changes.
     ///
-    /// It gives the prompt's `tokens`, those `generated`, and their `text`. Over a task or several
-    /// factors, each of the `replies` has these, with its `prompt` and its factor `by`.
+    /// It gives the prompt's `tokens`, those `generated`, and their `text`. Over a task, several
+    /// factors or several samples, each of the `replies` has these, with its `prompt`, its factor `by`
+    /// and its `sample`.
     #[command(
         "generate", Behaviour, takes(FOR_PROMPTS), any_of(&["prompt", "prompt_file", "tokens", "task"]),
         example("--prompt 'Once upon a time' --heads 5.1,5.5 --with zero"),
@@ -51,6 +52,9 @@ method! {
         top_p: f64 = 1.0,
         /// The seed for sampling
         seed: u64 = 0,
+        /// Draw this many replies to each prompt, with the seeds from --seed on
+        #[flag(needs(&["temperature"]))]
+        samples: usize = 1,
         changing: Changing,
         /// Where the new values of --heads, --layers and --neurons come from [default: zero, or corrupt if that prompt is given]
         #[flag(needs(&["heads", "layers", "neurons"]))]
@@ -59,14 +63,15 @@ method! {
 }
 
 impl GenerateRequest {
-    fn generate<'a>(
+    fn generate(
         &self,
-        model: &'a Model,
-        prompt: &'a [u32],
-    ) -> Result<impl Iterator<Item = Result<u32>> + use<'a>> {
-        let sampling =
-            Sampling::random(self.temperature, self.seed).top_k(self.top_k.unwrap_or(usize::MAX));
-        model.generate(prompt, self.max_tokens, &[], sampling.top_p(self.top_p))
+        model: &Model,
+        prompt: &[u32],
+        sample: usize,
+    ) -> Result<Generation<'static>> {
+        let sampling = Sampling::random(self.temperature, self.seed.wrapping_add(sample as u64));
+        let sampling = sampling.top_k(self.top_k.unwrap_or(usize::MAX)).top_p(self.top_p);
+        model.generate(prompt, self.max_tokens, &[], sampling)
     }
 
     /// The prompts that are continued, and those that any mean is taken over.
@@ -104,6 +109,7 @@ impl GenerateRequest {
 }
 
 fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
+    ensure!(request.samples > 0, "--samples is 0; expected at least 1");
     let workspace = &request.changing.reading(workspace);
     let usual = if request.corrupt.is_some() { Replacement::Corrupt } else { Replacement::Zero };
     let changes = request
@@ -114,7 +120,7 @@ fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
     let doses = Changing::doses(&changes, model, examples)?;
     for example in examples {
         // This runs nothing, but refuses a length or a way of sampling before any mean is computed.
-        drop(request.generate(workspace.weights()?, &example.clean)?);
+        drop(request.generate(workspace.weights()?, &example.clean, 0)?);
     }
     // The last token is never run.
     for target in model.changes().iter().chain(&doses[0].targets) {
@@ -124,7 +130,7 @@ fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
     let models = doses.iter().map(under).collect::<Result<Vec<_>>>()?;
 
     let mut outcome = task.outcome();
-    if let ([model], true) = (&models[..], request.one.is_given()) {
+    if let ([model], true) = (&models[..], request.one.is_given() && request.samples == 1) {
         continue_one(
             &mut outcome,
             workspace,
@@ -137,20 +143,27 @@ fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
     // A token of a reply takes about an eighth of what a listed one does.
     let tokens: usize =
         examples.iter().map(|example| example.clean.len() + request.max_tokens + 16).sum();
-    let _room = workspace.room_for_list(tokens * models.len() / 8)?;
-    let mut found = Vec::new();
-    let progress = workspace.progress("generating");
-    for example in examples {
-        for model in &models {
-            let generated = request
-                .generate(&model.on_example(example), &example.clean)?
-                .collect::<Result<_>>()?;
-            found.push(Reply::new(workspace.tokenizer().ok(), &example.clean, generated));
-            progress(found.len() as u64, (examples.len() * models.len()) as u64);
-        }
-    }
+    let per_prompt = models.len().saturating_mul(request.samples);
+    let _room = workspace.room_for_list(tokens.saturating_mul(per_prompt) / 8)?;
+    let generations = (0..examples.len() * per_prompt).map(|index| {
+        let example = &examples[index / per_prompt];
+        let model = models[index % per_prompt / request.samples].on_example(example);
+        request.generate(&model, &example.clean, index % request.samples)
+    });
+    let (progress, total) =
+        (workspace.progress("generating"), generations.len() * request.max_tokens);
+    let found =
+        model.generate_all(generations, &[], None, |done| progress(done as u64, total as u64))?;
+    let reply = |(index, generated): (usize, crate::Generated)| {
+        Reply::new(
+            workspace.tokenizer().ok(),
+            &examples[index / per_prompt].clean,
+            generated.tokens,
+        )
+    };
+    let found: Vec<_> = found.into_iter().enumerate().map(reply).collect();
     let factors: Vec<f32> = doses.iter().filter_map(|dose| dose.factor).collect();
-    replies::fill(&mut outcome, workspace, examples, &factors, &found)?;
+    replies::fill(&mut outcome, workspace, examples, (&factors, request.samples), &found)?;
     Ok(outcome)
 }
 
@@ -169,7 +182,7 @@ fn continue_one(
         false => replies::text(tokenizer, &[prompt, generated].concat()),
     };
     let mut generated = Vec::new();
-    for token in request.generate(model, prompt)? {
+    for token in request.generate(model, prompt, 0)? {
         generated.push(token?);
         // A character may be only half there.
         let stream =

@@ -65,22 +65,23 @@ impl<'a> Reply<'a> {
     }
 }
 
-/// Puts into an outcome one reply for each prompt and factor, or without factors for each prompt.
+/// Puts into an outcome one reply for each prompt, each factor if there are any, and each sample.
 pub fn fill(
     outcome: &mut Outcome,
     workspace: &Workspace,
     task: &[Example],
-    factors: &[f32],
+    (factors, samples): (&[f32], usize),
     replies: &[Reply],
 ) -> Result<()> {
     let (model, tokenizer) = (workspace.weights()?, workspace.tokenizer().ok());
-    let per_prompt = factors.len().max(1);
+    let per_prompt = factors.len().max(1) * samples;
     let numbered = |(index, reply): (usize, &Reply)| {
         let mut json = json!(reply);
         json["prompt"] = (index / per_prompt).into();
         // A `Value` would print every digit of the widened number.
-        let factor = factors.get(index % per_prompt).map(f32::to_string);
+        let factor = factors.get(index % per_prompt / samples).map(f32::to_string);
         json["by"] = factor.and_then(|factor| factor.parse::<f64>().ok()).into();
+        json["sample"] = (index % samples).into();
         json
     };
     outcome.set("prompts", task.len());
@@ -92,15 +93,28 @@ pub fn fill(
         .map(|reply| without_stop(tokenizer, model, reply.tokens, &reply.generated))
         .collect();
     let mut figures = Figures::new().axis("prompt", 0..task.len()).label("text", &prompts)?;
-    if factors.is_empty() {
+    let row = |(index, text): (usize, &String)| {
+        let by = factors.get(index / samples).map(f32::to_string);
+        let sample = (samples > 1).then(|| (index % samples).to_string());
+        by.into_iter().chain(sample).chain([text.clone()]).collect::<Vec<_>>()
+    };
+    let mut columns = Vec::new();
+    if !factors.is_empty() {
+        columns.push("by");
+        figures = figures.axis("by", factors.iter().copied());
+    }
+    if samples > 1 {
+        columns.push("sample");
+        figures = figures.axis("sample", 0..samples);
+    }
+    if columns.is_empty() {
         let rows = prompts.iter().zip(&texts).map(|(prompt, text)| [prompt.clone(), text.clone()]);
         outcome.view.table("", ["prompt", "reply"], rows);
     } else {
+        columns.push("reply");
         for (prompt, texts) in prompts.iter().zip(texts.chunks(per_prompt)) {
-            let rows = factors.iter().zip(texts).map(|(by, text)| [by.to_string(), text.clone()]);
-            outcome.view.table(prompt, ["by", "reply"], rows);
+            outcome.view.table(prompt, columns.iter().copied(), texts.iter().enumerate().map(row));
         }
-        figures = figures.axis("by", factors.iter().copied());
     }
     outcome.view.add_figures(figures.value("reply", texts)?);
     Ok(())

@@ -8,6 +8,7 @@ use super::{
     Gate, Place, Transcoder,
     weights::{self, GEMMA_SCOPE_2, SAELENS, SPARSIFY},
 };
+use crate::analysis::vectors::SameLength;
 use crate::{
     Error, Model, Result,
     analysis::{
@@ -65,7 +66,7 @@ pub(super) fn read(location: &Location, model: &Model) -> Result<Transcoder> {
     if description.subtracts {
         let encoder = transcoder.encoder.weights().transposed();
         let shift = model.kernels().multiply_rows([&transcoder.decoder_bias[..]], encoder, None)?;
-        model.kernels().add_scaled(&mut transcoder.encoder_bias, -1.0, &shift[0]);
+        model.kernels().add_times(&mut transcoder.encoder_bias, -1.0, &shift[0]);
     }
     if description.rescales {
         transcoder.fold_decoder_lengths()?;
@@ -87,7 +88,7 @@ impl Transcoder {
         let mut encoder = in_memory(&self.encoder)?;
         let mut decoder = in_memory(&self.decoder.rows)?;
         for (feature, bias) in self.encoder_bias.iter_mut().enumerate() {
-            let length = self.kernels.dot(&decoder[feature], &decoder[feature]).sqrt();
+            let length = self.kernels.inner(&decoder[feature], &decoder[feature]).sqrt();
             encoder[feature].iter_mut().for_each(|weight| *weight *= length);
             *bias *= length;
             let divisor = length.max(f32::MIN_POSITIVE);

@@ -5,6 +5,7 @@ use std::{path::Path, sync::Arc};
 use rayon::prelude::*;
 
 use super::{Transcoder, find};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Corpus, Error, Model, Result, SiteKind,
     analysis::{
@@ -177,7 +178,7 @@ impl Transcoders {
             Some(skip) => kernels.multiply_rows(input.rows(), skip.weights(), None)?,
             None => Matrix::zeros(positions, self.width),
         };
-        output.for_each_row(|_, row| kernels.add_scaled(row, 1.0, &own.decoder_bias));
+        output.for_each_row(|_, row| kernels.add_times(row, 1.0, &own.decoder_bias));
         for (source, writer) in self.iter().filter(|(_, writer)| writer.writes_at(layer)) {
             let by_position = features.get(source).filter(|rows| rows.len() == positions);
             let by_position = by_position.ok_or_else(|| {
@@ -186,7 +187,7 @@ impl Transcoders {
             output.rows_mut().into_par_iter().zip(by_position).try_for_each(|(row, active)| {
                 let directions = writer.decoder_rows(active.iter().map(|pair| pair.0), layer)?;
                 for (direction, &(_, value)) in directions.iter().zip(active) {
-                    kernels.add_scaled(row, value, direction);
+                    kernels.add_times(row, value, direction);
                 }
                 Ok::<_, Error>(())
             })?;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Decoder, Gate, Place, Transcoder, Transcoders};
+use crate::analysis::vectors::SameLength;
 use crate::{
     Corpus, Error, Model, Result, SiteKind,
     analysis::{
@@ -91,7 +92,7 @@ impl Transcoder {
         if let Some(standardizer) = &learner.standardizer {
             encoder.for_each_row(|_, row| tokens::scale_by(row, &standardizer.gain));
             for (bias, row) in encoder_bias.iter_mut().zip(encoder.iter()) {
-                *bias -= kernels.dot(row, &standardizer.mean);
+                *bias -= kernels.inner(row, &standardizer.mean);
             }
         }
         Self {

@@ -227,7 +227,7 @@ fn gate<'a>(
     gradient: &Activations,
     values: impl Iterator<Item = &'a [f32]>,
 ) -> Gate {
-    let squared = |row: &[f32]| match model.kernels.dot(row, row) {
+    let squared = |row: &[f32]| match model.kernels.sum_products(row, row) {
         ..1e-25 => row.iter().map(|&x| f64::from(x).powi(2)).sum(),
         sum => f64::from(sum),
     };
