@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::{
     Kernels,
-    simd::{Job, LANES, Simd, prefetch},
+    simd::{Job, LANES, Simd, prefetch_near},
 };
 
 impl Kernels {
@@ -68,7 +68,7 @@ impl Job for Stream<'_> {
         let (lines, rest) = self.0.as_chunks();
         let mut sum = simd.load_part(rest, 0.0);
         for line in lines {
-            prefetch(std::ptr::from_ref(line).wrapping_add(64));
+            prefetch_near(std::ptr::from_ref(line).wrapping_add(64));
             sum = sum + simd.load(line);
         }
         sum.sum()

@@ -12,8 +12,8 @@ use super::{
 };
 
 /// Calls `each(k, vector)` for each element `k` in turn, where lane `i` of the vector is that
-/// element of `rows[i]`, widened. It calls `prefetch_ahead` once for each 16 cache lines that it
-/// reads.
+/// element of `rows[i]`, widened. It calls `prefetch_ahead` once for each cache line that it reads.
+/// Those calls are spread out, since a burst of prefetches stalls the core.
 #[inline(always)]
 pub(super) fn transpose<S: Simd>(
     simd: S,
@@ -28,9 +28,6 @@ pub(super) fn transpose<S: Simd>(
     let step = if dtype == Dtype::Bf16 { 2 * LANES } else { LANES };
     let mut k = elements.start;
     while k + step <= elements.end {
-        if dtype != Dtype::F16 || k.is_multiple_of(2 * LANES) {
-            prefetch_ahead();
-        }
         let mut widened = [[0; 64]; LANES];
         let mut square: Square = [&[0; 64]; LANES];
         for ((line, widened), row) in square.iter_mut().zip(&mut widened).zip(rows) {
@@ -50,6 +47,9 @@ pub(super) fn transpose<S: Simd>(
             &square,
             #[inline(always)]
             |lane, column| {
+                if dtype != Dtype::F16 || k.is_multiple_of(2 * LANES) {
+                    prefetch_ahead();
+                }
                 let column = Vector(simd, column);
                 if dtype == Dtype::Bf16 {
                     // Each lane holds two neighbouring elements, which halves the shuffles. A `bf16`
@@ -74,21 +74,20 @@ fn column(dtype: Dtype, rows: &[&[u8]; LANES], k: usize) -> [f32; LANES] {
     rows.map(|row| dtype.get(row, k))
 }
 
-/// Sets `out[k][i]` to element `k` of `rows[i]`, widened. `prefetch_ahead` is as for [`transpose`].
+/// Sets `out[k][i]` to element `k` of `rows[i]`, widened.
 #[inline(always)]
 pub(super) fn transpose_into<S: Simd>(
     simd: S,
     dtype: Dtype,
     rows: &[&[u8]; LANES],
     out: &mut [[f32; LANES]],
-    prefetch_ahead: impl FnMut(),
 ) {
     transpose(
         simd,
         dtype,
         rows,
         0..out.len(),
-        prefetch_ahead,
+        || (),
         #[inline(always)]
         // SAFETY: `k` comes from the range of `out`'s indices.
         |k, column| *unsafe { out.get_unchecked_mut(k) } = column.line(),

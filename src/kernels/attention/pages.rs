@@ -184,7 +184,7 @@ impl Job for Pack<'_, '_> {
             lanes = std::array::from_fn(|lane| prepared.row(lane));
         }
         if positions.start.is_multiple_of(LANES) {
-            return transpose_into(simd, Dtype::F32, &lanes.map(bytemuck::cast_slice), keys, || {});
+            return transpose_into(simd, Dtype::F32, &lanes.map(bytemuck::cast_slice), keys);
         }
         for lane in positions.map(|position| position % LANES) {
             keys.iter_mut().zip(lanes[lane]).for_each(|(line, &x)| line[lane] = x);

@@ -168,7 +168,7 @@ fn load<S: Simd>(
 ) {
     let lines = &mut lines[..inputs.len()];
     if weights.shape().layout == Layout::OutIn {
-        return transpose_into(simd, dtype, &panel_rows(weights, panel, inputs), lines, || ());
+        return transpose_into(simd, dtype, &panel_rows(weights, panel, inputs), lines);
     }
     for (line, input) in lines.iter_mut().zip(inputs) {
         // The CPU cannot follow 64 rows at once by itself.

@@ -53,6 +53,9 @@ impl Cuts {
         let max_tasks = (work / TASK_WORK).max(1);
         let mut cuts = match path {
             Path::Few => Self::for_few_rows(rows, shape, max_tasks, threads),
+            Path::Tall if tall::is_narrow(rows, shape) => {
+                Self::for_many_rows(rows, panels, tile_vectors.min(2), max_tasks, threads)
+            }
             Path::Tall => Self::for_many_rows(rows, panels, tile_vectors, max_tasks, threads),
         };
         // With too few panels to give each part a whole group, they are dealt out one by one.

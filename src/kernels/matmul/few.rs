@@ -37,7 +37,7 @@ use super::{
 use crate::kernels::{
     Dtype, Layout, Matrix, Shape,
     scratch::Lease,
-    simd::{Job, LANES, Line, Simd, Vector, prefetch},
+    simd::{Job, LANES, Line, Simd, Vector, prefetch, prefetch_near},
     transpose::transpose,
 };
 
@@ -265,10 +265,8 @@ fn multiply_out_in<S: Simd, const R: usize>(simd: S, dtype: Dtype, task: &Task) 
                 block.clone(),
                 #[inline(always)]
                 || {
-                    for _ in 0..LANES {
-                        prefetch(ahead);
-                        ahead = ahead.wrapping_add(size_of::<Line>());
-                    }
+                    prefetch_near(ahead);
+                    ahead = ahead.wrapping_add(size_of::<Line>());
                 },
                 #[inline(always)]
                 |k, weights| {

@@ -31,6 +31,7 @@ mod few;
 mod pack;
 mod tall;
 mod task;
+mod upcoming;
 
 pub use ahead::{Operand, PackedWeights};
 use cuts::{Cuts, Path};

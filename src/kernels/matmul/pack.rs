@@ -11,15 +11,14 @@
 //!
 //! Under `[in, out]` those 16 weights lie side by side, and under `[out, in]` they come from
 //! transposing 16 stored rows. Packing has no arithmetic to hide the wait for memory behind, so the
-//! tiles of one block prefetch the weights of the next, as [`NextBlock`] directs.
+//! tiles that run before it prefetch its weights (`upcoming.rs`).
 
 use std::ops::Range;
 
-use super::task::{DEPTH, Task, for_dtype};
+use super::task::{Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
-    tile::PREFETCH_INTERVAL,
     transpose::transpose_into,
 };
 
@@ -73,24 +72,7 @@ fn pack_out_in<S: Simd>(
 ) {
     for (index, panel) in task.panels.clone().enumerate() {
         let stored = panel_rows(&task.weights, panel, block.clone());
-        let out = packed.row_mut(index).as_chunks_mut().0;
-        let next_panel = panel_rows(&task.weights, panel + 1, block.clone());
-        let mut offset = 0;
-        transpose_into(
-            simd,
-            dtype,
-            &stored,
-            out,
-            #[inline(always)]
-            || {
-                // Tiles prefetch the later blocks. None may have run before the first, so in that
-                // block each panel prefetches the next.
-                if block.start == 0 {
-                    next_panel.iter().for_each(|row| prefetch(row.as_ptr().wrapping_add(offset)));
-                    offset += size_of::<Line>();
-                }
-            },
-        );
+        transpose_into(simd, dtype, &stored, packed.row_mut(index).as_chunks_mut().0);
     }
 }
 
@@ -131,92 +113,4 @@ pub(in crate::kernels) fn panel_rows<'a>(
         *row = weights.stored(last.min(panel * LANES + i), inputs.clone());
     }
     rows
-}
-
-/// The stored weights of the block that will be packed next, which the current block's tiles share
-/// out and prefetch. Each stored row is cut into pieces of [`PIECE_BYTES`](Self::PIECE_BYTES).
-pub(super) struct NextBlock<'a> {
-    weights: &'a Weights<'a>,
-    /// The stored rows that are not yet wholly prefetched.
-    rows: Range<usize>,
-    /// Where the block starts in each stored row.
-    first_element: usize,
-    /// The block's bytes in each stored row.
-    row_bytes: usize,
-    /// The bytes of the first of `rows` that are already prefetched.
-    bytes_done: usize,
-    tiles_to_run: usize,
-    pieces_per_tile: usize,
-    /// How much of a piece a tile prefetches from within its loop: all, unless its block is short.
-    bytes_in_loop: usize,
-}
-
-impl<'a> NextBlock<'a> {
-    /// What a tile prefetches from one address while it runs through a whole block.
-    const PIECE_BYTES: usize = DEPTH * size_of::<f32>();
-
-    /// The block that follows `block`, which takes `tiles` tiles. After a task's last block comes
-    /// the first of the task to its right, which the same thread is likely to run.
-    #[inline(always)]
-    pub fn after(task: &'a Task, block: &Range<usize>, tiles: usize) -> Self {
-        let shape = task.weights.shape();
-        let current = task.outputs();
-        let (first_input, outputs) = if block.end < shape.inputs {
-            (block.end, current)
-        } else {
-            (0, current.end..shape.outputs.min(current.end + current.len()))
-        };
-        let inputs = first_input..shape.inputs.min(first_input + DEPTH);
-        let (rows, elements) = match shape.layout {
-            // Weights that were packed ahead lie in long runs, which the CPU prefetches by itself.
-            _ if task.packed.is_some() => (0..0, 0..0),
-            Layout::InOut => (inputs, outputs),
-            Layout::OutIn => (outputs, inputs),
-        };
-        let row_bytes = elements.len() * shape.dtype.bytes();
-        let pieces = rows.len() * row_bytes.div_ceil(Self::PIECE_BYTES);
-        Self {
-            weights: &task.weights,
-            rows,
-            first_element: elements.start,
-            row_bytes,
-            bytes_done: 0,
-            tiles_to_run: tiles,
-            pieces_per_tile: pieces.div_ceil(tiles),
-            bytes_in_loop: block.len() / PREFETCH_INTERVAL * PREFETCH_INTERVAL * size_of::<f32>(),
-        }
-    }
-
-    /// Takes the pieces of the tile that is about to run. It returns the address of the last one,
-    /// for the tile to prefetch from within its loop, and prefetches everything else at once.
-    ///
-    /// If there are more tiles than the pieces need, the early tiles get none, because the rows of
-    /// input that stream through the cache after them would evict what they fetched.
-    #[inline(always)]
-    pub fn take_for_tile(&mut self) -> Option<*const u8> {
-        self.tiles_to_run -= 1;
-        let pieces = self.rows.len() * self.row_bytes.div_ceil(Self::PIECE_BYTES);
-        if self.tiles_to_run * self.pieces_per_tile > pieces {
-            return None;
-        }
-        let mut last_piece = None;
-        for pieces_after in (0..self.pieces_per_tile).rev() {
-            let row = self.rows.clone().next()?;
-            let piece = self.weights.address(row, self.first_element).wrapping_add(self.bytes_done);
-            let len = Self::PIECE_BYTES.min(self.row_bytes - self.bytes_done);
-            let skipped = if pieces_after == 0 { self.bytes_in_loop } else { 0 };
-            for offset in (skipped..len).step_by(size_of::<Line>()) {
-                prefetch(piece.wrapping_add(offset));
-            }
-            last_piece = Some(piece);
-            self.bytes_done += len;
-            if self.bytes_done == self.row_bytes {
-                // A row that is not aligned reaches into one more cache line.
-                prefetch(piece.wrapping_add(len - 1));
-                self.rows.start = row + 1;
-                self.bytes_done = 0;
-            }
-        }
-        last_piece
-    }
 }

@@ -9,7 +9,7 @@
 //! for each block of inputs:
 //!     packed = the task's weights for this block                  (pack.rs)
 //!     for each strip of rows:
-//!         for each 1 or 3 panels:
+//!         for each 1 to 3 panels:
 //!             sums = input[strip][block] · packed[panels]         (tile.rs)
 //!             out[strip][panels] += sums
 //!         after the last block, apply the epilogue to the strip
@@ -17,15 +17,20 @@
 //!
 //! While it runs, each tile prefetches some of what comes later: rows of the next strip, weights of
 //! the next block, and its own part of the output.
+//!
+//! With only tens of rows, reading and packing the weights take as long as the arithmetic. Under
+//! `[out, in]` such a task is worked off in *narrow* parts of one or two panels. A packed block then
+//! stays in the first-level cache, and the next part's weights are one run of memory.
 
 use std::ops::Range;
 
 use super::{
-    pack::{NextBlock, Pack},
-    task::{Finish, Task, even_part},
+    pack::Pack,
+    task::{DEPTH, Finish, Task, even_part},
+    upcoming::{Share, Upcoming},
 };
 use crate::kernels::{
-    Matrix,
+    Layout, Matrix, Shape,
     simd::{Job, LANES, Line, Simd, prefetch},
     tile::{PREFETCH_INTERVAL, accumulate_prefetching},
 };
@@ -36,6 +41,11 @@ use crate::kernels::{
 /// with the wide tile have twice that, and blocks twice as wide read a tall input half as often.
 pub(super) fn max_panels(rows: usize, tile_vectors: usize) -> usize {
     if tile_vectors > 1 && rows >= 256 { 24 } else { 12 }
+}
+
+/// Whether a product goes in narrow parts. Each reads all the input, which must stay in the cache.
+pub(super) fn is_narrow(rows: usize, shape: &Shape) -> bool {
+    shape.layout == Layout::OutIn && rows <= 96 && rows.saturating_mul(shape.inputs) <= 1 << 18
 }
 
 /// Asks a back end how many vectors wide its tile is.
@@ -59,48 +69,64 @@ impl Job for Tall<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(task, packed) = self;
-        let inputs = task.weights.shape().inputs;
-        let strips = task.rows.len().div_ceil(S::TILE_ROWS);
-        for block in task.blocks() {
-            let packed = match task.packed {
-                Some(whole) => Packed::within(whole, task.panels.start, block.start),
-                None => {
-                    simd.run(Pack(task, block.clone(), packed));
-                    Packed::within(packed, 0, 0)
-                }
-            };
-            // The panels that do not fill a wide tile get a narrow one each.
-            let panels = task.panels.len();
-            let tiles_per_strip = panels / S::TILE_VECTORS + panels % S::TILE_VECTORS;
-            let mut next_block = NextBlock::after(task, &block, strips * tiles_per_strip);
-            for index in 0..strips {
-                // Strips are of nearly equal height. A last strip of one row would have too few
-                // independent sums to hide the latency of a multiply-add.
-                let rows = even_part(task.rows.len(), strips, index);
-                let rows = task.rows.start + rows.start..task.rows.start + rows.end;
-                let strip = Strip {
-                    task,
-                    first_row: rows.start,
-                    block: &block,
-                    packed,
-                    next_block: &mut next_block,
+        let is_narrow = task.packed.is_none() && is_narrow(task.input.len(), task.weights.shape());
+        let width = if is_narrow { S::TILE_VECTORS.min(2) } else { task.panels.len().max(1) };
+        for first in task.panels.clone().step_by(width) {
+            let part = Task { panels: first..task.panels.end.min(first + width), ..task.clone() };
+            run_blocks(simd, &part, is_narrow, packed);
+        }
+    }
+}
+
+#[inline(always)]
+fn run_blocks<S: Simd>(simd: S, task: &Task, is_narrow: bool, packed: &mut Matrix) {
+    let inputs = task.weights.shape().inputs;
+    let strips = task.rows.len().div_ceil(S::TILE_ROWS);
+    let tiles = strips * task.panels.len().div_ceil(S::TILE_VECTORS);
+    // These are the outputs of the next part or task, which the same thread is likely to run.
+    let (own, width) = (task.outputs(), task.panels.len() * LANES);
+    let to_the_right = own.end..own.end + width;
+    let upcoming_during = |depth: usize, inputs, outputs| {
+        // Weights that were packed ahead lie in long runs, which the CPU prefetches by itself.
+        let outputs = if task.packed.is_some() { 0..0 } else { outputs };
+        Upcoming::new(&task.weights, inputs, outputs, tiles * (depth / PREFETCH_INTERVAL))
+    };
+    let mut upcoming = upcoming_during(inputs, 0..inputs, to_the_right.clone());
+    for block in task.blocks() {
+        let packed = match task.packed {
+            Some(whole) => Packed::within(whole, task.panels.start, block.start),
+            None => {
+                simd.run(Pack(task, block.clone(), packed));
+                Packed::within(packed, 0, 0)
+            }
+        };
+        if !is_narrow {
+            let (next, outputs) =
+                if block.end < inputs { (block.end, &own) } else { (0, &to_the_right) };
+            upcoming = upcoming_during(block.len(), next..next + DEPTH, outputs.clone());
+        }
+        for index in 0..strips {
+            // Strips are of nearly equal height. A last strip of one row would have too few
+            // independent sums to hide the latency of a multiply-add.
+            let rows = even_part(task.rows.len(), strips, index);
+            let rows = task.rows.start + rows.start..task.rows.start + rows.end;
+            let upcoming = &mut upcoming;
+            let strip = Strip { task, first_row: rows.start, block: &block, packed, upcoming };
+            // Sums stay in registers only if their number is a constant, so each height has
+            // code of its own.
+            macro_rules! by_height {
+                ($($height:literal)*) => {
+                    match rows.len() {
+                        $($height if const { $height <= S::TILE_ROWS } => {
+                            simd.run(Tiles::<$height>(strip))
+                        })*
+                        _ => unreachable!("a strip is at most a tile high"),
+                    }
                 };
-                // Sums stay in registers only if their number is a constant, so each height has
-                // code of its own.
-                macro_rules! by_height {
-                    ($($height:literal)*) => {
-                        match rows.len() {
-                            $($height if const { $height <= S::TILE_ROWS } => {
-                                simd.run(Tiles::<$height>(strip))
-                            })*
-                            _ => unreachable!("a strip is at most a tile high"),
-                        }
-                    };
-                }
-                by_height!(1 2 3 4 5 6 7 8);
-                if block.end == inputs {
-                    simd.run(Finish(task, rows));
-                }
+            }
+            by_height!(1 2 3 4 5 6 7 8);
+            if block.end == inputs {
+                simd.run(Finish(task, rows));
             }
         }
     }
@@ -129,7 +155,7 @@ struct Strip<'a, 'w> {
     first_row: usize,
     block: &'a Range<usize>,
     packed: Packed<'a>,
-    next_block: &'a mut NextBlock<'w>,
+    upcoming: &'a mut Upcoming<'w>,
 }
 
 /// Runs the tiles of a strip that is `R` rows high.
@@ -140,7 +166,7 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Strip { task, first_row, block, packed, next_block } = self.0;
+        let Strip { task, first_row, block, packed, upcoming } = self.0;
         let input: [&[f32]; R] = std::array::from_fn(|r| &task.input[first_row + r][block.clone()]);
         let mut out: [&mut [Line]; R] =
             // SAFETY: the rows differ from each other, and the strip before this one is done.
@@ -151,19 +177,16 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
         let mut next_strip = task.input[first_row + R..task.rows.end].iter().take(R);
         let mut next_row =
             || next_strip.next().map_or(input[0], |row| &row[block.clone()]).as_ptr().cast();
-        let mut panel = 0;
-        while panel < task.panels.len() {
-            let ahead = [
-                next_row(),
-                next_row(),
-                next_block.take_for_tile().unwrap_or(input[0].as_ptr().cast()),
-            ];
-            if const { S::TILE_VECTORS == 3 } && panel + 3 <= task.panels.len() {
-                tile::<S, R, 3>(simd, &input, packed, panel, block, &mut out, ahead);
-                panel += 3;
-            } else {
-                tile::<S, R, 1>(simd, &input, packed, panel, block, &mut out, ahead);
-                panel += 1;
+        for panel in (0..task.panels.len()).step_by(S::TILE_VECTORS) {
+            let ahead = ([next_row(), next_row()], upcoming.share(block.len() / PREFETCH_INTERVAL));
+            match task.panels.len() - panel {
+                3.. if const { S::TILE_VECTORS == 3 } => {
+                    tile::<S, R, 3>(simd, &input, packed, panel, block, &mut out, ahead);
+                }
+                2 if const { S::TILE_VECTORS == 3 } => {
+                    tile::<S, R, 2>(simd, &input, packed, panel, block, &mut out, ahead);
+                }
+                _ => tile::<S, R, 1>(simd, &input, packed, panel, block, &mut out, ahead),
             }
         }
     }
@@ -171,7 +194,7 @@ impl<const R: usize> Job for Tiles<'_, '_, R> {
 
 /// Adds one block's sums to `R` rows of the output, in the `C` panels from `first_panel` on.
 ///
-/// From each address in `ahead`, it prefetches as many bytes as it reads of one row of input.
+/// It prefetches a block of two later rows of input, and its share of the upcoming weights.
 #[inline(always)]
 fn tile<S: Simd, const R: usize, const C: usize>(
     simd: S,
@@ -180,7 +203,7 @@ fn tile<S: Simd, const R: usize, const C: usize>(
     first_panel: usize,
     block: &Range<usize>,
     out: &mut [&mut [Line]; R],
-    ahead: [*const u8; 3],
+    (later_rows, mut weights): ([*const Line; 2], Share),
 ) {
     const LINES_PER_INTERVAL: usize = PREFETCH_INTERVAL / LANES;
     let mut panels = [packed.lines; C];
@@ -194,11 +217,10 @@ fn tile<S: Simd, const R: usize, const C: usize>(
         panels,
         #[inline(always)]
         |interval| {
-            for start in ahead {
+            weights.prefetch_next();
+            for row in later_rows {
                 for line in 0..LINES_PER_INTERVAL {
-                    prefetch(
-                        start.cast::<Line>().wrapping_add(interval * LINES_PER_INTERVAL + line),
-                    );
+                    prefetch(row.wrapping_add(interval * LINES_PER_INTERVAL + line));
                 }
             }
             // Each of the first `R` intervals also prefetches one row of the tile's output.

@@ -202,14 +202,30 @@ fn transpose_by_zips<R: Copy, const N: usize>(
     rows
 }
 
-/// Asks for the cache line at `address`, which need not be valid: a prefetch never faults.
+/// Asks for the cache line at `address` in the second-level cache. The address need not be valid: a
+/// prefetch never faults.
 #[inline(always)]
 pub(super) fn prefetch<T>(address: *const T) {
+    prefetch_to::<false>(address.cast());
+}
+
+/// The same for the first-level cache. AMD's cores read a long run of memory faster when asked so.
+#[inline(always)]
+pub(super) fn prefetch_near<T>(address: *const T) {
+    prefetch_to::<true>(address.cast());
+}
+
+#[inline(always)]
+fn prefetch_to<const IS_NEAR: bool>(address: *const i8) {
     #[cfg(x86_kernels)]
     // SAFETY: every x86-64 CPU has SSE, and the instruction does not dereference its operand.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if IS_NEAR {
+            _mm_prefetch::<_MM_HINT_T0>(address);
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address);
+        }
     }
     #[cfg(neon_kernels)]
     // SAFETY: `prfm` is in the base instruction set, and does not dereference its operand.
