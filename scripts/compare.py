@@ -178,7 +178,7 @@ def llama(runner: Runner) -> None:
             if not runner.wants(workload := f"{size}, {sequences} × {length}, {part}"):
                 continue
             if not file.exists():
-                runner.python("gguf_engine.convert", model, file).run()
+                runner.python("gguf_file.convert", model, file).run()
             flags = ["--quick"] if part == "prompts" else []
             ours = runner.benchmark(f"llama/{part}/{sequences}x{length}", model, flags=flags)
             theirs = runner.python(f"gguf_engine.{part}", file, sequences, length, runner.args.threads)
