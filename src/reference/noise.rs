@@ -84,7 +84,7 @@ impl<'a> Noise<'a> {
     pub fn compute(&mut self, site: Option<Site>, position: usize, row: &mut [f64]) {
         let dims = self.model.dims();
         let terms = match site.map(|site| site.kind) {
-            None | Some(Q | K | V | MlpPre) => dims.d_model,
+            None | Some(Q | K | V | MlpPre | MlpLinear) => dims.d_model,
             Some(Z) => position + 1,
             Some(AttnOut) => dims.heads * dims.d_head,
             Some(MlpOut) => dims.d_mlp,

@@ -141,8 +141,10 @@ fn run(
         }
     };
     let main_sites: HashSet<Site> = dump.model.sites().into_iter().collect();
+    // A gated MLP's second projection is in no dump, and a large gate magnifies its rounding.
+    let is_rounded = |site: Site| main_sites.contains(&site) || site.kind == SiteKind::MlpLinear;
     let mut logits = forward(&dump.model, &dump.tokens, |site, rows| {
-        let rows = rows.iter_mut().enumerate().filter(|_| main_sites.contains(&site));
+        let rows = rows.iter_mut().enumerate().filter(|_| is_rounded(site));
         rows.for_each(|(position, row)| visit(Some(site), position, row));
     })?;
     logits.iter_mut().enumerate().for_each(|(position, row)| visit(None, position, row));

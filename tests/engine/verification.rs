@@ -240,3 +240,17 @@ fn a_dump_that_does_not_fit_is_refused_with_the_cause() {
     let long = Spec { context: 20_000, ..Spec::tiny("llama") }.model();
     assert_mentions(&refusal(verify(&long, &[1; 20_000])), &["verifying", "limit"]);
 }
+
+#[test]
+fn the_rounding_of_a_gated_mlps_second_projection_is_no_fault_behind_a_large_gate() {
+    let spec =
+        crate::common::Spec { layers: 1, variant: false, ..crate::common::Spec::tiny("llama") };
+    let mut checkpoint = spec.checkpoint();
+    // The first neuron's gate is huge, and its other input nearly cancels at some positions.
+    checkpoint.edit("layers.0.mlp.gate_proj.weight", |weights| {
+        weights[..spec.d_model].iter_mut().for_each(|weight| *weight *= 1e5);
+    });
+    let tokens = crate::common::Random::new(0).tokens(200, spec.vocab);
+    let report = residuum::reference::verify(&checkpoint.load().unwrap(), &tokens).unwrap();
+    assert!(report.ok(), "{report}");
+}
