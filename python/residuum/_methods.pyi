@@ -215,11 +215,12 @@ class Methods(Base):
 
         It is the command `qk`."""
 
-    def replies(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, max_tokens: int = 32, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int = 0, do: Changes | Iterable[Changes] | None = None, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, source: Literal["zero", "mean", "corrupt"] | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def replies(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, max_tokens: int = 32, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int = 0, samples: int = 1, do: Changes | Iterable[Changes] | None = None, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, source: Literal["zero", "mean", "corrupt"] | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Continue a prompt, under any changes.
 
-        It gives the prompt's `tokens`, those `generated`, and their `text`. Over a task or several
-        factors, each of the `replies` has these, with its `prompt` and its factor `by`.
+        It gives the prompt's `tokens`, those `generated`, and their `text`. Over a task, several
+        factors or several samples, each of the `replies` has these, with its `prompt`, its factor `by`
+        and its `sample`.
 
         It is the command `generate`."""
 

@@ -256,3 +256,14 @@ fn verify_exits_with_1_and_names_the_site_when_a_dump_is_wrong() {
     assert_eq!(json["first_divergence"], "blocks.0.mlp.hook_post");
     assert_mentions(&other.run("verify --tokens 3,14 --against dump", 2).1, &["dump", "2 tokens"]);
 }
+
+#[test]
+fn each_sample_is_what_its_seed_gives_alone() {
+    let (folder, line) = (Folder::new(), "generate --tokens 5,6 -n 9 --temperature 1.5");
+    let replies = &folder.json(&format!("{line} --seed 3 --samples 3"))["replies"];
+    for sample in 0..3 {
+        let alone = folder.json(&format!("{line} --seed {}", 3 + sample));
+        assert_eq!(replies[sample]["generated"], alone["generated"]);
+        assert_eq!(replies[sample]["sample"], sample);
+    }
+}

@@ -55,7 +55,8 @@ fn random_fast_sweeps_of_gpt2_pythia_gpt_neo_and_smollm2_stay_within_a_fiftieth(
     let count = std::env::var("FAST_SWEEPS").map_or(4, |count| count.parse().unwrap());
     let models = [MODELS[0].0, MODELS[2].0, GPT_NEO, MODELS[1].0].map(open);
     let mut errors = Vec::new();
-    for seed in 0..count {
+    let first = std::env::var("FAST_FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    for seed in first..first + count {
         let mut random = Random::new(seed as u64);
         // SmolLM2 has twice the heads and layers of the others, so it takes fewer turns.
         let (model, tokenizer) = &models[seed % 10 / 3];
