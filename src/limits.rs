@@ -33,6 +33,8 @@ pub const CELLS: usize = 1 << 21;
 pub const PER_PROMPT_FIGURES: usize = 1 << 25;
 /// Bytes in a `tokenizer.json`.
 pub const TOKENIZER_BYTES: usize = 128 << 20;
+/// The settings, tensors and items of lists in a GGUF's header. A vocabulary has three for each token.
+pub const GGUF_VALUES: usize = 1 << 23;
 /// Bytes in a file of a task, labels, facts, pairs or vectors.
 pub const TASK_BYTES: usize = 64 << 20;
 /// Prompts in a task.

@@ -16,9 +16,10 @@ use crate::{
 /// layer, the others need only their keys and values. An MLP of experts is not counted.
 fn work_of(model: &Model, sequences: usize, positions: Range<usize>) -> Work {
     let size = |linear: &Linear| linear.weights().input_count() * linear.weights().output_count();
+    let bytes_of = |linear: &Linear| linear.weights().dtype().bytes_for(&[size(linear)]).unwrap();
     let (dims, unembedding) = (model.dims(), model.unembedding());
     let mut multiplications = size(unembedding);
-    let mut bytes = size(unembedding) * unembedding.weights().dtype().bytes();
+    let mut bytes = bytes_of(unembedding);
     for (layer, block) in model.blocks().iter().enumerate() {
         let attention = block.attention();
         let first = if layer + 1 == dims.layers { positions.end - 1 } else { positions.start };
@@ -28,7 +29,7 @@ fn work_of(model: &Model, sequences: usize, positions: Range<usize>) -> Work {
         let cached = [Qkv::Key, Qkv::Value].map(|own| (attention.projection(own), positions.len()));
         for (linear, rows) in others.chain(cached) {
             multiplications += rows * size(linear);
-            bytes += size(linear) * linear.weights().dtype().bytes();
+            bytes += bytes_of(linear);
         }
         let visible = |position: usize| attention.window().unwrap_or(usize::MAX).min(position + 1);
         let keys: usize = (first..positions.end).map(visible).sum();

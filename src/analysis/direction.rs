@@ -174,12 +174,22 @@ impl Direction {
         vector.ok_or_else(|| Error::Input(format!("this direction has no layer {layer}")))
     }
 
-    /// Writes it as JSON. `model_name` is what a refusal will call the model that it belongs to.
+    /// Writes it as JSON, or to a name that ends in `.gguf` as a control vector for llama.cpp.
+    /// `model_name` is what a refusal will call the model that it belongs to.
     ///
     /// # Errors
-    /// If the file cannot be written.
+    /// If the file cannot be written, or a control vector is not of the stream between layers.
     pub fn save(&self, path: impl AsRef<Path>, model_name: &str) -> Result<()> {
         let path = path.as_ref();
+        if path.extension().is_some_and(|end| end == "gguf") {
+            ensure!(
+                matches!(self.site, SiteKind::ResidPre | SiteKind::ResidPost),
+                "llama.cpp adds a control vector between layers, so it needs the site resid"
+            );
+            // The stream before one layer is the stream after the layer before.
+            let vectors = self.vectors().iter().skip(usize::from(self.site == SiteKind::ResidPre));
+            return crate::text::write_control_vector(path, vectors.map(Vec::as_slice).enumerate());
+        }
         let stored = Stored { model: model_name.into(), ..self.stored.clone() };
         files::write_with(path, |out| {
             serde_json::to_writer(out, &stored).map_err(|error| Error::file(path, error))

@@ -24,11 +24,7 @@ pub(super) const PLACE: &str = "the tensors in memory";
 /// # Ok::<(), residuum::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Tensor {
-    dtype: safetensors::Dtype,
-    shape: Vec<usize>,
-    bytes: Bytes,
-}
+pub struct Tensor(Stored);
 
 impl Tensor {
     /// Little-endian bytes at any alignment, in row-major order.
@@ -41,17 +37,12 @@ impl Tensor {
         bytes: impl AsRef<[u8]> + Send + Sync + 'static,
     ) -> Result<Self> {
         let (shape, len) = (shape.into(), bytes.as_ref().len());
-        let size = shape.iter().try_fold(dtype.bytes(), |size, &axis| size.checked_mul(axis));
         ensure!(
-            size == Some(len),
-            "{len} bytes are not a tensor of {dtype:?} with shape {shape:?}"
+            dtype.bytes_for(&shape) == Some(len),
+            "{len} bytes are not a tensor of {dtype} with shape {shape:?}"
         );
-        let dtype = match dtype {
-            Dtype::F32 => safetensors::Dtype::F32,
-            Dtype::F16 => safetensors::Dtype::F16,
-            Dtype::Bf16 => safetensors::Dtype::BF16,
-        };
-        Ok(Self { dtype, shape, bytes: Bytes::owning(bytes) })
+        let place = Path::new(PLACE).into();
+        Ok(Self(Stored::of_weights(place, String::new(), dtype, shape, Bytes::owning(bytes))))
     }
 
     /// Numbers in row-major order.
@@ -77,19 +68,17 @@ impl Tensor {
     /// If they are not such a file.
     pub fn all_in(file: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Vec<(String, Self)>> {
         let stored = formats::list(Path::new(PLACE), &Bytes::owning(file))?.into_values();
-        let named = |Stored { name, dtype, shape, bytes, .. }| (name, Self { dtype, shape, bytes });
-        Ok(stored.map(named).collect())
+        Ok(stored.map(|tensor| (tensor.name.clone(), Self(tensor))).collect())
     }
 
     pub(super) fn named(self, name: String) -> Stored {
-        let Self { dtype, shape, bytes } = self;
-        Stored { path: Path::new(PLACE).into(), name, shape, dtype, bytes }
+        Stored { name, ..self.0 }
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { dtype, shape, .. } = self;
+        let Stored { dtype, shape, .. } = &self.0;
         f.debug_struct("Tensor").field("dtype", dtype).field("shape", shape).finish_non_exhaustive()
     }
 }

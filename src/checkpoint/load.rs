@@ -5,6 +5,8 @@ use std::path::Path;
 use super::{
     config::{Config, read_config},
     family,
+    formats::mapped,
+    gguf,
     in_memory::Tensor,
     repo::Repo,
     tensors::Origin,
@@ -12,7 +14,7 @@ use super::{
 use crate::{Model, Result, model::Parts};
 
 impl Model {
-    /// Opens a checkpoint: a folder or a Hugging Face id. Without the `hub` feature, an id must be
+    /// Opens a checkpoint: a folder, a GGUF file or a Hugging Face id. Without the `hub` feature, an id must be
     /// in the cache already.
     ///
     /// The weights are safetensors or, failing those, `pytorch_model.bin`, its shards or a `.pth`
@@ -75,6 +77,10 @@ impl Model {
     }
 
     fn of_files(repo: &Repo, origin: &Origin) -> Result<Self> {
+        let open = if matches!(origin, Origin::Copied(_)) { mapped::copy } else { mapped::map };
+        if let Some(file) = repo.open_gguf(open)? {
+            return Ok(Self::new(gguf::build(file)?));
+        }
         let mut parts = build(&read_config(repo)?, origin)?;
         if let Some(stop_tokens) = stop_tokens(repo)? {
             parts.special.ends = stop_tokens;

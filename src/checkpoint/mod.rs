@@ -1,4 +1,4 @@
-//! Builds a model from a Hugging Face checkpoint.
+//! Builds a model from a Hugging Face checkpoint, or from a GGUF file.
 //!
 //! A [`Repo`] finds the files, in a folder, in the `cache` or on the `hub`. Then `formats` lists
 //! their tensors, and a file of `family` makes layers of those.
@@ -9,6 +9,7 @@ mod cache_only;
 mod config;
 mod family;
 pub(crate) mod formats;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod in_memory;

@@ -2,22 +2,22 @@
 
 use std::{
     fmt,
-    io::ErrorKind,
+    io::{ErrorKind, Read},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::cache::Variables;
 #[cfg(not(feature = "hub"))]
 use super::cache_only::Hub;
 #[cfg(feature = "hub")]
 use super::hub::Hub;
+use super::{cache::Variables, gguf::files::names_on_hub};
 use crate::{Error, Result, error::ensure};
 
 /// Told a file's name, the bytes downloaded so far and its size.
 type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 
-/// A model's files: a folder, or a repository on the Hugging Face hub.
+/// A model's files: a folder, a repository on the Hugging Face hub, or one GGUF file in either.
 ///
 /// Hub files are downloaded on first use into the cache that Python's client uses. All files of
 /// one `Repo` and its clones come from one commit. A download that fails is retried and resumed,
@@ -35,12 +35,15 @@ type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 pub struct Repo {
     location: PathBuf,
     hub: Option<Arc<Hub>>,
+    /// If the model is a GGUF, the names that it may have. No file beside it is then the model's.
+    gguf_names: Option<Vec<String>>,
     progress: Arc<Progress>,
 }
 
 impl Repo {
-    /// Opens a folder if there is one of this name, and otherwise a hub id: `name` or `org/name`,
-    /// with an optional `@revision`. This does not use the network.
+    /// Opens a folder or a GGUF file if there is one of this name, and otherwise a hub id: `name` or
+    /// `org/name`, with an optional `@revision`. A GGUF on the hub is named after a colon, by its type
+    /// or its file: `org/name:Q4_K_M`. This does not use the network.
     ///
     /// # Errors
     /// If the argument is neither a folder nor a valid id, or, without the `hub` feature, is an id
@@ -51,11 +54,17 @@ impl Repo {
 
     fn open_under(path: &Path, variables: Variables) -> Result<Self> {
         ensure!(!path.as_os_str().is_empty(), "no model is named: give a folder or a hub id");
-        let repo = Self { location: path.into(), hub: None, progress: Arc::new(|_, _, _| ()) };
+        let progress = Arc::new(|_: &str, _, _| ());
+        let repo = Self { location: path.into(), hub: None, gguf_names: None, progress };
         match path.metadata() {
             Ok(found) if found.is_dir() => return Ok(repo),
+            Ok(found) if found.is_file() && is_gguf(path) => {
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                return Ok(Self { gguf_names: Some(vec![name.into()]), ..repo });
+            }
             Ok(_) => {
-                let problem = "is a file; give the folder that holds config.json and the weights";
+                let problem = "is a file, and no GGUF; give the folder that holds config.json and \
+                               the weights";
                 return Err(Error::file(path, problem));
             }
             Err(error) if is_absent(&error) => {}
@@ -63,9 +72,29 @@ impl Repo {
         }
         let problem =
             "no such folder, and not a hub id (`name`, `org/name` or `org/name@revision`)";
-        let (id, revision) =
-            path.to_str().and_then(split_id).ok_or_else(|| Error::file(path, problem))?;
-        Ok(Self { hub: Some(Arc::new(Hub::open(id, revision, variables)?)), ..repo })
+        let text = path.to_str().unwrap_or_default();
+        let (text, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
+        if tag.is_none() && text.ends_with(".gguf") {
+            return Err(Error::file(path, "no such file"));
+        }
+        let (id, revision) = (split_id(text).filter(|_| tag.is_none_or(stays_inside)))
+            .ok_or_else(|| Error::file(path, problem))?;
+        let hub = Some(Arc::new(Hub::open(id, revision, variables)?));
+        Ok(Self { hub, gguf_names: tag.map(|tag| names_on_hub(id, tag)), ..repo })
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.gguf_names.is_some()
+    }
+
+    pub(super) fn gguf_names(&self) -> Option<&[String]> {
+        self.gguf_names.as_deref()
+    }
+
+    /// The GGUF that this names, if it names one.
+    #[cfg(feature = "text")]
+    pub(crate) fn gguf(&self) -> Result<Option<super::formats::gguf::Gguf>> {
+        self.open_gguf(super::formats::mapped::map)
     }
 
     /// Calls `report(file, done, total)`, in bytes, during each download. A finished download ends
@@ -121,7 +150,7 @@ impl Repo {
     /// # Errors
     /// Otherwise as for [`Repo::find`].
     pub fn find_optional(&self, name: &str) -> Result<Option<PathBuf>> {
-        if let Some(hub) = self.hub.as_ref().filter(|_| stays_inside(name)) {
+        if let Some(hub) = self.hub.as_ref().filter(|_| stays_inside(name) && !self.is_gguf()) {
             return hub.find_optional(name, &*self.progress);
         }
         Ok(self.find(&[name])?.map(|(_, path)| path))
@@ -133,6 +162,11 @@ impl Repo {
     /// # Errors
     /// If a name leads out of the repository, or a download fails.
     pub fn find(&self, names: &[&str]) -> Result<Option<(usize, PathBuf)>> {
+        if self.is_gguf() { Ok(None) } else { self.find_any(names) }
+    }
+
+    /// [`find`](Self::find), also among the files beside a GGUF.
+    pub(super) fn find_any(&self, names: &[&str]) -> Result<Option<(usize, PathBuf)>> {
         if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
             let problem = format!("{name:?} is not the name of a file inside the model's folder");
             return Err(Error::file(&self.location, problem));
@@ -141,7 +175,11 @@ impl Repo {
             return hub.find(names, &*self.progress);
         }
         for (index, name) in names.iter().enumerate() {
-            let path = self.location.join(name);
+            let path = if self.is_gguf() {
+                self.location.with_file_name(name)
+            } else {
+                self.location.join(name)
+            };
             // A dangling link counts, so that reading it reports the real fault.
             match path.symlink_metadata() {
                 Ok(_) => return Ok(Some((index, path))),
@@ -175,6 +213,13 @@ impl fmt::Debug for Repo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Repo").field(&self.location).finish()
     }
+}
+
+/// Ollama and the hub's cache keep such files under their hashes, so the first bytes count too.
+fn is_gguf(path: &Path) -> bool {
+    let mut start = [0; 4];
+    let read = std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start));
+    path.extension().is_some_and(|end| end == "gguf") || read.is_ok() && start == *b"GGUF"
 }
 
 fn is_absent(error: &std::io::Error) -> bool {
@@ -248,6 +293,13 @@ mod tests {
         for id in ["org/model".into(), format!("org/model@{commit}")] {
             let model = crate::Model::from_repo(&open(&id).unwrap()).unwrap();
             assert_eq!(model.logits(&[5, 17]).unwrap(), expected);
+        }
+        let gguf = "tests/fixtures/gguf/llama.gguf";
+        put(&format!("snapshots/{commit}/model.q8_0.gguf"), &std::fs::read(gguf).unwrap());
+        let expected = crate::Model::load(gguf).unwrap().logits(&[5, 7]).unwrap();
+        for id in ["org/model:Q8_0", "org/model@main:model.q8_0.gguf"] {
+            let model = crate::Model::from_repo(&open(id).unwrap()).unwrap();
+            assert_eq!(model.logits(&[5, 7]).unwrap(), expected);
         }
         let repo = open("org/model").unwrap();
         assert_eq!(repo.find(&["absent"]).unwrap(), None);

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use super::{
@@ -23,6 +24,8 @@ pub(super) enum Origin<'a> {
     Mapped(&'a Repo),
     Copied(&'a Repo),
     InMemory(Vec<Stored>),
+    /// A file's tensors, under a checkpoint's names.
+    Gguf(Arc<Path>, Vec<Stored>),
 }
 
 impl Origin<'_> {
@@ -32,6 +35,7 @@ impl Origin<'_> {
             Self::Mapped(repo) => (repo, formats::open),
             Self::Copied(repo) => (repo, formats::copy),
             Self::InMemory(tensors) => return Ok((PLACE.into(), tensors.clone())),
+            Self::Gguf(path, tensors) => return Ok((path.to_path_buf(), tensors.clone())),
         };
         let (listing, files) = weight_files(config, repo)?;
         let mut tensors = Vec::new();
@@ -48,6 +52,8 @@ pub(super) struct Tensors {
     listing: PathBuf,
     prefix: &'static str,
     left: BTreeMap<String, Stored>,
+    /// If so, every matrix is stored by output, and a fused one has all its queries first.
+    pub are_of_gguf: bool,
 }
 
 /// A tensor's name without what `DistributedDataParallel` and `torch.compile` put before it when a
@@ -80,7 +86,12 @@ impl Tensors {
                 return Err(Error::file(&file, problem));
             }
         }
-        Ok(Self { listing, prefix, left })
+        Ok(Self { listing, prefix, left, are_of_gguf: matches!(origin, Origin::Gguf(..)) })
+    }
+
+    /// What messages call the settings.
+    fn config_name(&self) -> &'static str {
+        if self.are_of_gguf { "the header" } else { "config.json" }
     }
 
     /// Gives each tensor the name that `rename` returns, and drops those for which there is none.
@@ -100,9 +111,10 @@ impl Tensors {
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        let config = self.config_name();
         let Some(tensor) = self.left.remove(name) else {
             let problem = format!(
-                "tensor `{name}` (or `{}{name}`) is missing; config.json calls for it, with shape {shape:?}. \
+                "tensor `{name}` (or `{}{name}`) is missing; {config} calls for it, with shape {shape:?}. \
                  Check that the config and the weights belong together",
                 self.prefix
             );
@@ -111,7 +123,7 @@ impl Tensors {
         tensor.float_type()?;
         if tensor.shape != shape {
             let problem = format!(
-                "tensor `{}` has shape {:?}, but config.json calls for {shape:?}. \
+                "tensor `{}` has shape {:?}, but {config} calls for {shape:?}. \
                  Check that the config and the weights belong together",
                 tensor.name, tensor.shape
             );
@@ -131,6 +143,7 @@ impl Tensors {
         [inputs, outputs]: [usize; 2],
         bias: bool,
     ) -> Result<Linear> {
+        let layout = if self.are_of_gguf { Layout::OutIn } else { layout };
         let stored = if layout == Layout::InOut { [inputs, outputs] } else { [outputs, inputs] };
         let tensor = self.take(&format!("{name}.weight"), &stored)?;
         let shape = Shape::new(tensor.float_type()?, layout, inputs, outputs);
@@ -147,7 +160,7 @@ impl Tensors {
     ) -> Result<Vec<Linear>> {
         let tensor = self.take(name, stored)?;
         let shape = Shape::new(tensor.float_type()?, Layout::OutIn, inputs, outputs);
-        let size = inputs * outputs * shape.dtype.bytes();
+        let size = shape.dtype.bytes_before(inputs * outputs);
         let parts = (0..).map_while(|index| tensor.bytes.part(index * size, size));
         Ok(parts
             .map(|bytes| Linear::new(tensor.name.as_str().into(), bytes, shape, None))
@@ -241,8 +254,9 @@ impl Tensors {
             Some((_, tensor)) => Err(Error::file(
                 &tensor.path,
                 format!(
-                    "tensor `{}` has no place in the model that config.json describes; correct the config or remove it",
-                    tensor.name
+                    "tensor `{}` has no place in the model that {} describes; correct the config or remove it",
+                    tensor.name,
+                    self.config_name()
                 ),
             )),
             None => Ok(()),

@@ -29,7 +29,7 @@
 //
 //   simd/, buffer                      vectors, and memory
 //   isa, matrix, weights, exp, tile    the choice of back end, the operands, and two inner loops
-//   scratch, transpose                 what the kernels share
+//   scratch, transpose, blocks         what the kernels share
 //   handle                             `Kernels` itself
 //   activation, norm, rotary, softmax  kernels on one row
 //   gradients                          their backward passes
@@ -40,6 +40,7 @@
 //   checked                            the public calls on whole matrices
 mod activation;
 mod attention;
+mod blocks;
 mod buffer;
 mod checked;
 mod dense;

@@ -23,7 +23,7 @@ pub(super) fn transpose<S: Simd>(
     mut prefetch_ahead: impl FnMut(),
     mut each: impl FnMut(usize, Vector<S>),
 ) {
-    assert!(rows.iter().all(|row| row.len() >= elements.end * dtype.bytes()));
+    assert!(rows.iter().all(|row| row.len() >= elements.end * dtype.block_bytes()));
     // A step takes a cache line of each row, except that `F16` is widened first and takes half.
     let step = if dtype == Dtype::Bf16 { 2 * LANES } else { LANES };
     let mut k = elements.start;
@@ -34,7 +34,7 @@ pub(super) fn transpose<S: Simd>(
             // SAFETY: `step` elements from `k` on are in every row, by the assertion above. They
             // are 64 bytes, or for `F16` the 16 elements that are loaded.
             unsafe {
-                let from = row.as_ptr().add(k * dtype.bytes());
+                let from = row.as_ptr().add(k * dtype.block_bytes());
                 if dtype == Dtype::F16 {
                     *widened = bytemuck::cast(dtype.load(simd, from).line());
                     *line = widened;

@@ -4,10 +4,14 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::simd::{LANES, Line, Simd, Vector};
+use super::{
+    blocks::Sixteen,
+    simd::{LANES, Line, Simd, Vector},
+};
 use crate::{Result, error::ensure};
 
-/// How a weight is stored. Arithmetic is always `f32`, to which all of these widen exactly.
+/// How a weight is stored. Arithmetic is always `f32`, and a result has the bits that the same weights
+/// would give if they were stored in that. Those that start with Q are GGUF's quantised types.
 ///
 /// ```
 /// use residuum::kernels::{Dtype, Layout, Weights};
@@ -25,16 +29,81 @@ pub enum Dtype {
     F16,
     /// The upper half of an `f32`.
     Bf16,
+    /// Blocks of 32 weights of 8 bits, with a scale.
+    Q8_0,
+    /// Blocks of 32 weights of 4 bits, with a scale.
+    Q4_0,
+    /// The same, with an offset too.
+    Q4_1,
+    /// Blocks of 32 weights of 5 bits, with a scale.
+    Q5_0,
+    /// The same, with an offset too.
+    Q5_1,
+    /// Blocks of 256 weights of 2 bits, with a scale and an offset for each 16.
+    Q2K,
+    /// Blocks of 256 weights of 3 bits, with a scale for each 16.
+    Q3K,
+    /// Blocks of 256 weights of 4 bits, with a scale and an offset for each 32.
+    Q4K,
+    /// The same, of 5 bits.
+    Q5K,
+    /// Blocks of 256 weights of 6 bits, with a scale for each 16.
+    Q6K,
+}
+
+/// The name that GGUF gives it, such as `Q4_K`.
+impl std::fmt::Display for Dtype {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_uppercase().replace('K', "_K"))
+    }
 }
 
 impl Dtype {
-    /// The size of one value.
+    /// The weights in a block. A float is a block of its own.
     #[inline(always)]
-    pub const fn bytes(self) -> usize {
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::F32 | Self::F16 | Self::Bf16 => 1,
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 => 32,
+            Self::Q2K | Self::Q3K | Self::Q4K | Self::Q5K | Self::Q6K => 256,
+        }
+    }
+
+    /// The size of a block.
+    #[inline(always)]
+    pub const fn block_bytes(self) -> usize {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
+            Self::Q8_0 => 34,
+            Self::Q4_0 => 18,
+            Self::Q4_1 => 20,
+            Self::Q5_0 => 22,
+            Self::Q5_1 => 24,
+            Self::Q2K => 84,
+            Self::Q3K => 110,
+            Self::Q4K => 144,
+            Self::Q5K => 176,
+            Self::Q6K => 210,
         }
+    }
+
+    /// The size of a tensor, unless its last axis is not whole blocks or no memory could hold it.
+    pub fn bytes_for(self, shape: &[usize]) -> Option<usize> {
+        let count = shape.iter().try_fold(1, |count: usize, &axis| count.checked_mul(axis))?;
+        let is_whole = shape.last().unwrap_or(&1).is_multiple_of(self.block_len());
+        (count / self.block_len()).checked_mul(self.block_bytes()).filter(|_| is_whole)
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    /// The size of the whole blocks among so many weights.
+    #[inline(always)]
+    pub(crate) const fn bytes_before(self, weights: usize) -> usize {
+        (weights >> self.block_len().trailing_zeros()) * self.block_bytes()
     }
 
     /// Element `index` of little-endian `bytes`.
@@ -44,13 +113,37 @@ impl Dtype {
             Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
             Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
             Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+            _ => self.line_of_blocks(bytes, index / LANES)[index % LANES],
         }
     }
 
-    /// Sixteen elements, at any alignment.
+    #[inline(never)]
+    fn line_of_blocks(self, blocks: &[u8], index: usize) -> Line {
+        Sixteen::at(self, blocks, index).line()
+    }
+
+    /// Some elements of `bytes`. Neighbours in a block are widened together.
+    fn get_all(
+        self,
+        bytes: &[u8],
+        indices: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = f32> {
+        let mut latest = (usize::MAX, [0.0; LANES]);
+        indices.map(move |index| {
+            if !self.is_quantized() {
+                return self.get(bytes, index);
+            }
+            if latest.0 != index / LANES {
+                latest = (index / LANES, self.line_of_blocks(bytes, index / LANES));
+            }
+            latest.1[index % LANES]
+        })
+    }
+
+    /// Sixteen floats, at any alignment.
     ///
     /// # Safety
-    /// `16 * self.bytes()` bytes at `from` must be readable.
+    /// `16 * self.block_bytes()` bytes at `from` must be readable.
     #[inline(always)]
     pub(super) unsafe fn load<S: Simd>(self, simd: S, from: *const u8) -> Vector<S> {
         // SAFETY: each arm reads the bytes that the caller vouches for, and any bits are valid.
@@ -63,6 +156,7 @@ impl Dtype {
                 Self::Bf16 => {
                     Vector(simd, simd.widen_bf16(from.cast::<[u16; LANES]>().read_unaligned()))
                 }
+                _ => unreachable!("{self} is widened a block at a time"),
             }
         }
     }
@@ -211,7 +305,8 @@ impl<'a> Weights<'a> {
     /// Views little-endian `bytes` as a matrix.
     ///
     /// # Errors
-    /// If a dimension is zero, or `bytes` does not hold exactly `inputs · outputs` elements.
+    /// If a dimension is zero, `bytes` does not hold exactly `inputs · outputs` elements, or a stored
+    /// row is not whole blocks.
     pub fn new(
         bytes: &'a [u8],
         dtype: Dtype,
@@ -219,10 +314,11 @@ impl<'a> Weights<'a> {
         inputs: usize,
         outputs: usize,
     ) -> Result<Self> {
-        let size = inputs.checked_mul(outputs).and_then(|count| count.checked_mul(dtype.bytes()));
+        let stored = if layout == Layout::InOut { [inputs, outputs] } else { [outputs, inputs] };
+        let size = dtype.bytes_for(&stored);
         ensure!(
             size == Some(bytes.len()) && !bytes.is_empty(),
-            "{} bytes are not a {inputs} by {outputs} matrix of {dtype:?}",
+            "{} bytes are not a {inputs} by {outputs} matrix of {dtype}",
             bytes.len()
         );
         Ok(Shape::new(dtype, layout, inputs, outputs).over(bytes))
@@ -238,46 +334,59 @@ impl<'a> Weights<'a> {
         Self { shape, ..self }
     }
 
-    /// The bytes of some elements of a stored row.
+    /// The bytes of some elements of a stored row, which are floats.
     #[inline(always)]
     pub(super) fn stored(&self, row: usize, elements: Range<usize>) -> &'a [u8] {
         let start = self.shape.row_start(row);
-        let size = self.shape.dtype.bytes();
+        let size = self.shape.dtype.block_bytes();
         &self.bytes[(start + elements.start) * size..(start + elements.end) * size]
+    }
+
+    /// All the bytes, and the index in them of an element of a stored row.
+    #[inline(always)]
+    pub(super) fn in_bytes(&self, row: usize, element: usize) -> (&'a [u8], usize) {
+        (self.bytes, self.shape.row_start(row) + element)
     }
 
     /// Where an element of a stored row would be, for prefetching. It may lie outside the matrix.
     #[inline(always)]
     pub(super) fn address(&self, row: usize, element: usize) -> *const u8 {
-        self.bytes
-            .as_ptr()
-            .wrapping_add((self.shape.row_start(row) + element) * self.shape.dtype.bytes())
+        let (bytes, index) = self.in_bytes(row, element);
+        bytes.as_ptr().wrapping_add(self.shape.dtype.bytes_before(index))
+    }
+
+    /// Some elements of a stored row.
+    pub(super) fn along_stored_row(
+        &self,
+        row: usize,
+        elements: Range<usize>,
+    ) -> impl Iterator<Item = f32> + use<'a> {
+        let (bytes, start) = self.in_bytes(row, elements.start);
+        self.shape.dtype.get_all(bytes, start..start + elements.len())
     }
 
     /// The weights from every input to one output.
     pub(crate) fn column(&self, output: usize) -> impl Iterator<Item = f32> + use<'a> {
         let Self { bytes, shape } = *self;
-        (0..shape.inputs).map(move |input| {
-            let index = match shape.layout {
-                Layout::InOut => shape.row_start(input) + output,
-                Layout::OutIn => shape.row_start(output) + input,
-            };
-            shape.dtype.get(bytes, index)
-        })
+        let index = move |input| match shape.layout {
+            Layout::InOut => shape.row_start(input) + output,
+            Layout::OutIn => shape.row_start(output) + input,
+        };
+        shape.dtype.get_all(bytes, (0..shape.inputs).map(index))
     }
 
-    /// Writes [`column`](Self::column) into `out`, with a plain loop where its weights lie side by side.
+    /// Writes [`column`](Self::column) into `out`, with a plain loop where its floats lie side by side.
     pub(super) fn copy_column(&self, output: usize, out: &mut [f32]) {
-        let Self { bytes, shape } = *self;
-        if shape.layout == Layout::InOut {
-            return out.iter_mut().zip(self.column(output)).for_each(|(out, weight)| *out = weight);
-        }
-        let size = shape.dtype.bytes();
-        let row = &bytes[shape.row_start(output) * size..][..out.len() * size];
-        match shape.dtype {
-            Dtype::F32 => widen(row, out, f32::from_le_bytes),
-            Dtype::F16 => widen(row, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            Dtype::Bf16 => widen(row, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        let row = |len| self.stored(output, 0..len);
+        match (self.shape.layout, self.shape.dtype) {
+            (Layout::OutIn, Dtype::F32) => widen(row(out.len()), out, f32::from_le_bytes),
+            (Layout::OutIn, Dtype::F16) => {
+                widen(row(out.len()), out, |bytes| f16::from_le_bytes(bytes).to_f32());
+            }
+            (Layout::OutIn, Dtype::Bf16) => {
+                widen(row(out.len()), out, |bytes| bf16::from_le_bytes(bytes).to_f32());
+            }
+            _ => out.iter_mut().zip(self.column(output)).for_each(|(out, weight)| *out = weight),
         }
     }
 }

@@ -26,7 +26,7 @@ method! {
         site: SiteName = SiteKind::ResidPre.into(),
         /// The positions of each prompt that are averaged. The first counts only if it is named alone
         at: At = At::last(),
-        /// Save it, for --do "add resid LAYER file=FILE"
+        /// Save it, for --do "add resid LAYER file=FILE". A name that ends in .gguf makes it a control vector for llama.cpp
         out: Option<OutputFile>,
     }
 }

@@ -53,17 +53,18 @@ impl Model {
     }
 }
 
-/// A projection whose outputs are the listed outputs of `linear`. The weights keep their stored type.
+/// A projection whose outputs are the listed outputs of `linear`. Floats keep their stored type.
 fn gather_outputs(linear: &Linear, outputs: &[usize]) -> Linear {
     let Shape { dtype, inputs, .. } = linear.shape;
+    let dtype = if dtype.is_quantized() { Dtype::F32 } else { dtype };
     let weights = linear.weights();
-    let mut bytes = Vec::with_capacity(outputs.len() * inputs * dtype.bytes());
+    let mut bytes = Vec::with_capacity(outputs.len() * inputs * dtype.block_bytes());
     for weight in outputs.iter().flat_map(|&output| weights.column(output)) {
         // Each weight was widened from this type, so narrowing it again is exact.
         match dtype {
-            Dtype::F32 => bytes.extend(weight.to_le_bytes()),
             Dtype::F16 => bytes.extend(f16::from_f32(weight).to_le_bytes()),
             Dtype::Bf16 => bytes.extend(bf16::from_f32(weight).to_le_bytes()),
+            _ => bytes.extend(weight.to_le_bytes()),
         }
     }
     let gather = |bias: &Vec<f32>| outputs.iter().map(|&output| bias[output]).collect();

@@ -2,6 +2,7 @@
 
 mod build;
 mod class;
+mod gguf;
 mod settings;
 mod vocab_and_merges;
 
@@ -19,7 +20,7 @@ use crate::{Error, Repo, Result, limits, read};
 
 /// A model's `tokenizer.json`, or else its `vocab.json` and `merges.txt`, under the class and the
 /// settings of its `tokenizer_config.json`, as in transformers 5. It never truncates or pads,
-/// whatever those files say.
+/// whatever those files say. A GGUF has its tokenizer in its header.
 ///
 /// ```
 /// use residuum::{Repo, text::Tokenizer};
@@ -59,13 +60,17 @@ impl Tokenizer {
     /// change the ids and is not implemented.
     pub fn load(repo: &Repo) -> Result<Self> {
         let repo = &repo.of_tokenizer()?;
-        let path = main_file(repo)?;
-        let (inner, settings) = build::build(repo, &path)?;
-        let special_tokens = settings.named_tokens();
+        let (path, (inner, special_tokens), bos_of_model) = if let Some(file) = repo.gguf()? {
+            (file.path.to_path_buf(), gguf::build(&file)?, None)
+        } else {
+            let path = main_file(repo)?;
+            let (inner, settings) = build::build(repo, &path)?;
+            (path, (inner, settings.named_tokens()), settings.bos_of_model())
+        };
         let added_bos = added_bos(&inner);
         let named_bos = special_tokens.get("bos_token").and_then(|text| inner.token_to_id(text));
         let mut tokenizer = Self {
-            bos: added_bos.or(named_bos).or_else(|| settings.bos_of_model()),
+            bos: added_bos.or(named_bos).or(bos_of_model),
             added_bos,
             byte_level: inner.get_decoder().is_some_and(piece::is_byte_level),
             prepends_space: false,

@@ -1,5 +1,5 @@
-//! Vectors in files: JSON, NumPy's `.npy`, safetensors, or what `torch.save` wrote. The file's
-//! content says which.
+//! Vectors in files: JSON, NumPy's `.npy`, safetensors, what `torch.save` wrote, or llama.cpp's control
+//! vectors. The file's content says which.
 
 use std::{collections::BTreeSet, path::Path};
 
@@ -7,7 +7,14 @@ use npyz::{NpyFile, Order};
 use safetensors::{Dtype, SafeTensors};
 
 use super::printable::excerpt;
-use crate::{Activations, Error, Result, checkpoint::formats::torch, limits, read};
+use crate::{
+    Activations, Error, Result, SiteKind,
+    checkpoint::formats::{
+        gguf::{self, Gguf},
+        torch,
+    },
+    files, limits, read,
+};
 
 /// Reads a file of [`read_vectors`] that holds just one.
 ///
@@ -72,14 +79,30 @@ pub fn read_vectors_by_layer(path: impl AsRef<Path>) -> Result<LayerVectors> {
     Ok(LayerVectors { rows, keys })
 }
 
+/// Writes a control vector for llama.cpp: for some layers, what is added to the stream after each.
+/// Layer 0 is left out, since the format has no place for it.
+///
+/// # Errors
+/// If no other layer is given, or the file cannot be written.
+pub fn write_control_vector<'a>(
+    path: impl AsRef<Path>,
+    layers: impl IntoIterator<Item = (usize, &'a [f32])>,
+) -> Result<()> {
+    let named = |(layer, vector)| (layer > 0).then(|| (format!("direction.{layer}"), vector));
+    let vectors: Vec<_> = layers.into_iter().filter_map(named).collect();
+    if vectors.is_empty() {
+        return Err(Error::file(path.as_ref(), "a control vector needs the stream after layer 1"));
+    }
+    files::write(path.as_ref(), &gguf::of_vectors("controlvector", &vectors))
+}
+
 fn read_array(path: &Path) -> Result<Array> {
     let bytes = read::bytes(path, limits::TASK_BYTES)?;
     let array = match &bytes[..] {
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Array::from_npy(&bytes),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Array::from_safetensors(&bytes),
         [b'G', b'G', b'U', b'F', ..] => {
-            Err("is a GGUF control vector, which is not read; save it as .npy or safetensors"
-                .into())
+            Array::from_control_vector(&Gguf::parse(path, &bytes.into())?)
         }
         _ if torch::is_saved(&bytes) => {
             let tensors = torch::open_plain(path, &bytes.into())?;
@@ -188,6 +211,21 @@ impl Array {
         }
         let rows = tensors.into_iter().map(|(_, dtype, _, data)| floats(dtype, data));
         Ok(Self { keys, ..Self::of_rows(rows.collect::<Result<_, _>>()?)? })
+    }
+
+    /// llama.cpp adds the tensor `direction.N` to the stream after layer `N`.
+    fn from_control_vector(file: &Gguf) -> Result<Self, String> {
+        let site = |name: &str| {
+            let layer = name.strip_prefix("direction.")?.parse().ok()?;
+            Some(SiteKind::ResidPost.at(layer).to_string())
+        };
+        let names: Option<Vec<_>> = file.tensors.iter().map(|tensor| site(&tensor.name)).collect();
+        let names = names
+            .ok_or("is a GGUF, and no control vector: expected tensors named `direction.N`")?;
+        let tensors = names.iter().zip(&file.tensors);
+        Self::stack(
+            tensors.map(|(name, one)| (&**name, one.dtype, &one.shape[..], one.bytes.get())),
+        )
     }
 
     fn from_npy(bytes: &[u8]) -> Result<Self, String> {

@@ -14,7 +14,7 @@ use crate::{
 request! {
     /// Which model is opened, and what holds in all its runs.
     pub struct Opening {
-        /// A Hugging Face id or a folder [default: openai-community/gpt2, or an autoencoder's own model]
+        /// A Hugging Face id, a folder or a GGUF file [default: openai-community/gpt2, or an autoencoder's own model]
         #[flag(kind(ValueKind::Model), value("ID|DIR"))]
         model: Option<InputFile>,
         /// First move the model's cached branch on to the hub's newest commit

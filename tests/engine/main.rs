@@ -17,6 +17,7 @@ mod experiments;
 mod families;
 mod fast;
 mod generation;
+mod gguf;
 mod gradients;
 mod pickles;
 mod properties;

@@ -34,10 +34,12 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         let norm_before = Some(tensors.layer_norm(&name("input_layernorm"), d, epsilon)?);
         let fused = tensors.linear(&name("attention.query_key_value"), OutIn, [d, 3 * d], bias)?;
         let output = tensors.linear(&name("attention.dense"), OutIn, [d, d], bias)?;
+        let qkv =
+            if tensors.are_of_gguf { fused.thirds() } else { fused.thirds_by_head(dims.d_head) };
         let attention = Attention {
             norm_before,
             rotation: Some(rotation.clone()),
-            ..Attention::new(&dims, fused.thirds_by_head(dims.d_head), output)
+            ..Attention::new(&dims, qkv, output)
         };
         let norm = tensors.layer_norm(&name("post_attention_layernorm"), d, epsilon)?;
         let names = [&*name("mlp.dense_h_to_4h"), &*name("mlp.dense_4h_to_h")];

@@ -176,7 +176,7 @@ fn to_heads(tensors: &mut Tensors, module: &str, input: &str, dims: &Dims) -> Re
     let Dims { heads, d_model, d_head, .. } = *dims;
     let tensor = tensors.take(&format!("{module}.W_{input}"), &[heads, d_model, d_head])?;
     let dtype = tensor.float_type()?;
-    let pieces: Vec<&[u8]> = tensor.bytes.get().chunks(d_head * dtype.bytes()).collect();
+    let pieces: Vec<&[u8]> = tensor.bytes.get().chunks(d_head * dtype.block_bytes()).collect();
     let of_row = |row| pieces.iter().copied().skip(row).step_by(d_model);
     let bytes = (0..d_model).flat_map(of_row).collect::<Vec<_>>().concat();
     let bias = tensors.take(&format!("{module}.b_{input}"), &[heads, d_head])?.to_vec()?;

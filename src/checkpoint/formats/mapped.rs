@@ -7,7 +7,7 @@ use memmap2::{Mmap, MmapMut};
 use crate::{Error, Result, model::Bytes, read};
 
 /// Maps a file of which most will be read.
-pub(super) fn map(path: &Path) -> Result<Bytes> {
+pub(in crate::checkpoint) fn map(path: &Path) -> Result<Bytes> {
     let map = map_read_only(path)?;
     // A stored column crosses a small page for each row. Where the kernel can, this makes it read
     // the file into huge pages; where it cannot, it refuses, and nothing is lost.
@@ -25,7 +25,7 @@ pub(super) fn map_in_small_pages(path: &Path) -> Result<Bytes> {
 }
 
 /// Reads a whole file into memory of our own, in huge pages where the system has them.
-pub(super) fn copy(path: &Path) -> Result<Bytes> {
+pub(in crate::checkpoint) fn copy(path: &Path) -> Result<Bytes> {
     let mut file = open_regular(path)?;
     let read_all = |file: &mut File| {
         let mut copy = MmapMut::map_anon(file.metadata()?.len().try_into().unwrap_or(usize::MAX))?;

@@ -1,7 +1,8 @@
 //! Files of tensors, with a file here for each format. A tensor stays in its file's map if it can.
 
 mod copies;
-mod mapped;
+pub(crate) mod gguf;
+pub(super) mod mapped;
 #[cfg(feature = "analysis")]
 pub(crate) mod npz;
 mod safetensors;

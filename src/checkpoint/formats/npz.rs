@@ -23,6 +23,7 @@ pub(crate) fn open(path: &Path) -> Result<BTreeMap<String, Stored>> {
             return Err(Error::file(path, problem));
         };
         let tensor = Stored {
+            quantized: None,
             path: shared_path.clone(),
             name: name.into(),
             bytes: view.contiguous(path, name, &data, budget)?,

@@ -31,6 +31,7 @@ pub(super) fn open(path: &Path, file: &Bytes) -> Result<(Option<String>, Tensors
     for (name, info) in header.tensors() {
         let (start, end) = info.data_offsets;
         let tensor = Stored {
+            quantized: None,
             path: path.clone(),
             name: name.clone(),
             shape: info.shape.clone(),

@@ -18,11 +18,34 @@ pub(crate) struct Stored {
     pub name: String,
     pub shape: Vec<usize>,
     pub dtype: safetensors::Dtype,
+    /// The type of a quantised tensor, for which `dtype` has no name and says only that it is bytes.
+    pub quantized: Option<Dtype>,
     pub bytes: Bytes,
 }
 
 impl Stored {
+    /// A tensor of weights, whose bytes are as many as its type and shape call for.
+    pub fn of_weights(
+        path: Arc<Path>,
+        name: String,
+        dtype: Dtype,
+        shape: Vec<usize>,
+        bytes: Bytes,
+    ) -> Self {
+        let quantized = dtype.is_quantized().then_some(dtype);
+        let dtype = match dtype {
+            Dtype::F32 => safetensors::Dtype::F32,
+            Dtype::F16 => safetensors::Dtype::F16,
+            Dtype::Bf16 => safetensors::Dtype::BF16,
+            _ => safetensors::Dtype::U8,
+        };
+        Self { path, name, shape, dtype, quantized, bytes }
+    }
+
     pub fn float_type(&self) -> Result<Dtype> {
+        if let Some(dtype) = self.quantized {
+            return Ok(dtype);
+        }
         match self.dtype {
             safetensors::Dtype::F32 => Ok(Dtype::F32),
             safetensors::Dtype::F16 => Ok(Dtype::F16),
@@ -39,7 +62,8 @@ impl Stored {
     /// Every element, widened.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         let (dtype, bytes) = (self.float_type()?, self.bytes.get());
-        Ok((0..bytes.len() / dtype.bytes()).map(|index| dtype.get(bytes, index)).collect())
+        let len = bytes.len() / dtype.block_bytes() * dtype.block_len();
+        Ok((0..len).map(|index| dtype.get(bytes, index)).collect())
     }
 
     /// The tensor, if it is a matrix of floats with some columns.

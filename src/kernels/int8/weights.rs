@@ -11,6 +11,7 @@ use super::blocks::{
 };
 use crate::kernels::{
     Dtype, Kernels, Layout, Weights,
+    blocks::widen_panel,
     matmul::{load_panel, panel_rows},
     simd::{Job, LANES, Line, Simd, prefetch},
     transpose::transpose_into,
@@ -150,6 +151,7 @@ impl Job for RoundPanels<'_> {
                 Dtype::Bf16 => {
                     load(simd, Dtype::Bf16, &weights, first_panel + panel, inputs, &mut lines)
                 }
+                _ => widen_panel(simd, &weights, first_panel + panel, inputs, &mut lines),
             }
             round_block(&lines, &mut out[panel * blocks + block]);
         }

@@ -55,6 +55,7 @@ const MAX_SUMS: usize = 1536;
 /// Whether a product is to be computed here.
 pub(super) fn suits(rows: usize, shape: &Shape) -> bool {
     match shape.layout {
+        _ if shape.dtype.is_quantized() => false,
         Layout::InOut => rows <= MAX_ROWS_IN_OUT,
         Layout::OutIn => rows <= MAX_ROWS_OUT_IN,
     }
@@ -166,7 +167,7 @@ fn add_stored_rows<S: Simd, const N: usize, const P: usize>(
         inputs.copy_from_slice(&row[k..k + N]);
     }
     let rows = task.input.len();
-    let panel_bytes = LANES * dtype.bytes();
+    let panel_bytes = LANES * dtype.block_bytes();
 
     // Full panels go `P` at a time.
     let grouped_panels = outputs.len() / LANES / P * P;

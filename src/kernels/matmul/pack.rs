@@ -1,6 +1,6 @@
 //! Packing: copying one block of stored weights into the form that the tile reads fastest.
 //!
-//! A file's weights may have 16 bits, either layout and any alignment. The tile wants, for one panel
+//! A file's weights may have 16 bits or fewer, either layout and any alignment. The tile wants, for one panel
 //! of outputs, an aligned `f32` vector for each input, one after another. When many rows are
 //! multiplied, making that copy costs little beside the arithmetic that reads it:
 //!
@@ -18,6 +18,7 @@ use std::ops::Range;
 use super::task::{Task, for_dtype};
 use crate::kernels::{
     Dtype, Layout, Matrix, Weights,
+    blocks::widen_panel,
     simd::{Job, LANES, Line, Simd, Vector, prefetch},
     transpose::transpose_into,
 };
@@ -36,6 +37,12 @@ impl Job for Pack<'_> {
     fn run<S: Simd>(self, simd: S) {
         let Self(task, block, packed) = self;
         packed.reshape(task.panels.len(), block.len() * LANES);
+        if task.weights.shape().dtype.is_quantized() {
+            for (index, panel) in task.panels.clone().enumerate() {
+                widen_panel(simd, &task.weights, panel, block.clone(), packed.lines_mut(index));
+            }
+            return;
+        }
         for_dtype!(task.weights, |dtype| match task.weights.shape().layout {
             Layout::InOut => pack_in_out(simd, dtype, task, block, packed),
             Layout::OutIn => pack_out_in(simd, dtype, task, block, packed),
@@ -56,7 +63,7 @@ fn pack_in_out<S: Simd>(
         let stored = task.weights.stored(input, task.outputs());
         let ahead = task.weights.address(input + PREFETCH_ROWS, task.outputs().start);
         for panel in 0..task.panels.len() {
-            prefetch(ahead.wrapping_add(panel * LANES * dtype.bytes()));
+            prefetch(ahead.wrapping_add(panel * LANES * dtype.block_bytes()));
             lines[panel * stride + k] = load_panel(simd, dtype, stored, panel).line();
         }
     }
@@ -84,7 +91,7 @@ pub(in crate::kernels) fn load_panel<S: Simd>(
     stored: &[u8],
     panel: usize,
 ) -> Vector<S> {
-    let panel_bytes = LANES * dtype.bytes();
+    let panel_bytes = LANES * dtype.block_bytes();
     match stored.get(panel * panel_bytes..(panel + 1) * panel_bytes) {
         // SAFETY: the slice holds 16 elements.
         Some(bytes) => unsafe { dtype.load(simd, bytes.as_ptr()) },
@@ -94,9 +101,9 @@ pub(in crate::kernels) fn load_panel<S: Simd>(
 
 #[cold]
 fn short_panel(dtype: Dtype, stored: &[u8]) -> Line {
-    std::array::from_fn(
-        |i| if i * dtype.bytes() < stored.len() { dtype.get(stored, i) } else { 0.0 },
-    )
+    std::array::from_fn(|i| {
+        if i * dtype.block_bytes() < stored.len() { dtype.get(stored, i) } else { 0.0 }
+    })
 }
 
 /// Some inputs of the 16 stored rows of one panel of `[out, in]` weights. A short panel repeats its

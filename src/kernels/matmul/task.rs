@@ -125,7 +125,7 @@ impl Job for Finish<'_> {
     }
 }
 
-/// Evaluates `$body` with `$dtype` as a constant, so that each type gets a loop of its own.
+/// Evaluates `$body` with `$dtype` as a constant, so that each type of float gets a loop of its own.
 macro_rules! for_dtype {
     ($weights:expr, |$dtype:ident| $body:expr) => {
         for_dtype!($weights, $dtype, $body, F32 F16 Bf16)
@@ -136,6 +136,7 @@ macro_rules! for_dtype {
                 let $dtype = $crate::kernels::Dtype::$name;
                 $body
             })*
+            other => unreachable!("{other} is widened a block at a time"),
         }
     };
 }

@@ -40,7 +40,8 @@ impl<'a> Upcoming<'a> {
         let (rows, elements) =
             if shape.layout == Layout::InOut { (inputs, outputs) } else { (outputs, inputs) };
         let before = weights.address(rows.start, elements.start).addr() % LINE;
-        let lines_in_row = (before + elements.len() * shape.dtype.bytes()).div_ceil(LINE).max(1);
+        let bytes = shape.dtype.bytes_before(elements.len() + shape.dtype.block_len() - 1);
+        let lines_in_row = (before + bytes).div_ceil(LINE).max(1);
         let lines = if elements.is_empty() { 0 } else { rows.len() * lines_in_row };
         Self {
             weights,

@@ -69,6 +69,11 @@ unsafe impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen_i8(self, bytes: [i8; LANES]) -> __m512 {
+        self.avx512f._mm512_cvtepi32_ps(self.avx512f._mm512_cvtepi8_epi32(cast(bytes)))
+    }
+
+    #[inline(always)]
     fn widen_f16(self, halves: [u16; LANES]) -> __m512 {
         self.avx512f._mm512_cvtph_ps(cast(halves))
     }

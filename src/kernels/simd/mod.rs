@@ -65,6 +65,15 @@ pub(super) unsafe trait Simd: Copy {
     /// pattern is changed.
     fn transpose(self, rows: &Square, each: impl FnMut(usize, Self::Reg));
 
+    #[inline(always)]
+    fn widen_i8(self, bytes: [i8; LANES]) -> Self::Reg {
+        let mut line = [0.0f32; LANES];
+        for (value, byte) in line.iter_mut().zip(bytes) {
+            *value = byte.into();
+        }
+        bytemuck::cast(line)
+    }
+
     /// The lowest byte of each lane's bit pattern.
     #[inline(always)]
     fn low_bytes(self, a: Self::Reg) -> [i8; LANES] {

@@ -20,6 +20,7 @@ fn product(input: &[f32], weights: &[Vec<f32>], dtype: Dtype, layout: Layout) ->
             Dtype::F32 => weight.to_le_bytes().to_vec(),
             Dtype::F16 => f16::from_f32(weight).to_le_bytes().to_vec(),
             Dtype::Bf16 => bf16::from_f32(weight).to_le_bytes().to_vec(),
+            _ => panic!("{dtype} is not a type of float"),
         }
     });
     // The allocation ends where the weights do, so that a sanitizer sees any read past them.

@@ -200,6 +200,10 @@ fn run(workspace: &Workspace, request: &EditRequest) -> Result<Outcome> {
             path.display()
         )));
     }
+    ensure!(
+        request.out.is_none() || !workspace.repo().is_gguf(),
+        "--out cannot make a checkpoint from a GGUF file; keep the edit with --save"
+    );
     let facts = request.facts(workspace)?;
     workspace.warn(Fact::warnings(&facts));
     let plan = request.plan(workspace, &facts)?;

@@ -9,6 +9,13 @@ use crate::{Error, Repo, Result, config::Config, limits, read, text::printable::
 /// The template's file and its source. As in transformers, a file of its own wins over the
 /// tokenizer's config. `chat_template.json` is where older multimodal models keep theirs.
 pub fn read(repo: &Repo) -> Result<(PathBuf, String)> {
+    if let Some(gguf) = repo.gguf()? {
+        let problem = "has no chat template; give plain text without `--chat`, or use a chat model";
+        let source = gguf.setting("tokenizer.chat_template").as_str();
+        let source = source.ok_or_else(|| Error::file(&gguf.path, problem))?;
+        limits::check("the bytes of a chat template", source.len(), limits::CONFIG_BYTES)?;
+        return Ok((gguf.path.to_path_buf(), source.into()));
+    }
     if let Some(path) = repo.find_optional("chat_template.jinja")? {
         let source = read::text(&path, limits::CONFIG_BYTES)?;
         read::refuse_lfs_pointer(&path, source.as_bytes())?;

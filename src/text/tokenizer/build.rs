@@ -114,7 +114,7 @@ fn lay_over(parts: &mut Parts, replacements: &Value) -> serde_json::Result<()> {
 }
 
 /// Puts the beginning-of-text token before each prompt, or the end-of-text token after it, or both.
-fn surround(
+pub(super) fn surround(
     tokenizer: &mut Tokenizer,
     named: &BTreeMap<String, String>,
     [before, after]: [bool; 2],

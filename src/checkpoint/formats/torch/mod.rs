@@ -174,6 +174,7 @@ fn resolve(
             Entry::Vacant(entry) => entry.insert(view.contiguous(path, &name, storage, budget)?),
         };
         let tensor = Stored {
+            quantized: None,
             path: shared_path.clone(),
             name: name.as_str().into(),
             shape: view.shape,

@@ -1,0 +1,209 @@
+//! A GGUF's settings, as `config.json` would state them.
+
+use serde_json::{Map, Value, json};
+
+use crate::{
+    Error, Result,
+    checkpoint::{config::Config, formats::gguf::Gguf},
+};
+
+/// Each architecture of llama.cpp that is read, and its `model_type`.
+const ARCHITECTURES: [(&str, &str); 13] = [
+    ("gemma", "gemma"),
+    ("gemma2", "gemma2"),
+    ("gemma3", "gemma3_text"),
+    ("gpt2", "gpt2"),
+    ("gptneox", "gpt_neox"),
+    ("llama", "llama"),
+    ("olmo2", "olmo2"),
+    ("olmoe", "olmoe"),
+    ("phi2", "phi"),
+    ("phi3", "phi3"),
+    ("qwen2", "qwen2"),
+    ("qwen3", "qwen3"),
+    ("qwen3moe", "qwen3_moe"),
+];
+
+/// Settings that only change their names: the architectures that have each, or `*` for all, the
+/// key after the architecture's name, and the keys of the config.
+const RENAMED: [(&str, &str, &str); 14] = [
+    ("*", "block_count", "num_hidden_layers"),
+    ("*", "context_length", "max_position_embeddings"),
+    ("*", "embedding_length", "hidden_size"),
+    ("*", "feed_forward_length", "intermediate_size n_inner"),
+    ("*", "attention.head_count", "num_attention_heads"),
+    ("*", "attention.head_count_kv", "num_key_value_heads"),
+    ("*", "attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("*", "attention.layer_norm_epsilon", "layer_norm_eps layer_norm_epsilon"),
+    ("*", "expert_used_count", "num_experts_per_tok"),
+    ("qwen3moe", "expert_feed_forward_length", "moe_intermediate_size"),
+    ("gptneox", "use_parallel_residual", "use_parallel_residual"),
+    ("gemma2", "attn_logit_softcapping", "attn_logit_softcapping"),
+    ("gemma2 gemma3", "final_logit_softcapping", "final_logit_softcapping"),
+    ("gemma3", "rope.freq_base_swa", "rope_local_base_freq"),
+];
+
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+/// llama.cpp ends a text at these special tokens too, whichever ids the file names.
+const ENDS_OF_TURNS: [&str; 6] =
+    ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"];
+
+/// The architecture's name, and the config. A tensor that holds rotary settings is taken out of the file.
+///
+/// A key of the architecture's that nothing here reads may change the arithmetic, and is refused.
+pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
+    let stated = gguf.setting("general.architecture");
+    let Some(&(architecture, model_type)) = ARCHITECTURES.iter().find(|(name, _)| stated == name)
+    else {
+        let supported = format!("those are {}", ARCHITECTURES.map(|(name, _)| name).join(", "));
+        return Err(Error::unsupported(&gguf.path, "general.architecture", stated, &supported));
+    };
+    let prefix = format!("{architecture}.");
+    let own = gguf
+        .settings
+        .iter()
+        .filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
+    let mut own = Own(own.collect());
+
+    let mut config = json!({ "model_type": model_type });
+    for (architectures, key, names) in RENAMED {
+        if architectures.split(' ').any(|name| name == "*" || name == architecture) {
+            let value = own.take(key);
+            names
+                .split(' ')
+                .filter(|_| !value.is_null())
+                .for_each(|name| config[name] = value.clone());
+        }
+    }
+    let number = |key: &str| config[key].as_u64().unwrap_or(0);
+    let (layers, even_share) = (
+        number("num_hidden_layers"),
+        number("hidden_size").checked_div(number("num_attention_heads")),
+    );
+    let d_head = own.take("attention.key_length").as_u64().or(even_share);
+    own.take_if("attention.value_length", json!(d_head));
+    own.take("vocab_size");
+    own.take_if("attention.causal", true.into());
+    config["head_dim"] = json!(d_head);
+    if config["num_key_value_heads"].is_null() {
+        config["num_key_value_heads"] = config["num_attention_heads"].clone();
+    }
+
+    own.take_if("expert_count", 0.into());
+    if own.0.contains_key("expert_count") {
+        config["num_experts"] = own.take("expert_count");
+        config["norm_topk_prob"] = (architecture != "olmoe").into();
+        if architecture == "llama" {
+            config["model_type"] = "mixtral".into();
+        }
+    }
+    if matches!(architecture, "gemma2" | "gemma3" | "phi3") {
+        own.take_if("attention.sliding_window", 0.into());
+        config["sliding_window"] = own.take("attention.sliding_window");
+    }
+    if matches!(architecture, "gemma2" | "gemma3") {
+        // No file states the scale. llama.cpp knows the largest models, whose scale differs, by their depth.
+        let is_largest = [("gemma2", 46), ("gemma3", 62)].contains(&(architecture, layers));
+        config["query_pre_attn_scalar"] = json!(if is_largest { even_share } else { d_head });
+        let kind =
+            |slides: &Value| if slides == true { "sliding_attention" } else { "full_attention" };
+        match own.take("attention.sliding_window_pattern") {
+            Value::Array(slides) => config["layer_types"] = slides.iter().map(kind).collect(),
+            period => config["sliding_window_pattern"] = period,
+        }
+    }
+    config["rope_parameters"] = rotary(gguf, &mut own, &config)?;
+    // Phi-3 has a default for this at the top, which would contradict the object's.
+    config[ORIGINAL_CONTEXT] = config["rope_parameters"][ORIGINAL_CONTEXT].clone();
+    if architecture == "gemma3" {
+        config["rope_parameters"] = json!({ "full_attention": config["rope_parameters"] });
+    }
+    if let Some((key, value)) = own.0.iter().next() {
+        let key = format!("{prefix}{key}");
+        return Err(Error::unsupported(&gguf.path, &key, value, "this setting is not implemented"));
+    }
+
+    let tensor = |name: &str| gguf.tensors.iter().find(|tensor| tensor.name == name);
+    config["vocab_size"] = json!(tensor("token_embd.weight").and_then(|own| own.shape.first()));
+    config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
+    config["attention_bias"] = tensor("blk.0.attn_output.bias").is_some().into();
+    config["mlp_bias"] = tensor("blk.0.ffn_down.bias").is_some().into();
+    config["bos_token_id"] = json!(gguf.token_id("bos"));
+    config["eos_token_id"] = stop_tokens(gguf).into();
+    Ok((architecture, Config::new(&gguf.path, config)?))
+}
+
+/// The architecture's settings that nothing has read yet.
+struct Own(Map<String, Value>);
+
+impl Own {
+    fn take(&mut self, key: &str) -> Value {
+        self.0.remove(key).unwrap_or_default()
+    }
+
+    /// Takes a setting if it has the value that says nothing new.
+    fn take_if(&mut self, key: &str, usual: Value) {
+        if self.0.get(key) == Some(&usual) {
+            self.take(key);
+        }
+    }
+}
+
+fn rotary(gguf: &mut Gguf, own: &mut Own, config: &Value) -> Result<Value> {
+    let theta = own.take("rope.freq_base");
+    let mut rotary = json!({ "rope_theta": if theta.is_null() { 10_000.into() } else { theta } });
+    let d_head = config["head_dim"].as_f64().unwrap_or(1.0);
+    own.take_if("rope.dimension_count", config["head_dim"].clone());
+    if matches!(config["model_type"].as_str(), Some("gpt_neox" | "phi" | "phi3")) {
+        // The share is multiplied by the head's width and rounded down, which must give the count again.
+        let turned = own.take("rope.dimension_count").as_f64();
+        rotary["partial_rotary_factor"] = turned.map_or(1.0, |dims| (dims + 0.5) / d_head).into();
+    }
+    own.take("rope.scaling.finetuned");
+    own.take_if("rope.scaling.type", "none".into());
+    let original_context = own.take("rope.scaling.original_context_length");
+
+    // Llama 3's scaling and LongRoPE are stored as a factor for each pair of dimensions.
+    let is_of_rotary =
+        |name: &str| name == "rope_freqs.weight" || name.starts_with("rope_factors_");
+    let tensors: Vec<_> = gguf.tensors.extract_if(.., |own| is_of_rotary(&own.name)).collect();
+    if let Some(factors) = tensors.iter().find(|own| own.name != "rope_factors_long.weight") {
+        own.take_if("rope.scaling.type", "longrope".into());
+        let is_llamas = factors.name == "rope_freqs.weight";
+        let context =
+            if is_llamas { &config["max_position_embeddings"] } else { &original_context };
+        rotary["rope_type"] = "longrope".into();
+        rotary["short_factor"] = factors.to_vec()?.into();
+        rotary[ORIGINAL_CONTEXT] = context.clone();
+        rotary["attention_factor"] =
+            own.take("rope.scaling.attn_factor").as_f64().unwrap_or(1.0).into();
+    } else if own.0.contains_key("rope.scaling.factor") {
+        rotary["factor"] = own.take("rope.scaling.factor");
+        rotary["rope_type"] = own.take("rope.scaling.type").as_str().unwrap_or("linear").into();
+        if rotary["rope_type"] == "yarn" {
+            rotary[ORIGINAL_CONTEXT] = original_context;
+            for key in ["beta_fast", "beta_slow", "truncate"] {
+                rotary[key] = own.take(&format!("rope.scaling.yarn_{key}"));
+            }
+        }
+    }
+    Ok(rotary)
+}
+
+fn stop_tokens(gguf: &Gguf) -> Vec<u32> {
+    const CONTROL: u32 = 3;
+    let tokens =
+        gguf.list("tokenizer.ggml.tokens").iter().zip(gguf.list("tokenizer.ggml.token_type"));
+    let ends_turn = |(text, kind): (&Value, &Value)| {
+        *kind == CONTROL && ENDS_OF_TURNS.iter().any(|end| text == end)
+    };
+    let mut ids =
+        Vec::from_iter(["eos", "eot", "eom"].iter().filter_map(|name| gguf.token_id(name)));
+    for (id, token) in (0..).zip(tokens) {
+        if ends_turn(token) && !ids.contains(&id) {
+            ids.push(id);
+        }
+    }
+    ids
+}
