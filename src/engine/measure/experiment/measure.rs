@@ -5,7 +5,7 @@ use super::{
     tally::Measurements,
 };
 use crate::{
-    Fast, Metric, Result, Source, Target, Widened,
+    Fast, Metric, Result, Target, Widened,
     engine::measure::fast::{Precision, Reach, Request, Size},
 };
 
@@ -138,8 +138,8 @@ impl Experiment<'_> {
         };
         // A divergence has only its curvature to skip by, and that can be blind to a change which
         // leaves the distribution, as an ablation does.
-        let is_blind = self.chosen_metric() == Some(&Metric::Kl)
-            && !matches!(self.source, Source::Corrupt | Source::Clean);
+        let ablates = !self.source.is_a_prompt();
+        let is_blind = self.chosen_metric() == Some(&Metric::Kl) && ablates;
         let mut method = match self.chosen_metric().is_none_or(Metric::is_smooth) {
             true if is_blind => Err(Widened::TooInexact),
             true => fast.choose(self.model, &size, needs.can_skip && self.has_gradient()?),
@@ -148,7 +148,11 @@ impl Experiment<'_> {
         let mut reach = None;
         if let Ok(method) = &mut method {
             method.top = top;
-            method.is_convex = matches!(self.chosen_metric(), Some(Metric::Kl | Metric::Loss(_)));
+            // A log-probability is one token's loss, and an ablation moves far enough to show its bend.
+            method.is_convex = match self.chosen_metric() {
+                Some(Metric::LogProb) => ablates,
+                metric => matches!(metric, Some(Metric::Kl | Metric::Loss(_))),
+            };
             needs.keep = needs.keep.and_for_approximating();
             reach =
                 method.skips.then(|| Reach::of(self.model, needs.parts.iter().map(|part| part.0)));
