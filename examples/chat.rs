@@ -1,7 +1,7 @@
 //! Holds three conversations at once, each steered by another amount along one direction.
 //!
 //! It needs none of the crate's features, so it reads and prints token ids. Each line of input is a
-//! turn, which every conversation answers:
+//! turn, which every conversation answers. The first needs two tokens or more:
 //!
 //! ```sh
 //! echo 40 892 326 | cargo run --release --no-default-features --example chat -- openai-community/gpt2

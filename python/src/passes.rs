@@ -227,9 +227,9 @@ pub fn generate<'py>(
     let (continuations, tables) = handle.work(py, move |job| {
         // The last token is run only to be read.
         let after = count.saturating_sub(usize::from(reads.is_empty()));
-        let examples: Vec<_> = prompts.iter().cloned().map(Example::new).collect();
-        let model = job.changed_for(&examples, after)?;
         let generations = prompts.iter().zip(0..).map(|(prompt, index)| {
+            // Each prompt is a task of its own, so that it gives what it would alone.
+            let model = job.changed_for(&[Example::new(prompt.clone())], after)?;
             let sampling = Sampling::random(temperature, first_seed.wrapping_add(index));
             let generation = model.generate(prompt, count, &[], sampling.top_k(top_k).top_p(top_p));
             generation.map(|own| if stops { own } else { own.past_stop_tokens() })
@@ -238,8 +238,8 @@ pub fn generate<'py>(
         let total = count.saturating_mul(prompts.len()) as u64;
         let progress = |done| job.link.report("generating", done as u64, total);
         let hook = Some(Hook::new(&hooks.sites, &call));
-        let generated = model.generate_all(generations, &reads, hook, progress)?;
-        let is_stop = |token: &u32| stops && model.stop_tokens().contains(token);
+        let generated = job.model.generate_all(generations, &reads, hook, progress)?;
+        let is_stop = |token: &u32| stops && job.model.stop_tokens().contains(token);
         let each = generated.into_iter().map(|own| {
             let has_ended = own.tokens.last().is_some_and(is_stop);
             ((own.tokens, has_ended), own.reads)

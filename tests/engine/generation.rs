@@ -162,3 +162,34 @@ fn a_hook_sees_the_prompts_and_then_one_position_and_reads_are_those_of_a_full_p
         assert_eq!(found.reads, full.reads());
     }
 }
+
+#[test]
+fn a_hook_on_attention_does_not_repeat_a_closure_there() {
+    let (model, sites) = (Spec::tiny("qwen3").model(), [Scores.at(0), Pattern.at(0)]);
+    for (site, hooked) in
+        sites.iter().flat_map(|&site| [0..1, 1..2, 0..2].map(|own| (site, &sites[own])))
+    {
+        let calls = Mutex::new(0);
+        let halve = [Intervention::custom(site, |_, values| {
+            *calls.lock().unwrap() += 1;
+            values.iter_mut().for_each(|value| *value *= 0.5);
+        })];
+        let generate = |hook| {
+            let generation = model.generate(&[1, 2, 3], 1, &halve, Sampling::greedy());
+            model.generate_all([generation], &sites, hook, |_| ()).unwrap()
+        };
+        let found = generate(Some(Hook::new(hooked, &|_, _| Ok(()))));
+        assert_eq!(*calls.lock().unwrap(), 4 * model.dims().heads, "{site} under {hooked:?}");
+        assert_eq!(found, generate(None));
+    }
+}
+
+#[test]
+fn a_generation_that_has_ended_stands_still_in_a_batch() {
+    let model = Spec { context: 4, ..Spec::tiny("llama") }.model();
+    let begin = || model.generate(&[1, 2, 3], 2, &[], Sampling::greedy());
+    let mut ended = begin().unwrap();
+    let tokens: Vec<_> = ended.by_ref().map(Result::unwrap).collect();
+    let found = model.generate_all([Ok(ended), begin()], &[], None, |_| ()).unwrap();
+    assert_eq!([&found[0].tokens, &found[1].tokens], [&Vec::new(), &tokens]);
+}

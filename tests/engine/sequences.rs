@@ -121,6 +121,39 @@ fn a_closure_sees_each_position_once_and_in_order() {
 }
 
 #[test]
+fn a_closure_at_a_pattern_may_do_parallel_work_and_has_a_fixed_order() {
+    use rayon::prelude::*;
+
+    let (model, tokens) = (Spec::tiny("llama").model(), Random::new(2).tokens(60, 45));
+    let order_on = |threads| {
+        let (mut seen, mut sequence) = (Vec::new(), model.sequence());
+        sequence.on_each(Pattern.at(1), |position, _| {
+            (0..64).into_par_iter().for_each(|_| std::thread::yield_now());
+            seen.push(position);
+        });
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| model.step(&mut vec![sequence; 3], &[&tokens[..]; 3], &[]).unwrap());
+        seen
+    };
+    assert_eq!(order_on(16), order_on(1));
+}
+
+#[test]
+fn a_closures_panic_leaves_its_sequence_as_it_was() {
+    let model = Spec::tiny("llama").model();
+    let mut sequence = model.sequence();
+    sequence.append(&[1, 2]).unwrap();
+    sequence.on_each(ResidPre.at(2), |_, _| panic!("on purpose"));
+    let append = std::panic::AssertUnwindSafe(|| drop(sequence.append(&[3, 4])));
+    assert!(std::panic::catch_unwind(append).is_err());
+    sequence.stop_intervening();
+    assert_eq!(
+        sequence.append(&[5]).unwrap().logits().as_slice(),
+        model.logits(&[1, 2, 5]).unwrap()
+    );
+}
+
+#[test]
 fn a_standing_change_applies_once_and_counts_from_the_prompts_end() {
     let model = Spec::tiny("gpt2").model();
     let (site, vector) = (ResidPre.at(1), Random::new(3).floats(48, 1.0));

@@ -201,7 +201,7 @@ impl Model {
         let start = |member: usize| {
             let Generation { sequence, pending, .. } = &members[member].generation;
             // Each has to run its last token itself, for the logits.
-            (sequence, &pending[..pending.len() - 1])
+            (sequence, &pending[..pending.len().saturating_sub(1)])
         };
         let is_new = |&member: &usize| {
             let Generation { sequence, steps_left, .. } = &members[member].generation;
@@ -297,6 +297,10 @@ impl<'a> Member<'a> {
         if !reads.is_empty() {
             ensure!(generation.sequence.is_empty(), "a generation that has begun cannot be read");
             generation.begin(generation.steps_left, reads)?;
+        }
+        if generation.steps_left == 0 && !generation.sequence.is_empty() {
+            // It has ended already, and its last token is never run.
+            generation.pending.clear();
         }
         let Generation { sequence, pending, steps_left, .. } = &generation;
         let len = sequence.len() + pending.len() + steps_left;

@@ -45,9 +45,9 @@ impl<'p> Pass<'p> {
             None => self.unchanged_pages(run, &z, qkv),
         };
         let packed = (0..plan.runs.len()).map(packed).collect();
-        let from_hook = [None, None];
+        let (slots, from_hook) = (&z.slots, [None, None]);
         let mut inputs =
-            KernelInputs { plan, layer, qkv, packed, slots: &z.slots, heads, from_hook };
+            KernelInputs { plan, layer, qkv, packed, slots, heads, from_hook, round: None };
 
         // A hook has to see all the scores or weights before any is used, so each costs another round.
         for index in 0..=read.len() {
@@ -55,7 +55,11 @@ impl<'p> Pass<'p> {
             if site.is_some_and(|site| !plan.is_hooked(site)) {
                 continue;
             }
-            let copies = read.each_mut().map(|ByKey { values, rows, .. }| (values, &rows[..]));
+            inputs.round = site;
+            let mut copies = read.each_mut().map(|ByKey { values, rows, .. }| (values, &rows[..]));
+            if !inputs.counts(Scores.at(layer)) {
+                copies[0].1 = &[];
+            }
             self.kernels.attend_rows(&settings, &inputs, &mut z.matrix, copies);
             if let Some(site) = site {
                 let of_run =
@@ -246,9 +250,19 @@ struct KernelInputs<'a> {
     heads: HeadsToCompute,
     /// The scores and the weights of each run, once a hook has seen them.
     from_hook: [Option<Vec<Activations>>; 2],
+    /// The site that this round finds for a hook. The last round has none, and finds `z`.
+    round: Option<Site>,
 }
 
 impl KernelInputs<'_> {
+    /// Whether this round's result depends on a site. A closure may have state, so it is called only then.
+    fn counts(&self, site: Site) -> bool {
+        match site.kind {
+            Scores => self.from_hook[1].is_none(),
+            _ => self.round.is_none_or(|wanted| wanted.kind == Pattern),
+        }
+    }
+
     fn intervene(&self, site: Site, row: usize, head: usize, by_key: &mut [f32]) {
         let slot = self.slots[row];
         if let Some(tables) = &self.from_hook[usize::from(site.kind == Pattern)] {
@@ -256,7 +270,7 @@ impl KernelInputs<'_> {
             let all_heads = &tables[run][position - self.plan.span(run).start];
             let start = all_heads.len() / self.heads.heads * head;
             by_key.copy_from_slice(&all_heads[start..][..by_key.len()]);
-        } else if self.plan.is_intervened(site, slot) {
+        } else if self.counts(site) && self.plan.is_intervened(site, slot) {
             for intervention in self.plan.all_interventions(site, self.plan.slots[slot]) {
                 intervention.apply_to_keys(self.plan.dims, head, by_key);
             }
@@ -284,6 +298,11 @@ impl Sequences for KernelInputs<'_> {
 
     fn unpacked(&self, sequence: usize, position: usize) -> [&[f32]; 2] {
         [self.qkv[1].at(sequence, position), self.qkv[2].at(sequence, position)]
+    }
+
+    fn edits_in_order(&self) -> bool {
+        let sites = [Scores.at(self.layer), Pattern.at(self.layer)];
+        self.plan.keeps_order && sites.into_iter().any(|site| self.plan.any_run_intervenes(site))
     }
 
     fn edits_scores(&self, row: usize) -> bool {

@@ -20,7 +20,7 @@ use super::{
     footprint::Footprint,
     forward::forward,
     int8::{arithmetic_of, round_weights},
-    plan::Plan,
+    plan::{Plan, closures_of_sequence},
     state::Pass,
     wave::{Waiting, Wave},
 };
@@ -62,6 +62,10 @@ pub(in crate::engine) fn execute<'a, T: Send, R: Send>(
         }
         let _results = model.count_memory(result_bytes);
         let working = model.make_room(working_bytes);
+        // Forks share a closure's lock. A thread that waited inside the closure, for parallel work of
+        // its own, could take up another batch and then wait for itself.
+        let has_state = |(run, _): &(Run, T)| closures_of_sequence(run).next().is_some();
+        let at_once = if batches.iter().flatten().any(has_state) { 1 } else { at_once };
         let results = share_among_cores(model, batches, at_once, |kernels, batch| {
             Ok(finish(kernels, run_batch(model, kernels, batch)?))
         })?;

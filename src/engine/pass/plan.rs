@@ -109,7 +109,9 @@ fn lendable(run: &Run, layer: usize) -> Kinds {
 }
 
 /// Those that are promised one call for each position, whether or not anything reads their site.
-fn closures_of_sequence<'a>(run: &Run<'a>) -> impl Iterator<Item = &'a Intervention<'a>> {
+pub(super) fn closures_of_sequence<'a>(
+    run: &Run<'a>,
+) -> impl Iterator<Item = &'a Intervention<'a>> {
     let of_sequence = if run.past.is_some() { run.inherited } else { &[] };
     of_sequence.iter().filter(|intervention| intervention.is_closure())
 }

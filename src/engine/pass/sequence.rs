@@ -92,24 +92,16 @@ impl Model {
         let lists = tokens.len();
         ensure!(count == lists, "{count} sequences need as many lists of tokens, not {lists}");
         reads.iter().try_for_each(|&site| self.check_site(site))?;
-        let had_prompts: Vec<bool> = sequences.iter().map(|one| one.prompt_len > 0).collect();
-        let outputs = self.take_in(sequences, tokens).and_then(|()| {
-            let runs = sequences.iter().map(|sequence| sequence.run(reads, logits));
-            match hook {
-                Some(hook) => self.unchanged().run_hooked(runs, hook),
-                None => self.unchanged().run_all(runs),
-            }
-        });
-        for (sequence, had_prompt) in sequences.iter_mut().zip(had_prompts) {
-            if outputs.is_ok() {
-                sequence.past.len = sequence.tokens.len();
-            } else if had_prompt {
-                sequence.cut(sequence.past.len);
-            } else {
-                sequence.truncate(0);
-            }
-        }
-        outputs
+        let had_prompts = sequences.iter().map(|one| one.prompt_len > 0).collect();
+        let step = Step { sequences, had_prompts };
+        self.take_in(step.sequences, tokens)?;
+        let runs = step.sequences.iter().map(|sequence| sequence.run(reads, logits));
+        let outputs = match hook {
+            Some(hook) => self.unchanged().run_hooked(runs, hook)?,
+            None => self.unchanged().run_all(runs)?,
+        };
+        step.sequences.iter_mut().for_each(|one| one.past.len = one.tokens.len());
+        Ok(outputs)
     }
 
     /// Adds the new tokens to their sequences, checks them, and keeps room for their keys and values.
@@ -131,6 +123,24 @@ impl Model {
         )?;
         sequences.iter_mut().for_each(|one| one.past.make_room(self, one.tokens.len()));
         Ok(())
+    }
+}
+
+/// A step under way. However it ends, even by a closure's panic, the tokens that were not run are taken back.
+struct Step<'s, 'r, 'a> {
+    sequences: &'s mut [&'r mut Sequence<'a>],
+    had_prompts: Vec<bool>,
+}
+
+impl Drop for Step<'_, '_, '_> {
+    fn drop(&mut self) {
+        for (sequence, &had_prompt) in self.sequences.iter_mut().zip(&self.had_prompts) {
+            match sequence.past.len {
+                0 if !had_prompt => sequence.truncate(0),
+                len if len < sequence.len() => sequence.cut(len),
+                _ => {}
+            }
+        }
     }
 }
 
@@ -192,7 +202,7 @@ impl<'a> Sequence<'a> {
     /// Has a closure see, and perhaps change, a site's row at each position that is run from now on.
     ///
     /// It is called once for each position, in their order, from any thread. At scores or a pattern it
-    /// is called for each head, as that of [`Intervention::custom`] is, and in no particular order.
+    /// is called for each head, as that of [`Intervention::custom`] is, a key-value head at a time.
     pub fn on_each(&mut self, site: Site, change: impl FnMut(usize, &mut [f32]) + Send + 'a) {
         let change = Mutex::new(change);
         self.intervene(Intervention::custom(site, move |position, values| {

@@ -10,7 +10,7 @@ type Function<'a> = dyn Fn(Site, &mut [Activations]) -> Result<()> + Sync + 'a;
 /// A hook as TransformerLens has them. For a change to one row at a time, an
 /// [`Intervention`](crate::Intervention) is faster.
 ///
-/// The function is called once at each of the sites, in the order of the forward pass and on the
+/// In each pass or step, the function is called once at each of the sites, in their order and on the
 /// caller's thread. It gets a table for each run or sequence, after that one's own interventions, with a
 /// row for each position that is run. What it writes for a masked key is ignored.
 ///

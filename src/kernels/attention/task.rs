@@ -32,6 +32,11 @@ pub(crate) trait Sequences: Sync {
         true
     }
 
+    /// Whether the edits have state, so that one thread must make them all, in a fixed order.
+    fn edits_in_order(&self) -> bool {
+        false
+    }
+
     /// Whether [`edit_scores`](Self::edit_scores) has to be called for a row.
     fn edits_scores(&self, _row: usize) -> bool {
         false
@@ -78,12 +83,13 @@ impl Kernels {
         // With too few groups for the threads, each is cut into parts of at least four blocks.
         let blocks_per_group = (z.rows() * layer.heads / groups).div_ceil(BLOCK);
         let parts = (4 * self.threads() / groups).min(blocks_per_group / 4).max(1);
+        let (parts, least_tasks) = if inputs.edits_in_order() { (1, groups) } else { (parts, 1) };
         let [score_copies, weight_copies] = copies.map(|(matrix, rows)| Copies {
             keys: matrix.columns() / layer.heads,
             matrix: matrix.share(),
             rows,
         });
-        (0..groups * parts).into_par_iter().for_each_init(
+        (0..groups * parts).into_par_iter().with_min_len(least_tasks).for_each_init(
             || [(); 4].map(|()| self.scratch()),
             |[own_pages, prepared, scores, sums], index| {
                 let group = index / parts;

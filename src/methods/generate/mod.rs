@@ -110,6 +110,7 @@ impl GenerateRequest {
 
 fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
     ensure!(request.samples > 0, "--samples is 0; expected at least 1");
+    crate::limits::check("the number of --samples", request.samples, crate::limits::PROMPTS)?;
     let workspace = &request.changing.reading(workspace);
     let usual = if request.corrupt.is_some() { Replacement::Corrupt } else { Replacement::Zero };
     let changes = request
