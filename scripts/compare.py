@@ -171,14 +171,23 @@ def passes(runner: Runner) -> None:
 
 
 def llama(runner: Runner) -> None:
-    """Prompts and steps against llama.cpp's, on the same `bf16` weights. It needs llama-cpp-python and gguf."""
-    for size, batches in {"135M": [(1, 2000), (20, 40)], "1.7B": [(1, 128), (20, 40)]}.items():
-        model, file = SMOLLM2.replace("135M", size), (runner.args.checkpoints or runner.scratch) / f"{size}.gguf"
+    """Prompts and steps against llama.cpp's, on the same weights. It needs llama-cpp-python and gguf."""
+    folder = runner.args.checkpoints or runner.scratch
+    for size, kind, batches in [
+        ("135M", "BF16", [(1, 2000), (20, 40)]),
+        ("1.7B", "BF16", [(1, 128), (20, 40)]),
+        ("1.7B", "Q8_0", [(1, 512)]),
+        ("1.7B", "Q4_K_M", [(1, 512)]),
+    ]:
+        name, whole, file = SMOLLM2.replace("135M", size), folder / f"{size}-BF16.gguf", folder / f"{size}-{kind}.gguf"
+        model = name if file == whole else str(file.resolve())
         for (sequences, length), part in itertools.product(batches, ("prompts", "step")):
-            if not runner.wants(workload := f"{size}, {sequences} × {length}, {part}"):
+            if not runner.wants(workload := f"{size} in {kind}, {sequences} × {length}, {part}"):
                 continue
+            if not whole.exists():
+                runner.python("gguf_file.convert", name, whole).run()
             if not file.exists():
-                runner.python("gguf_file.convert", model, file).run()
+                runner.python("gguf_engine.quantize", whole, file, kind).run()
             flags = ["--quick"] if part == "prompts" else []
             ours = runner.benchmark(f"llama/{part}/{sequences}x{length}", model, flags=flags)
             theirs = runner.python(f"gguf_engine.{part}", file, sequences, length, runner.args.threads)

@@ -56,7 +56,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("qwen3", GROUPED | {"head_dim": 12}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"num_experts": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}),
 }
-TEXTS = ["When Mary went", " to  the\n\npark, 12345 keys' I'LL", "naïve 日本 🙂", "<s>John</s> and", "a\t\r\n b/\n"]
+TEXTS = ["When Mary went", " to  the\n\npark, 12345 keys' I'LL", "naïve 日本 🙂", "<s>John</s>\n an", "a\t\r\n b/\n"]
 
 
 @torch.no_grad()
@@ -106,9 +106,10 @@ def blocks() -> None:
     save_file(tensors, OUT / "blocks.safetensors")
 
 
-def tokenizer_file(path: Path, model: str, tokens: list[str], **settings: Any) -> dict[str, list[int]]:
+def tokenizer_file(path: Path, model: str, tokens: list[str], family: str = "llama", **settings: Any) -> dict[str, Any]:
     """Writes a file with only a tokenizer, and gives the ids that llama.cpp then finds for each text."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, family)
+    writer.add_name(family)
     writer.add_tokenizer_model(model)
     writer.add_token_list(tokens)
     writer.add_bos_token_id(tokens.index("<s>"))
@@ -134,6 +135,11 @@ def tokenizers() -> None:
     name = "sentence-piece.gguf"
     found = {name: tokenizer_file(OUT / name, "llama", tokens, token_types=kinds, token_scores=scores)}
 
+    name, tokens = "phi3-pieces.gguf", [*tokens, "<|endoftext|>"]
+    found[name] = tokenizer_file(
+        OUT / name, "llama", tokens, "phi3", token_types=[*kinds, 3], token_scores=[*scores, 0.0]
+    )
+
     # Merges that cross every kind of boundary show where a pattern splits.
     bytewise = ByteLevelBPETokenizer()
     bytewise.pre_tokenizer.use_regex = False
@@ -142,8 +148,10 @@ def tokenizers() -> None:
     tokens, merges = sorted(model["vocab"], key=model["vocab"].get), [" ".join(pair) for pair in model["merges"]]
     kinds = [3, 3] + [1] * (len(tokens) - 2)
     for pre in ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o"]:
-        settings = {"token_types": kinds, "token_merges": merges, "tokenizer_pre": pre}
-        found[f"bpe-{pre}.gguf"] = tokenizer_file(OUT / f"bpe-{pre}.gguf", "gpt2", tokens, **settings)
+        name = f"bpe-{pre}.gguf"
+        found[name] = tokenizer_file(
+            OUT / name, "gpt2", tokens, token_types=kinds, token_merges=merges, tokenizer_pre=pre
+        )
     (OUT / "ids.json").write_text(json.dumps(found) + "\n")
 
 

@@ -82,7 +82,8 @@ pub fn generate(group: &mut Group, model: &Lazy) {
 
 /// Prompts and steps, by the number of sequences and their length.
 pub fn sequences(group: &mut Group, model: &Lazy) {
-    let longer = [(64, 40), (1, 8000)].into_iter().filter(|_| timed() && is_named("llama"));
+    let longer =
+        [(64, 40), (1, 512), (1, 8000)].into_iter().filter(|_| timed() && is_named("llama"));
     for (count, len) in [(1, 128), (1, 2000), (20, 40)].into_iter().chain(longer) {
         group.time(format!("prompts/{count}x{len}"), || prompts(model, count, len));
         group.time(format!("step/{count}x{len}"), || step(model, count, len));

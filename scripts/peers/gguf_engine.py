@@ -1,6 +1,7 @@
 """llama.cpp, through the C interface of llama-cpp-python, with its default settings."""
 
 import itertools
+import os
 import random
 
 import llama_cpp
@@ -9,6 +10,15 @@ from . import Result, typical
 
 # Each sequence has room for this many tokens after its prompt.
 SPARE = 256
+
+
+def quantize(source: str, file: str, kind: str) -> Result:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if status := llama_cpp.llama_model_quantize(source.encode(), f"{file}.part".encode(), options):
+        raise RuntimeError(f"llama_model_quantize gave {status}")
+    os.rename(f"{file}.part", file)
+    return {}
 
 
 class Sequences:

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::{
-    blocks::Sixteen,
+    blocks::line_of_blocks,
     simd::{LANES, Line, Simd, Vector},
 };
 use crate::{Result, error::ensure};
@@ -113,13 +113,8 @@ impl Dtype {
             Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
             Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
             Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-            _ => self.line_of_blocks(bytes, index / LANES)[index % LANES],
+            _ => line_of_blocks(self, bytes, index / LANES)[index % LANES],
         }
-    }
-
-    #[inline(never)]
-    fn line_of_blocks(self, blocks: &[u8], index: usize) -> Line {
-        Sixteen::at(self, blocks, index).line()
     }
 
     /// Some elements of `bytes`. Neighbours in a block are widened together.
@@ -134,7 +129,7 @@ impl Dtype {
                 return self.get(bytes, index);
             }
             if latest.0 != index / LANES {
-                latest = (index / LANES, self.line_of_blocks(bytes, index / LANES));
+                latest = (index / LANES, line_of_blocks(self, bytes, index / LANES));
             }
             latest.1[index % LANES]
         })
@@ -353,16 +348,6 @@ impl<'a> Weights<'a> {
     pub(super) fn address(&self, row: usize, element: usize) -> *const u8 {
         let (bytes, index) = self.in_bytes(row, element);
         bytes.as_ptr().wrapping_add(self.shape.dtype.bytes_before(index))
-    }
-
-    /// Some elements of a stored row.
-    pub(super) fn along_stored_row(
-        &self,
-        row: usize,
-        elements: Range<usize>,
-    ) -> impl Iterator<Item = f32> + use<'a> {
-        let (bytes, start) = self.in_bytes(row, elements.start);
-        self.shape.dtype.get_all(bytes, start..start + elements.len())
     }
 
     /// The weights from every input to one output.

@@ -8,7 +8,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::printable::excerpt;
 use crate::{
-    Activations, Error, Result, SiteKind,
+    Activations, Error, Result,
     checkpoint::formats::{
         gguf::{self, Gguf},
         torch,
@@ -55,6 +55,16 @@ pub struct LayerVectors {
     pub keys: Vec<(usize, String)>,
 }
 
+/// What comes before the layer in the keys of a control vector. No other file's keys name layers so.
+const CONTROL_KEY: &str = "direction.";
+
+impl LayerVectors {
+    /// Whether they are a control vector of llama.cpp, which is added to the stream after each layer.
+    pub fn are_control_vector(&self) -> bool {
+        self.keys.first().is_some_and(|(_, key)| key.starts_with(CONTROL_KEY))
+    }
+}
+
 /// Like [`read_vectors`], for a file whose tensors may be the vectors of only some layers, under keys
 /// such as `3`, `layer_3` or `blocks.3.hook_resid_pre`.
 ///
@@ -88,7 +98,7 @@ pub fn write_control_vector<'a>(
     path: impl AsRef<Path>,
     layers: impl IntoIterator<Item = (usize, &'a [f32])>,
 ) -> Result<()> {
-    let named = |(layer, vector)| (layer > 0).then(|| (format!("direction.{layer}"), vector));
+    let named = |(layer, vector)| (layer > 0).then(|| (format!("{CONTROL_KEY}{layer}"), vector));
     let vectors: Vec<_> = layers.into_iter().filter_map(named).collect();
     if vectors.is_empty() {
         return Err(Error::file(path.as_ref(), "a control vector needs the stream after layer 1"));
@@ -213,19 +223,17 @@ impl Array {
         Ok(Self { keys, ..Self::of_rows(rows.collect::<Result<_, _>>()?)? })
     }
 
-    /// llama.cpp adds the tensor `direction.N` to the stream after layer `N`.
     fn from_control_vector(file: &Gguf) -> Result<Self, String> {
-        let site = |name: &str| {
-            let layer = name.strip_prefix("direction.")?.parse().ok()?;
-            Some(SiteKind::ResidPost.at(layer).to_string())
-        };
-        let names: Option<Vec<_>> = file.tensors.iter().map(|tensor| site(&tensor.name)).collect();
-        let names = names
+        let numbered = file.tensors.iter().map(|one| {
+            let layer =
+                one.name.strip_prefix(CONTROL_KEY).filter(|layer| layer_of(layer).is_some())?;
+            Some((layer, one.dtype, &one.shape[..], one.bytes.get()))
+        });
+        let numbered: Vec<_> = (numbered.collect::<Option<_>>())
             .ok_or("is a GGUF, and no control vector: expected tensors named `direction.N`")?;
-        let tensors = names.iter().zip(&file.tensors);
-        Self::stack(
-            tensors.map(|(name, one)| (&**name, one.dtype, &one.shape[..], one.bytes.get())),
-        )
+        let mut array = Self::stack(numbered.into_iter())?;
+        array.keys.iter_mut().for_each(|(_, key)| key.insert_str(0, CONTROL_KEY));
+        Ok(array)
     }
 
     fn from_npy(bytes: &[u8]) -> Result<Self, String> {

@@ -163,6 +163,8 @@ fn what_is_not_read_is_refused_by_name_and_so_is_a_file_that_was_cut_off() {
     // A tensor's type follows its name, the number of its axes and their two lengths.
     assert_mentions(&with("blk.0.attn_q.weight", 20, &[23]), &["blk.0.attn_q.weight", "IQ4_XS"]);
     assert_mentions(&with("blk.0.attn_q.weight", 20, &[12]), &["Q4_K", "shape"]);
+    assert_mentions(&with("blk.0.attn_q.weight", 4, &[0]), &["blk.0.attn_q.weight", "shape"]);
+    assert_mentions(&with("token_embd.weight", 12, &[200]), &["overlap"]);
     assert_mentions(&with("general.architecture", 12, b"mamba"), &["mamba", "qwen3moe"]);
     assert_mentions(&with("llama.rope.freq_b", 0, b"e"), &["llama.rope.freq_bese"]);
     assert_mentions(&with("GGUF", 0, &[0, 0, 0, 3]), &["little-endian"]);
@@ -198,7 +200,7 @@ fn a_control_vector_is_for_the_stream_after_its_layers() {
 
     let (folder, theirs) = (tempfile::tempdir().unwrap(), fixture("control-vector.gguf"));
     let (path, found) = (folder.path().join("own.gguf"), read_vectors_by_layer(&theirs).unwrap());
-    assert_eq!(found.keys[1], (10, "blocks.10.hook_resid_post".into()));
+    assert_eq!(found.keys[1], (10, "direction.10".into()));
     write_control_vector(&path, found.keys.iter().map(|key| key.0).zip(found.rows.rows())).unwrap();
     assert_eq!(fs::read(&path).unwrap(), fs::read(theirs).unwrap());
 
@@ -212,6 +214,10 @@ fn a_control_vector_is_for_the_stream_after_its_layers() {
     assert_eq!(vectors.site(), Some(SiteKind::ResidPost));
     assert_eq!(
         vectors.for_site(SiteKind::ResidPost.at(1), None, None).unwrap(),
+        direction.vectors()[2]
+    );
+    assert_eq!(
+        vectors.for_site(SiteKind::ResidPre.at(2), None, None).unwrap(),
         direction.vectors()[2]
     );
     assert_mentions(&refusal(between(SiteKind::MlpOut).unwrap().save(&path, "")), &["resid"]);

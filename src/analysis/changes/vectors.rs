@@ -104,6 +104,7 @@ impl Vectors {
             |rows: &Activations| (rows.width() == self.dims.d_model).then_some(SiteKind::ResidPre);
         match &self.contents {
             Contents::Plain(rows) => by_width(rows),
+            Contents::Keyed(vectors) if vectors.are_control_vector() => Some(SiteKind::ResidPost),
             Contents::Keyed(LayerVectors { rows, keys, .. }) => {
                 let mut kinds = keys.iter().map(|(_, key)| key.parse().ok().map(Site::kind));
                 let first = kinds.next().flatten();
@@ -148,11 +149,14 @@ impl Vectors {
                 let layer = layer.unwrap_or(at_the_end.min(rows.positions() - 1));
                 rows.get(layer).ok_or_else(|| Error::Input(format!("has no layer {layer}")))?
             }
-            Contents::Keyed(LayerVectors { rows, keys, .. }) => {
+            Contents::Keyed(vectors @ LayerVectors { rows, keys, .. }) => {
                 let row_of = |layer| keys.iter().position(|(own, _)| *own == layer);
                 let at_the_end =
                     row_of(at_the_end).map_or(at_the_end.saturating_sub(1), |_| at_the_end);
-                let layer = layer.unwrap_or(at_the_end);
+                // The stream before one layer is the stream after the layer before.
+                let is_before = vectors.are_control_vector() && kind == SiteKind::ResidPre;
+                let earlier = usize::from(is_before && from.is_none());
+                let layer = layer.unwrap_or(at_the_end).saturating_sub(earlier);
                 &rows[row_of(layer).ok_or_else(|| {
                     let layers: Vec<_> = keys.iter().map(|(own, _)| own.to_string()).collect();
                     Error::Input(format!(

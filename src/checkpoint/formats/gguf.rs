@@ -68,7 +68,7 @@ impl Gguf {
         let start = (file.get().len() - reader.rest.len()).next_multiple_of(alignment as usize);
         let shared_path: Arc<Path> = path.into();
         let tensor = |Entry { name, shape, dtype, offset }| {
-            let Some(size) = dtype.bytes_for(&shape) else {
+            let Some(size @ 1..) = dtype.bytes_for(&shape) else {
                 let problem = format!("tensor {name:?} of {dtype} cannot have the shape {shape:?}");
                 return Err(Error::file(path, problem));
             };
@@ -78,7 +78,12 @@ impl Gguf {
             let bytes = bytes.ok_or_else(past_end)?;
             Ok(Stored::of_weights(shared_path.clone(), name, dtype, shape, bytes))
         };
-        let tensors = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+        let tensors: Vec<Stored> = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+        // Some tensors are copied, so sharing bytes would let a small file take any amount of memory.
+        let sizes = tensors.iter().map(|tensor| tensor.bytes.range.len());
+        if sizes.fold(0, usize::saturating_add) > file.get().len() {
+            return Err(cut_off(path, "the tensors overlap"));
+        }
         Ok(Self { path: shared_path, settings, tensors })
     }
 

@@ -71,7 +71,8 @@ pub(super) fn translate(
         }
         let whole = |name: &str| format!("{prefix}{name}.{kind}");
         if let (true, &[count, rows, columns]) = (module.ends_with("_exps"), &tensor.shape[..]) {
-            limits::check("the number of experts", count, limits::NEURONS)?;
+            let what = "the number of tensors, with one for each expert,";
+            limits::check(what, translated.len().saturating_add(count), limits::NEURONS)?;
             let experts =
                 (0..count).map(|index| (whole(&format!("mlp.experts.{index}.{name}")), rows));
             tensor.shape = vec![count.saturating_mul(rows), columns];

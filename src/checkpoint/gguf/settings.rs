@@ -83,7 +83,11 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
     );
     let d_head = own.take("attention.key_length").as_u64().or(even_share);
     own.take_if("attention.value_length", json!(d_head));
-    own.take("vocab_size");
+    for idle in ["vocab_size", "pooling_type", "use_parallel_residual"] {
+        own.take(idle);
+    }
+    own.take_if("tensor_data_layout", "Meta AI original pth".into());
+    own.take_if("expert_shared_feed_forward_length", 0.into());
     own.take_if("attention.causal", true.into());
     config["head_dim"] = json!(d_head);
     if config["num_key_value_heads"].is_null() {
@@ -100,7 +104,11 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
     }
     if matches!(architecture, "gemma2" | "gemma3" | "phi3") {
         own.take_if("attention.sliding_window", 0.into());
-        config["sliding_window"] = own.take("attention.sliding_window");
+        let usual = match architecture {
+            "gemma2" => 4096.into(),
+            _ => config["max_position_embeddings"].clone(),
+        };
+        config["sliding_window"] = own.0.remove("attention.sliding_window").unwrap_or(usual);
     }
     if matches!(architecture, "gemma2" | "gemma3") {
         // No file states the scale. llama.cpp knows the largest models, whose scale differs, by their depth.
@@ -161,7 +169,15 @@ fn rotary(gguf: &mut Gguf, own: &mut Own, config: &Value) -> Result<Value> {
         rotary["partial_rotary_factor"] = turned.map_or(1.0, |dims| (dims + 0.5) / d_head).into();
     }
     own.take("rope.scaling.finetuned");
-    own.take_if("rope.scaling.type", "none".into());
+    let older_factor = own.0.remove("rope.scale_linear");
+    if let Some(factor) = older_factor {
+        own.0.entry("rope.scaling.factor").or_insert(factor);
+    }
+    own.take_if("rope.scaling.factor", 0.0.into());
+    if own.0.get("rope.scaling.type").is_some_and(|kind| kind == "none") {
+        own.take("rope.scaling.type");
+        own.take("rope.scaling.factor");
+    }
     let original_context = own.take("rope.scaling.original_context_length");
 
     // Llama 3's scaling and LongRoPE are stored as a factor for each pair of dimensions.
@@ -169,6 +185,8 @@ fn rotary(gguf: &mut Gguf, own: &mut Own, config: &Value) -> Result<Value> {
         |name: &str| name == "rope_freqs.weight" || name.starts_with("rope_factors_");
     let tensors: Vec<_> = gguf.tensors.extract_if(.., |own| is_of_rotary(&own.name)).collect();
     if let Some(factors) = tensors.iter().find(|own| own.name != "rope_factors_long.weight") {
+        let count = factors.shape.iter().product();
+        crate::limits::check("the number of rotary factors", count, crate::limits::WIDTH)?;
         own.take_if("rope.scaling.type", "longrope".into());
         let is_llamas = factors.name == "rope_freqs.weight";
         let context =

@@ -69,8 +69,8 @@ unsafe impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn widen_i8(self, bytes: [i8; LANES]) -> __m512 {
-        self.avx512f._mm512_cvtepi32_ps(self.avx512f._mm512_cvtepi8_epi32(cast(bytes)))
+    fn shr(self, a: __m512, bits: i32) -> __m512 {
+        cast(self.avx512f._mm512_srl_epi32(cast(a), self.sse2._mm_cvtsi32_si128(bits)))
     }
 
     #[inline(always)]

@@ -65,13 +65,14 @@ pub(super) unsafe trait Simd: Copy {
     /// pattern is changed.
     fn transpose(self, rows: &Square, each: impl FnMut(usize, Self::Reg));
 
+    /// Shifts each lane's bit pattern right by fewer than 32 bits, with zeros coming in.
     #[inline(always)]
-    fn widen_i8(self, bytes: [i8; LANES]) -> Self::Reg {
-        let mut line = [0.0f32; LANES];
-        for (value, byte) in line.iter_mut().zip(bytes) {
-            *value = byte.into();
+    fn shr(self, a: Self::Reg, bits: i32) -> Self::Reg {
+        let mut words: [u32; LANES] = bytemuck::cast(a);
+        for word in &mut words {
+            *word = word.wrapping_shr(bits as u32);
         }
-        bytemuck::cast(line)
+        bytemuck::cast(words)
     }
 
     /// The lowest byte of each lane's bit pattern.

@@ -6,7 +6,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, Tokenizer, models::bpe::BPE};
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer,
+    models::bpe::{BPE, Vocab},
+};
 
 use super::{build::surround, guarded};
 use crate::{Error, Result, checkpoint::formats::gguf::Gguf};
@@ -97,12 +100,16 @@ pub(super) fn build(gguf: &Gguf) -> Result<(Tokenizer, BTreeMap<String, String>)
     if tokens.is_empty() {
         return Err(Error::file(&gguf.path, format!("has no tokenizer; {ADVICE}")));
     }
+    let architecture = gguf.setting("general.architecture").as_str().unwrap_or_default();
     let is_sentence_piece = gguf.setting(&key("model")) == "llama";
     let (steps, mut merges) = if is_sentence_piece {
         let merges = merges_by_score(&tokens, gguf.list(&key("scores")));
         (sentence_piece_steps(flag("add_space_prefix", true)), merges)
     } else if gguf.setting(&key("model")) == "gpt2" {
-        let steps = gguf.setting(&key("pre")).as_str().and_then(byte_level_steps);
+        // Older files name no pattern. These architectures have only ever had one.
+        let usual = [("gpt2", "gpt-2"), ("phi2", "gpt-2"), ("gptneox", "olmo"), ("qwen2", "qwen2")];
+        let usual = usual.iter().find(|(own, _)| *own == architecture).map(|(_, name)| *name);
+        let steps = gguf.setting(&key("pre")).as_str().or(usual).and_then(byte_level_steps);
         let merges = texts("merges").filter_map(|merge| merge.split_once(' ')).collect();
         (steps.ok_or_else(|| refuse("pre"))?, merges)
     } else {
@@ -118,10 +125,7 @@ pub(super) fn build(gguf: &Gguf) -> Result<(Tokenizer, BTreeMap<String, String>)
     }));
 
     let tokenizer = guarded(|| {
-        let vocab = ids
-            .iter()
-            .map(|(&text, &id)| (text.to_owned(), id))
-            .collect::<tokenizers::models::bpe::Vocab>();
+        let vocab: Vocab = ids.iter().map(|(&text, &id)| (text.to_owned(), id)).collect();
         let merges = merges.iter().map(|&(a, b)| (a.into(), b.into())).collect();
         let mut model = BPE::builder().vocab_and_merges(vocab, merges);
         model = model.byte_fallback(is_sentence_piece).ignore_merges(steps.is_like_llama3);
@@ -130,21 +134,20 @@ pub(super) fn build(gguf: &Gguf) -> Result<(Tokenizer, BTreeMap<String, String>)
         }
         let mut tokenizer = Tokenizer::new(model.build()?);
         // The library's steps borrow their names from the text that they are read from.
-        let [normalizer, pre_tokenizer, decoder] =
-            [&steps.normalizer, &steps.pre_tokenizer, &steps.decoder].map(Value::to_string);
-        tokenizer.with_normalizer(
-            serde_json::from_str::<Option<tokenizers::NormalizerWrapper>>(&normalizer)?,
-        )?;
-        tokenizer.with_pre_tokenizer(serde_json::from_str::<
-            Option<tokenizers::PreTokenizerWrapper>,
-        >(&pre_tokenizer)?);
-        tokenizer
-            .with_decoder(serde_json::from_str::<Option<tokenizers::DecoderWrapper>>(&decoder)?);
+        let text = json!([steps.normalizer, steps.pre_tokenizer, steps.decoder]).to_string();
+        let steps_read: (Option<NormalizerWrapper>, Option<PreTokenizerWrapper>, DecoderWrapper) =
+            serde_json::from_str(&text)?;
+        tokenizer.with_normalizer(steps_read.0)?;
+        tokenizer.with_pre_tokenizer(steps_read.1).with_decoder(Some(steps_read.2));
 
         // The types 2 and 3 are special tokens, and 4 is text that is matched before any other step.
         let added = tokens.iter().zip(gguf.list(&key("token_type"))).filter_map(|(&text, kind)| {
             let kind = kind.as_u64().filter(|kind| (2..=4).contains(kind))?;
-            Some(AddedToken::from(text, kind != 4).normalized(false))
+            // The header does not say that Phi-3's special tokens take the white space after them.
+            let strips = architecture == "phi3"
+                && is_sentence_piece
+                && !["<unk>", "<s>", "<|endoftext|>"].contains(&text);
+            Some(AddedToken::from(text, kind != 4).normalized(false).rstrip(strips))
         });
         tokenizer.add_tokens(added.collect::<Vec<_>>())?;
         let adds_bos = flag("add_bos_token", is_sentence_piece || steps.is_like_llama3);
