@@ -30,6 +30,6 @@ pub use span::find_once;
 pub use spellings::Spellings;
 pub use task::{BuiltIn, Need, Task, TaskFile, TaskOptions};
 pub use tokenizer::Tokenizer;
-pub use vector::{
-    LayerVectors, read_vector, read_vectors, read_vectors_by_layer, write_control_vector,
-};
+#[cfg(feature = "analysis")]
+pub use vector::write_control_vector;
+pub use vector::{LayerVectors, read_vector, read_vectors, read_vectors_by_layer};

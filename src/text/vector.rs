@@ -9,11 +9,8 @@ use safetensors::{Dtype, SafeTensors};
 use super::printable::excerpt;
 use crate::{
     Activations, Error, Result,
-    checkpoint::formats::{
-        gguf::{self, Gguf},
-        torch,
-    },
-    files, limits, read,
+    checkpoint::formats::{gguf::Gguf, torch},
+    limits, read,
 };
 
 /// Reads a file of [`read_vectors`] that holds just one.
@@ -94,6 +91,7 @@ pub fn read_vectors_by_layer(path: impl AsRef<Path>) -> Result<LayerVectors> {
 ///
 /// # Errors
 /// If no other layer is given, or the file cannot be written.
+#[cfg(feature = "analysis")]
 pub fn write_control_vector<'a>(
     path: impl AsRef<Path>,
     layers: impl IntoIterator<Item = (usize, &'a [f32])>,
@@ -103,7 +101,8 @@ pub fn write_control_vector<'a>(
     if vectors.is_empty() {
         return Err(Error::file(path.as_ref(), "a control vector needs the stream after layer 1"));
     }
-    files::write(path.as_ref(), &gguf::of_vectors("controlvector", &vectors))
+    let bytes = crate::checkpoint::formats::gguf::of_vectors("controlvector", &vectors);
+    crate::files::write(path.as_ref(), &bytes)
 }
 
 fn read_array(path: &Path) -> Result<Array> {

@@ -104,7 +104,7 @@ impl Gguf {
 }
 
 /// The bytes of a file that holds some vectors of `f32`.
-#[cfg(feature = "text")]
+#[cfg(feature = "analysis")]
 pub(crate) fn of_vectors(architecture: &str, vectors: &[(String, &[f32])]) -> Vec<u8> {
     let [version, text_type, f32_type, one_axis] = [3, 8, 0, 1].map(u32::to_le_bytes);
     let size = |size: usize| (size as u64).to_le_bytes();
