@@ -185,7 +185,7 @@ fn what_would_give_a_meaningless_figure_is_refused_with_its_cause() {
         ("eval --task ids.jsonl --metric kl", &["would be 0"]),
         ("logits --tokens 3 --do add_resid_0_file=zeros.json", &["length of 0"]),
         ("generate --tokens 3 --layers 0 --add zeros.json --project-out", &["length of 0"]),
-        ("logits --tokens 3 --do add_resid_0_file=v.gguf", &["GGUF"]),
+        ("logits --tokens 3 --do add_resid_0_file=v.gguf", &["v.gguf", "cut off"]),
         ("logits --prompt When_Mary --mark a=When --mark a=Mary", &["--mark", "twice"]),
         (
             "direction --positive reply.jsonl --negative reply.jsonl",
