@@ -164,7 +164,7 @@ fn what_is_not_read_is_refused_by_name_and_so_is_a_file_that_was_cut_off() {
     assert_mentions(&with("blk.0.attn_q.weight", 20, &[23]), &["blk.0.attn_q.weight", "IQ4_XS"]);
     assert_mentions(&with("blk.0.attn_q.weight", 20, &[12]), &["Q4_K", "shape"]);
     assert_mentions(&with("blk.0.attn_q.weight", 4, &[0]), &["blk.0.attn_q.weight", "shape"]);
-    assert_mentions(&with("token_embd.weight", 12, &[200]), &["overlap"]);
+    assert_mentions(&with("token_embd.weight", 12, &[100]), &["overlap"]);
     assert_mentions(&with("general.architecture", 12, b"mamba"), &["mamba", "qwen3moe"]);
     assert_mentions(&with("llama.rope.freq_b", 0, b"e"), &["llama.rope.freq_bese"]);
     assert_mentions(&with("GGUF", 0, &[0, 0, 0, 3]), &["little-endian"]);
