@@ -13,47 +13,32 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-# The modules of each family: layers, final norm, attention output, MLP input and MLP output.
-MODULES = {
-    "gpt2": ("h", "ln_f", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"),
-    "gpt_neox": ("layers", "final_layer_norm", "attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
-}
-LLAMA = ("layers", "norm", "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj")
+LAST_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "down_proj", "dense_4h_to_h", "fc2", "fc_out")
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-def record(model: Any, tokens: list[int]) -> dict[str, Tensor]:
-    family, body, dump = model.config.model_type, model.base_model, {}
-    layers, norm, attn_out, mlp_in, mlp_out = MODULES.get(family, LLAMA)
+def record(model: Any, tokens: list[int], has_patterns: bool = True) -> dict[str, Tensor]:
+    """Each module's output under the module's name, and those inputs that are no module's output."""
+    dump: dict[str, Tensor] = {}
 
-    def watch(module: Any, before: str = "", after: str = "") -> None:
-        module.register_forward_hook(lambda _, x, y: dump.update({before: x[0].clone(), after: y.clone()}))
-
-    watch(model.get_input_embeddings(), after="hook_embed")
-    watch(body.get_submodule(norm), before="ln_final.hook_in")
-    for number, layer in enumerate(body.get_submodule(layers)):
-        at, part = f"blocks.{number}.", layer.get_submodule
-        watch(layer, at + "hook_resid_pre", at + "hook_resid_post")
-        watch(part(attn_out), at + "attn.hook_z", at + "hook_attn_out")
-        watch(part(mlp_in), after=at + "mlp.hook_pre")
-        watch(part(mlp_out), at + "mlp.hook_post", at + "hook_mlp_out")
-        if family in MODULES:
-            watch(part("attn.c_attn" if family == "gpt2" else "attention.query_key_value"), after=at + "qkv")
-        else:
-            for which in "qkv":
-                watch(part(f"self_attn.{which}_proj"), after=f"{at}attn.hook_{which}")
-
-    output = model(torch.tensor([tokens]), output_attentions=True, use_cache=False)
-    for number, pattern in enumerate(output.attentions or []):
-        at = f"blocks.{number}."
-        dump[at + "attn.hook_pattern"] = pattern
-        if family in MODULES:
+    def keep(name: str, inputs: tuple[Any, ...], output: Any) -> None:
+        if name.endswith(("c_attn", "query_key_value")):
             # GPT-2 lays out all the queries first, and GPT-NeoX each head's query, key and value.
-            groups = 1 if family == "gpt2" else model.config.num_attention_heads
-            fused = dump.pop(at + "qkv").unflatten(-1, (groups, 3, -1))
-            dump |= {f"{at}attn.hook_{which}": fused[..., i, :].flatten(-2) for i, which in enumerate("qkv")}
-    dump["logits"] = output.logits
-    return {name: values.contiguous().clone() for name, values in dump.items() if name}
+            groups = 1 if name.endswith("c_attn") else model.config.num_attention_heads
+            for which, part in zip("qkv", output.unflatten(-1, (groups, 3, -1)).unbind(-2), strict=True):
+                dump[f"{name}.{which}_proj"] = part.flatten(-2).clone()
+        elif isinstance(output, Tensor):
+            dump[name] = output.clone()
+        if name.endswith(LAST_PROJECTIONS):
+            dump[name + ".input"] = inputs[0].clone()
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda _, x, y, name=name: keep(name, x, y))
+    result = model(torch.tensor([tokens]), output_attentions=has_patterns, output_hidden_states=True, use_cache=False)
+    dump |= {f"hidden_states.{layer}": stream for layer, stream in enumerate(result.hidden_states)}
+    dump |= {f"blocks.{layer}.attn.hook_pattern": pattern for layer, pattern in enumerate(result.attentions or [])}
+    dump["logits"] = result.logits
+    return {name: values.contiguous().clone() for name, values in dump.items()}
 
 
 def main() -> None:

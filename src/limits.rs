@@ -23,8 +23,9 @@ pub const VOCAB: usize = 1 << 22;
 pub const CONTEXT: usize = 1 << 24;
 /// Bytes in one prompt's trace, or in the activations and logits that one run reports.
 pub const ACTIVATION_BYTES: usize = 64usize.saturating_mul(1 << 30);
-/// Bytes of activations that one verification holds. GPT-2 small fits at its whole context.
-pub const VERIFY_BYTES: usize = 3584 << 20;
+/// Bytes of activations that a verification of this crate's engine holds. Past that, it checks fewer
+/// of the sites.
+pub const VERIFY_BYTES: usize = 1 << 30;
 /// Values in the means that replace a sweep's sites. GPT-2 small's patterns fit at its whole context.
 pub const MEANS: usize = 160_000_000;
 /// Cells in a sweep.

@@ -99,7 +99,7 @@ def _passed(kind: str, value: Any, sites: Sites | None) -> Any:
     match kind:
         case "records" | "corpus":
             return records(value)
-        case "input_file":
+        case "input_file" | "file_or_folder":
             return (to_read(value),)
         case "stored" | "dictionary":
             return getattr(value, "_held", None) or (to_read(value),)

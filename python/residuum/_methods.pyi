@@ -285,11 +285,11 @@ class Methods(Base):
 
         It is the command `trigrams`."""
 
-    def verify(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, against: Path | None = None, precision: Literal["f32", "f16", "bf16"] = 'f32', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Result:
+    def verify(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, against: Path | None = None, precision: str | None = None, layers: Where | None = None, at: Where = 'all', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Result:
         """Check the engine, or another implementation, against a plain f64 model.
 
-        It gives whether all is `ok`, the `first_divergence`, the `max_logit_error` and the
-        `max_residual_error`, and the figures and the verdict of each of the `sites`.
+        It gives the `verdict`, the `first_divergence` and its likely `causes`, the `resolution`,
+        and the figures and the verdict of each of the `sites`.
 
         It is the command `verify`."""
 

@@ -1,42 +1,54 @@
 //! `verify`: the engine, or another implementation, against the plain model.
 
 use super::prelude::*;
-use crate::reference::{Check, Dump, Precision, verify, verify_against};
+use crate::{
+    Indices,
+    reference::{Check, Dump, Precision, Verdict, verify_against, verify_own},
+};
 
 method! {
     /// Check the engine, or another implementation, against a plain f64 model.
     ///
-    /// It gives whether all is `ok`, the `first_divergence`, the `max_logit_error` and the
-    /// `max_residual_error`, and the figures and the verdict of each of the `sites`.
+    /// It gives the `verdict`, the `first_divergence` and its likely `causes`, the `resolution`,
+    /// and the figures and the verdict of each of the `sites`.
     #[command(
         "verify", Tools, takes(&[WEIGHTS, START, CHAT]), one_of(OnePrompt::NAMES),
         example("--prompt 'Hello, world' --against dump.safetensors"),
     )]
     pub struct VerifyRequest {
         prompt: OnePrompt,
-        /// Check this safetensors file of activations, in place of the engine
-        #[flag(value("DUMP"))]
+        /// Check this safetensors file of activations, or a folder from transformers' debugger, in place of the engine
+        #[flag(kind(ValueKind::FileOrFolder), value("DUMP"))]
         against: Option<InputFile>,
-        /// The precision that the dump was computed in
-        #[flag(value("f32|f16|bf16"), needs(&["against"]))]
-        precision: Precision = Precision::F32,
+        /// What the dump was computed in: f32, f16 or bf16, or parts as in products=bf16,cache=f16,stream=f32 [default: the dump's own]
+        #[flag(needs(&["against"]))]
+        precision: Option<Precision>,
+        /// Check only these layers
+        layers: Option<Indices>,
+        /// Check only these positions: all, last, or a list of positions and ranges
+        at: At = At::All,
     }
 }
 
 fn run(workspace: &Workspace, request: &VerifyRequest) -> Result<Outcome> {
     let prompt = workspace.prompt(&request.prompt)?;
     let (model, tokens) = (&prompt.model, &prompt.examples[0].clean);
+    let mut dump = match &request.against {
+        Some(path) => Dump::read(model, tokens, path)?,
+        None => Dump::new(model, tokens)?,
+    };
+    workspace.warn(dump.warnings());
+    if let Some(layers) = &request.layers {
+        dump.check_only_layers(&layers.among(model.dims().layers, "layer")?)?;
+    }
+    dump.check_only_positions(&request.at.positions(&prompt.examples[0], tokens.len())?)?;
     let report = match &request.against {
-        Some(path) => {
-            let dump = Dump::read(model, tokens, path)?;
-            workspace.warn(dump.warnings());
-            verify_against(&dump, request.precision)?
-        }
-        None => verify(model, tokens)?,
+        Some(_) => verify_against(&dump, request.precision.unwrap_or_else(|| dump.precision()))?,
+        None => verify_own(dump)?,
     };
 
     let checks = || report.checks.iter();
-    let verdict = |check: &Check| format!("{:?}", check.verdict).to_lowercase();
+    let verdict = |check: &Check| check.verdict.to_string();
     let entry = |check: &Check| {
         json!({
             "site": check.name(),
@@ -49,10 +61,26 @@ fn run(workspace: &Workspace, request: &VerifyRequest) -> Result<Outcome> {
         })
     };
     let mut outcome = prompt.outcome();
-    outcome.status = u8::from(!report.ok());
+    outcome.status = match report.verdict() {
+        Verdict::Sound => 0,
+        Verdict::Inconclusive => 3,
+        _ => 1,
+    };
+    let fault = report.fault.as_ref();
     outcome.set_tokens(tokens, workspace.tokenizer().ok());
     outcome.set_all(json!({
         "ok": report.ok(),
+        "verdict": report.verdict().to_string(),
+        "precision": report.precision.to_string(),
+        "resolution": report.resolution,
+        "to_add": report.to_add,
+        "causes": fault.map_or(&[][..], |fault| &fault.causes),
+        "fault": fault.map(|fault| json!({
+            "operations": fault.operations,
+            "position": fault.position,
+            "heads": fault.heads,
+            "layers": fault.layers,
+        })),
         "max_logit_error": report.logit_error(),
         "max_residual_error": report.residual_error,
         "first_divergence": report.first_divergence().map(Check::name),

@@ -2,112 +2,212 @@
 //!
 //! Worst-case bounds grow by a large factor with each step, and would excuse any fault. Running the
 //! plain model under this noise shows instead what rounding does to these weights and this prompt.
+//! Each error has a fixed size and a random sign, so that no draw is small by chance.
 
-use std::{fmt, str::FromStr};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rand_pcg::{
-    Pcg64,
+    Pcg64Mcg,
     rand_core::{RngCore, SeedableRng},
 };
 
-use crate::{Error, Model, Result, Site, SiteKind::*};
+use super::{
+    Dump,
+    point::Point,
+    precision::{Format, Precision},
+    step::Step,
+};
+use crate::{Model, SiteKind::*, model::Linear};
 
-/// The precision in which an implementation keeps its activations. Sums are taken to run in `f32`.
-///
-/// ```
-/// use residuum::{SiteKind, reference::{Dump, Precision, verify_against}};
-///
-/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// let mut dump = Dump::new(&model, &[5, 17])?;
-/// let site = SiteKind::MlpOut.at(1);
-/// dump.insert(site, model.trace(&[5, 17])?.activations(site)?)?;
-/// // What passes as `f32` passes under the wider allowance of `bf16` too.
-/// assert!(verify_against(&dump, Precision::Bf16)?.ok());
-/// # Ok::<(), residuum::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Precision {
-    /// 24 significant bits.
-    #[default]
-    F32,
-    /// 11 significant bits. It serves for TF32 too.
-    F16,
-    /// 8 significant bits.
-    Bf16,
-}
+/// The size of one rounding's error, in units of its largest. The root mean square is 0.42.
+const TYPICAL: f64 = 0.6;
+/// The same for rounding to whole steps, in steps. The root mean square is 0.29.
+const TYPICAL_OF_STEP: f64 = 0.3;
+/// Half the step of `f16`'s subnormals.
+const LEAST_F16: f64 = 3e-8;
 
-impl Precision {
-    /// The largest relative error of one rounding.
-    fn unit(self) -> f64 {
-        match self {
-            Self::F32 => 1.0 / 16_777_216.0,
-            Self::F16 => 1.0 / 2048.0,
-            Self::Bf16 => 1.0 / 256.0,
-        }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Precision {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let known = [Self::F32, Self::F16, Self::Bf16].into_iter().find(|p| p.to_string() == name);
-        known.ok_or_else(|| Error::Input(format!("{name:?} is not one of f32, f16, bf16")))
-    }
-}
-
-pub(super) struct Noise<'a> {
-    model: &'a Model,
+/// What an implementation is allowed to round.
+#[derive(Clone, Copy)]
+pub(super) struct Rounding {
     precision: Precision,
-    random: Pcg64,
+    /// Whether its norms are as precise as its stream, though its products are not.
+    has_fine_norms: bool,
 }
 
-impl<'a> Noise<'a> {
-    pub fn new(model: &'a Model, precision: Precision, seed: u64) -> Self {
-        Self { model, precision, random: Pcg64::seed_from_u64(seed) }
+impl Rounding {
+    /// Norms that were rounded for the products would show it in their values. Their gains may have
+    /// been rounded too, unless they need no rounding.
+    pub fn of(dump: &Dump, precision: Precision) -> Self {
+        let is_rounded = |x: &f64| precision.products.holds(*x);
+        let norms = dump.tables.iter().filter(|(point, _)| point.is_normed());
+        let mut last_rows = norms.map(|(_, given)| given.row(given.positions.end - 1)).peekable();
+        let has_fine_norms = last_rows.peek().is_some()
+            && last_rows.all(|row| !row.iter().all(is_rounded))
+            && dump.model.final_norm().gain.iter().all(|&gain| is_rounded(&gain.into()));
+        Self { precision, has_fine_norms }
     }
 
-    /// Uniform between −1 and 1.
-    fn draw(&mut self) -> f64 {
-        f64::from(self.random.next_u32().cast_signed()) / 2_147_483_648.0
-    }
-
-    /// The error of computing a row: its sums' roundings, which add up as a random walk, and one
-    /// more to store it.
-    pub fn compute(&mut self, site: Option<Site>, position: usize, row: &mut [f64]) {
-        let dims = self.model.dims();
-        let terms = match site.map(|site| site.kind) {
-            None | Some(Q | K | V | MlpPre | MlpLinear) => dims.d_model,
-            Some(Z) => position + 1,
-            Some(AttnOut) => dims.heads * dims.d_head,
-            Some(MlpOut) => dims.d_mlp,
-            // An exponential, a division and the like: a few roundings each.
-            Some(Pattern | MlpPost) => 16,
-            Some(_) => 0,
+    /// How far a sound implementation may scale every position of a step alike, which no mean can
+    /// remove: its constants and weights are rounded once, and TF32 rounds towards zero.
+    pub fn bias(&self, model: &Model, step: &Step) -> f64 {
+        let Precision { products, stream, .. } = self.precision;
+        let mut layers = model.blocks().iter().flat_map(|block| block.projections());
+        let is_biased = matches!(products, Format::F16 | Format::Q8)
+            || layers.next().is_some_and(|(_, linear)| is_rounded(linear, products));
+        let of_products = if is_biased && !(self.has_fine_norms && step.is_only_a_norm()) {
+            products.unit().max(2.0 * Format::F16.unit())
+        } else {
+            0.0
         };
-        let typical = (row.iter().map(|x| x * x).sum::<f64>() / row.len() as f64).sqrt();
-        let walk = Precision::F32.unit() * (terms as f64).sqrt() / 2.0;
-        for x in row {
-            *x += self.draw() * (walk * (typical + x.abs()) + self.precision.unit() * x.abs());
+        8.0 * Format::F32.unit() + stream.unit() + of_products
+    }
+}
+
+/// The rounding at one point of a run.
+pub(super) struct Noise<'a> {
+    pub model: &'a Model,
+    pub rounding: Rounding,
+    pub point: Point,
+    /// The format in which the dump holds this point, if it does.
+    pub stored: Option<Format>,
+    pub seed: u64,
+}
+
+impl Noise<'_> {
+    /// The format in which an implementation may hold the point.
+    fn format(&self) -> Format {
+        let Precision { products, cache, stream } = self.rounding.precision;
+        let float = |format| if format == Format::Q8 { Format::F16 } else { format };
+        match (self.point, self.point.kind()) {
+            (Point::RotatedK(_), _) | (_, Some(V)) => float(products).max(float(cache)).max(stream),
+            (point, kind) if point.is_stream() || kind == Some(MlpIn) => stream,
+            (point, _) if point.is_normed() && self.rounding.has_fine_norms => stream,
+            _ => float(products).max(stream),
         }
     }
 
-    /// The error of steps that read a row and have no site of their own: norms, rotation, scores.
-    pub fn consume(&mut self, site: Site, position: usize, row: &mut [f64]) {
-        let mut unit = 2.0 * self.precision.unit();
-        if matches!(site.kind, Q | K) {
-            // A score's sum. Also an angle in `f32`, whose error grows with the position.
-            let rotary = self.model.blocks()[site.layer].attention.rotation.is_some();
-            let angle = if rotary { position as f64 } else { 0.0 };
-            unit += Precision::F32.unit() * ((self.model.dims().d_head as f64).sqrt() + angle);
+    /// Adds the error of computing a row: its sums' roundings, which add up as a random walk, and
+    /// those of its result.
+    pub fn compute(&self, position: usize, row: &mut [f64]) {
+        let dims = self.model.dims();
+        let has = |kind: crate::SiteKind| {
+            self.point.layer().is_some_and(|layer| self.model.has_site(kind.at(layer)))
+        };
+        let (terms, roundings) = match self.point.kind() {
+            None if matches!(self.point, Point::Logits | Point::RouterLogits(_)) => {
+                (dims.d_model, 2)
+            }
+            Some(Q | K | V | MlpPre | MlpLinear) => (dims.d_model, 2),
+            Some(Z) => (position + 1, 1),
+            Some(AttnRaw) => (dims.heads * dims.d_head, 2),
+            Some(MlpRaw) => (dims.d_mlp, 2),
+            // An exponential, a division and the like: a few roundings each.
+            Some(Pattern | MlpPost | Routing) => (16, 2),
+            None | Some(AttnNormed | MlpNormed | AttnUnit | MlpUnit) => (16, 1),
+            Some(AttnResult) if self.stored.is_some() => (dims.d_head, 1),
+            Some(AttnOut) if has(AttnRaw) => (16, 2),
+            Some(MlpOut) if has(MlpRaw) => (16, 2),
+            Some(kind @ (QNormed | KNormed)) if has(kind) => (16, 2),
+            Some(Scores | Embed) => (0, 2),
+            Some(PosEmbed | ResidMid | ResidPost) => (0, 1),
+            Some(ResidPre) if self.point.layer() == Some(0) => (0, 1),
+            // The others are copies.
+            Some(_) if self.stored.is_some() => (0, 1),
+            Some(_) => return,
+        };
+        let mut walk = Format::F32.unit() * (terms as f64).sqrt() / 2.0;
+        if self.point.kind() == Some(Z) && self.rounding.precision.cache == Format::F16 {
+            // llama.cpp's fused attention keeps its running sum in the cache's type.
+            walk += Format::F16.unit() * (terms as f64).sqrt() / 8.0;
         }
-        row.iter_mut().for_each(|x| *x += self.draw() * unit * *x);
+        let format = self.format().max(self.stored.unwrap_or_default());
+        let relative = walk + TYPICAL * format.unit() * f64::from(roundings).sqrt();
+        let typical = (row.iter().map(|x| x * x).sum::<f64>() / row.len() as f64).sqrt();
+        let least = if format == Format::F16 { LEAST_F16 } else { 0.0 };
+        let absolute = least + if typical.is_finite() { walk * typical } else { 0.0 };
+        self.shake(position, 0, row, |x| absolute + relative * x.abs());
+    }
+
+    /// Adds the errors that the next step makes as it reads a row.
+    pub fn consume(&self, position: usize, row: &mut [f64]) {
+        let Precision { products, cache, .. } = self.rounding.precision;
+        let (dims, weights) = (self.model.dims(), readers(self.model, self.point));
+        // The dump may have rounded what the implementation went on from.
+        let coarser = self.stored.filter(|&stored| stored > self.format());
+        let mut always = coarser.map_or(0.0, |stored| TYPICAL * stored.unit());
+        let mut rounded_to = Format::F32;
+        match (self.point, self.point.kind()) {
+            _ if !weights.is_empty() => {
+                // An error in a weight, or in a partial sum, does what one in its input does.
+                always += Format::F32.unit() * (row.len() as f64).sqrt() / 2.0;
+                let is_routed = self.point.kind() == Some(MlpNormed) && dims.experts > 0;
+                if is_routed || weights.iter().any(|linear| is_rounded(linear, products)) {
+                    always += TYPICAL * products.unit();
+                }
+                rounded_to = products;
+            }
+            (_, Some(QNormed | KNormed)) => {
+                // A head's norm, and the sines and cosines. An angle's error grows with the position.
+                always += self.format().unit() + Format::F32.unit() * position as f64;
+            }
+            (Point::RotatedQ(_) | Point::RotatedK(_), _) | (_, Some(V)) => {
+                always += Format::F32.unit() * (dims.d_head as f64).sqrt();
+                rounded_to = if cache == Format::Q8 { cache } else { cache.max(self.format()) };
+            }
+            // An activation function may be looked up in a table of halves.
+            (_, Some(Pattern | MlpPre)) => rounded_to = self.format(),
+            _ if always == 0.0 => return,
+            _ => {}
+        }
+        if rounded_to == Format::Q8 {
+            let blocks = weights.iter().map(|linear| linear.shape.dtype.block_len());
+            for (index, block) in row.chunks_mut(blocks.fold(32, usize::max)).enumerate() {
+                let step = block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0;
+                self.shake(position, 1 + index, block, |x| {
+                    TYPICAL_OF_STEP * step + always * x.abs()
+                });
+            }
+        } else {
+            let rounding = |x| if rounded_to.holds(x) { 0.0 } else { TYPICAL * rounded_to.unit() };
+            self.shake(position, 1, row, |x| (always + rounding(x)) * x.abs());
+        }
+    }
+
+    /// Moves each value up or down by `size` of it. Masked scores and exact zeros stay. The signs
+    /// depend only on where the values lie, so that the cut of a prompt into parts changes nothing.
+    fn shake(&self, position: usize, turn: usize, row: &mut [f64], size: impl Fn(f64) -> f64) {
+        let mut place = DefaultHasher::new();
+        (self.seed, self.point, position, turn).hash(&mut place);
+        let mut random = Pcg64Mcg::seed_from_u64(place.finish());
+        for values in row.chunks_mut(u64::BITS as usize) {
+            let signs = random.next_u64();
+            for (index, x) in values.iter_mut().enumerate() {
+                let moved = *x + size(*x).copysign(f64::from_bits(signs << index));
+                *x = if *x != 0.0 && x.is_finite() { moved } else { *x };
+            }
+        }
+    }
+}
+
+/// Whether weights have to be rounded for products in a format.
+fn is_rounded(weights: &Linear, products: Format) -> bool {
+    let stored = Format::of(weights.shape.dtype);
+    products != Format::F32
+        && stored != products
+        && (stored, products) != (Format::Bf16, Format::F16)
+}
+
+/// The weights that a point is multiplied by. The first expert stands for them all.
+pub(super) fn readers(model: &Model, point: Point) -> Vec<&Linear> {
+    let Some(site) = point.site().filter(|site| site.layer().is_some()) else {
+        return Vec::from_iter((point == Point::FinalNormed).then(|| model.unembedding()));
+    };
+    let block = &model.blocks()[site.layer];
+    match (site.kind, block.mlp().map(|mlp| &mlp.network.parts()[0])) {
+        (AttnNormed, _) => block.attention.qkv.iter().collect(),
+        (Z, _) => vec![&block.attention.output],
+        (MlpNormed, Some(mlp)) => [&mlp.input].into_iter().chain(&mlp.linear).collect(),
+        (MlpPost, Some(mlp)) => vec![&mlp.output],
+        _ => Vec::new(),
     }
 }

@@ -1,8 +1,10 @@
 //! The plain model: `f64`, unfused, a head at a time. It is written to be checked by eye, and so it
 //! spells a layer out again, on purpose.
 
-use rayon::prelude::*;
-
+use super::{
+    point::Point,
+    table::{Table, add, add_weighted, columns, combine, product, side_by_side},
+};
 use crate::{
     Activations, Model, Result, Site,
     SiteKind::*,
@@ -10,16 +12,6 @@ use crate::{
     kernels::{Activation, Norm, Weights},
     model::{Attention, Linear, Mlp, Qkv, Router},
 };
-
-/// A row of values for each position, laid out as in [`Activations`].
-///
-/// ```
-/// use residuum::reference::Table;
-///
-/// let two_positions: Table = vec![vec![1.0, 2.0], vec![3.0, 4.0]];
-/// assert_eq!(two_positions[1][0], 3.0);
-/// ```
-pub type Table = Vec<Vec<f64>>;
 
 /// Runs the plain model and returns every position's logits.
 ///
@@ -33,38 +25,77 @@ pub fn forward(
     mut hook: impl FnMut(Site, &mut [&mut [f64]]),
 ) -> Result<Table> {
     model.check_tokens(tokens)?;
-    let visit = &mut |site: Site, mut table: Table| {
-        if model.has_site(site) {
+    let visit = &mut |point: Point, mut table: Table| {
+        if let Some(site) = point.site().filter(|&site| model.has_site(site)) {
             hook(site, &mut table.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>());
         }
         table
     };
+    let mut stream = embed(model, tokens, 0, visit);
+    for index in 0..model.dims().layers {
+        stream = layer(model, index, stream, &mut Past::new(tokens.len()), visit);
+    }
+    Ok(unembed(model, stream, visit))
+}
+
+/// Lets the caller read or change a table. Sites that the model lacks are visited too.
+pub(super) type Visit<'a> = &'a mut dyn FnMut(Point, Table) -> Table;
+
+/// A layer's keys and values at the positions before those that are being computed, so that a long
+/// prompt can go through it in parts.
+pub(super) struct Past {
+    /// The length of the whole prompt.
+    len: usize,
+    keys: Table,
+    values: Table,
+}
+
+impl Past {
+    pub fn new(len: usize) -> Self {
+        Self { len, keys: Vec::new(), values: Vec::new() }
+    }
+}
+
+/// The stream before the first layer, for tokens from position `first` on.
+pub(super) fn embed(model: &Model, tokens: &[u32], first: usize, visit: Visit) -> Table {
     let embedding = |table: &Linear, index: usize, scale: f64| {
         table.weights().column(index).map(|weight| f64::from(weight) * scale).collect()
     };
-
     let embeddings = tokens
         .iter()
         .map(|&token| embedding(model.embedding(), token as usize, model.embedding_scale()));
-    let mut stream = visit(Embed.at(0), embeddings.collect());
-    if let Some(table) = model.position_embedding() {
-        let embeddings = (0..tokens.len()).map(|position| embedding(table, position, 1.0));
-        stream = add(&stream, &visit(PosEmbed.at(0), embeddings.collect()));
+    let stream = visit(Embed.at(0).into(), embeddings.collect());
+    let Some(table) = model.position_embedding() else { return stream };
+    let embeddings = (first..first + tokens.len()).map(|position| embedding(table, position, 1.0));
+    add(stream, &visit(PosEmbed.at(0).into(), embeddings.collect()))
+}
+
+/// The stream after a layer, at the positions that follow `past`.
+pub(super) fn layer(
+    model: &Model,
+    layer: usize,
+    stream: Table,
+    past: &mut Past,
+    visit: Visit,
+) -> Table {
+    let block = &model.blocks()[layer];
+    let input = visit(ResidPre.at(layer).into(), stream);
+    let stream = add(attention(model, layer, block.attention(), &input, past, visit), &input);
+    let mut stream = visit(ResidMid.at(layer).into(), stream);
+    if let Some(weights) = block.mlp() {
+        let mlp_input = if block.is_parallel() { input } else { stream.clone() };
+        stream = add(stream, &mlp(layer, weights, mlp_input, visit));
     }
-    for (layer, block) in model.blocks().iter().enumerate() {
-        let input = visit(ResidPre.at(layer), stream);
-        stream = add(&input, &attention(model, layer, block.attention(), &input, visit));
-        stream = visit(ResidMid.at(layer), stream);
-        if let Some(weights) = block.mlp() {
-            let mlp_input = if block.is_parallel() { &input } else { &stream };
-            stream = add(&stream, &mlp(layer, weights, mlp_input, visit));
-        }
-        stream = visit(ResidPost.at(layer), stream);
-    }
-    let stream = visit(Final.at(0), stream);
-    let mut logits = linear(model.unembedding(), &normalize(Some(model.final_norm()), &stream));
+    visit(ResidPost.at(layer).into(), stream)
+}
+
+/// The logits, from the stream after the last layer.
+pub(super) fn unembed(model: &Model, stream: Table, visit: Visit) -> Table {
+    let stream = visit(Final.at(0).into(), stream);
+    let normed = visit(Point::FinalNormed, normalize(Some(model.final_norm()), stream));
+    let mut logits = linear(model.unembedding(), &normed);
     logits.iter_mut().flatten().for_each(|x| *x = soft_cap(model.logit_cap(), *x));
-    Ok(logits)
+    visit(Point::Logits, logits)
 }
 
 /// One layer's attention pattern as the plain model has it, from the stream at the layer's input.
@@ -76,15 +107,14 @@ pub fn pattern(model: &Model, layer: usize, stream: &Activations) -> Result<Tabl
     let width = model.dims().d_model;
     ensure!(stream.positions() > 0 && stream.width() == width, "expected rows of {width} values");
     let stream = stream.rows().map(|row| row.iter().copied().map(f64::from).collect()).collect();
-    let normed = normalize(weights.norm_before(), &stream);
-    let [w_q, w_k, _] = &weights.qkv;
-    let q = normalize(weights.norm_across_heads(Qkv::Query), &linear(w_q, &normed));
-    let k = normalize(weights.norm_across_heads(Qkv::Key), &linear(w_k, &normed));
-    Ok(attention_pattern(weights, attention_scores(model, weights, &q, &k)))
+    let normed = normalize(weights.norm_before(), stream);
+    let [q, k] = [Qkv::Query, Qkv::Key].map(|which| {
+        let projected = linear(weights.projection(which), &normed);
+        rotate(model, weights, which, 0, normalize(weights.norm_across_heads(which), projected))
+    });
+    let scores = attention_scores(model, weights, &q, &k, k.len());
+    Ok(attention_pattern(weights, 0, k.len(), scores))
 }
-
-/// Lets the caller read or change a site.
-type Visit<'a> = &'a mut dyn FnMut(Site, Table) -> Table;
 
 /// What a layer's attention adds to the stream.
 fn attention(
@@ -92,80 +122,85 @@ fn attention(
     layer: usize,
     weights: &Attention,
     stream: &Table,
+    past: &mut Past,
     visit: Visit,
 ) -> Table {
-    let dims = model.dims();
-    let unit = visit(AttnUnit.at(layer), to_unit_variance(weights.norm_before(), stream));
-    let normed = visit(AttnNormed.at(layer), apply_gain(weights.norm_before(), unit));
+    let (dims, first) = (model.dims(), past.keys.len());
+    let at = |kind: crate::SiteKind| Point::from(kind.at(layer));
+    let unit = visit(at(AttnUnit), to_unit_variance(weights.norm_before(), stream.clone()));
+    let normed = visit(at(AttnNormed), apply_gain(weights.norm_before(), unit));
     let [w_q, w_k, w_v] = &weights.qkv;
-    let q = visit(Q.at(layer), linear(w_q, &normed));
-    let k = visit(K.at(layer), linear(w_k, &normed));
-    let v = visit(V.at(layer), linear(w_v, &normed));
-    let q = visit(QNormed.at(layer), normalize(weights.norm_across_heads(Qkv::Query), &q));
-    let k = visit(KNormed.at(layer), normalize(weights.norm_across_heads(Qkv::Key), &k));
-    let scores = visit(Scores.at(layer), attention_scores(model, weights, &q, &k));
-    let pattern = visit(Pattern.at(layer), attention_pattern(weights, scores));
-    let z = visit(Z.at(layer), weighted_values(model, weights, &pattern, &v));
+    let q = visit(at(Q), linear(w_q, &normed));
+    let k = visit(at(K), linear(w_k, &normed));
+    past.values.extend(visit(at(V), linear(w_v, &normed)));
+    let q = visit(at(QNormed), normalize(weights.norm_across_heads(Qkv::Query), q));
+    let k = visit(at(KNormed), normalize(weights.norm_across_heads(Qkv::Key), k));
+    let q = visit(Point::RotatedQ(layer), rotate(model, weights, Qkv::Query, first, q));
+    past.keys.extend(visit(Point::RotatedK(layer), rotate(model, weights, Qkv::Key, first, k)));
+    let scores = visit(at(Scores), attention_scores(model, weights, &q, &past.keys, past.len));
+    let pattern = visit(at(Pattern), attention_pattern(weights, first, past.len, scores));
+    let z = visit(at(Z), weighted_values(model, weights, first, &pattern, &past.values));
 
     // Each head's z · W_O[head], and then the bias plus those, one by one.
     let of_head =
-        |head| product(weights.output().rows(dims.columns(head)), &columns(&z, dims.columns(head)));
-    let results = visit(AttnResult.at(layer), side_by_side((0..dims.heads).map(of_head), z.len()));
+        |head| times(&columns(&z, dims.columns(head)), weights.output().rows(dims.columns(head)));
+    let results = visit(at(AttnResult), side_by_side((0..dims.heads).map(of_head), z.len()));
     let mut sum = vec![bias(weights.output()); stream.len()];
     for head in 0..dims.heads {
-        sum = add(&sum, &columns(&results, head * dims.d_model..(head + 1) * dims.d_model));
+        sum = add(sum, &columns(&results, head * dims.d_model..(head + 1) * dims.d_model));
     }
-    let sum = visit(AttnRaw.at(layer), sum);
-    visit(AttnOut.at(layer), normalize(weights.norm_after(), &sum))
+    let sum = visit(at(AttnRaw), sum);
+    visit(at(AttnOut), normalize(weights.norm_after(), sum))
 }
 
 /// What a layer's MLP adds to the stream. A dense one counts as one expert, whose weight is 1.
 /// Every expert is computed, and those that are not chosen are then set to zero.
-fn mlp(layer: usize, weights: &Mlp, stream: &Table, visit: Visit) -> Table {
-    let network = &weights.network;
-    let input = visit(MlpIn.at(layer), stream.clone());
-    let unit = visit(MlpUnit.at(layer), to_unit_variance(weights.norm_before(), &input));
-    let normed = visit(MlpNormed.at(layer), apply_gain(weights.norm_before(), unit));
+fn mlp(layer: usize, weights: &Mlp, stream: Table, visit: Visit) -> Table {
+    let (network, rows, d_model) = (&weights.network, stream.len(), stream[0].len());
+    let at = |kind: crate::SiteKind| Point::from(kind.at(layer));
+    let input = visit(at(MlpIn), stream);
+    let unit = visit(at(MlpUnit), to_unit_variance(weights.norm_before(), input));
+    let normed = visit(at(MlpNormed), apply_gain(weights.norm_before(), unit));
     let routing = match network.router() {
-        Some(router) => visit(Routing.at(layer), route(router, &normed)),
-        None => vec![vec![1.0]; stream.len()],
+        Some(router) => {
+            let logits = visit(Point::RouterLogits(layer), linear(&router.logits, &normed));
+            visit(at(Routing), route(router, logits))
+        }
+        None => vec![vec![1.0]; rows],
     };
 
     // For each neuron, the weight of its expert. Padding has none.
     let width = network.neurons_of(0).len();
     let spread = |row: &Vec<f64>| {
-        (0..network.neurons())
-            .map(|neuron| row.get(neuron / width).copied().unwrap_or(0.0))
-            .collect()
+        let mut all = row.iter().map(|&weight| vec![weight; width]).collect::<Table>().concat();
+        all.resize(network.neurons(), 0.0);
+        all
     };
     let expert_weights: Table = routing.iter().map(spread).collect();
     let of_chosen = |projections: Vec<&Linear>| {
-        let mut all =
-            side_by_side(projections.into_iter().map(|one| linear(one, &normed)), stream.len());
+        let mut all = side_by_side(projections.into_iter().map(|one| linear(one, &normed)), rows);
         all.iter_mut().for_each(|row| row.resize(network.neurons(), 0.0));
-        combine(&all, &expert_weights, |x, weight| if weight == 0.0 { 0.0 } else { x })
+        combine(all, &expert_weights, |x, weight| if weight == 0.0 { 0.0 } else { x })
     };
 
     let experts = network.parts().iter();
-    let mut neurons =
-        visit(MlpPre.at(layer), of_chosen(experts.clone().map(|one| &one.input).collect()));
+    let mut neurons = visit(at(MlpPre), of_chosen(experts.clone().map(|one| &one.input).collect()));
     neurons.iter_mut().flatten().for_each(|x| *x = activate(weights.activation(), *x));
     if network.is_gated() {
         let gate = of_chosen(experts.clone().flat_map(|one| &one.linear).collect());
-        neurons = combine(&neurons, &visit(MlpLinear.at(layer), gate), |a, b| a * b);
+        neurons = combine(neurons, &visit(at(MlpLinear), gate), |a, b| a * b);
     }
-    let neurons = visit(MlpPost.at(layer), combine(&neurons, &expert_weights, |a, b| a * b));
-    let mut sum = vec![vec![0.0; stream[0].len()]; stream.len()];
+    let neurons = visit(at(MlpPost), combine(neurons, &expert_weights, |a, b| a * b));
+    let mut sum = vec![vec![0.0; d_model]; rows];
     for (index, expert) in experts.enumerate() {
-        sum = add(&sum, &linear(&expert.output, &columns(&neurons, network.neurons_of(index))));
+        sum = add(sum, &linear(&expert.output, &columns(&neurons, network.neurons_of(index))));
     }
-    let sum = visit(MlpRaw.at(layer), sum);
-    visit(MlpOut.at(layer), normalize(weights.norm_after(), &sum))
+    let sum = visit(at(MlpRaw), sum);
+    visit(at(MlpOut), normalize(weights.norm_after(), sum))
 }
 
 /// Each expert's weight: its probability if it is among the likeliest, and otherwise zero.
-fn route(router: &Router, normed: &Table) -> Table {
-    let mut table = linear(&router.logits, normed);
+fn route(router: &Router, mut table: Table) -> Table {
     for row in &mut table {
         let mut ranked: Vec<usize> = (0..row.len()).collect();
         ranked.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
@@ -184,51 +219,57 @@ fn visible(attention: &Attention, query: usize) -> std::ops::Range<usize> {
     (query + 1).saturating_sub(attention.window)..query + 1
 }
 
-/// One head's queries (`which` is 0) or keys (1), normalised and rotated as the model does.
-fn head_vectors(
-    model: &Model,
-    attention: &Attention,
-    which: usize,
-    table: &Table,
-    head: usize,
-) -> Table {
+/// Queries or keys from position `first` on, with each head normalised and rotated as the model does.
+fn rotate(model: &Model, attention: &Attention, which: Qkv, first: usize, table: Table) -> Table {
     let d_head = model.dims().d_head;
-    let mut vectors: Table =
-        table.iter().map(|row| row[head * d_head..][..d_head].to_vec()).collect();
-    if let Some(norms) = &attention.qk_norms {
-        vectors = normalize(Some(&norms[which]), &vectors);
-    }
-    if let Some(rotation) = &attention.rotation {
-        let rope = &rotation.rope;
-        for (pair, frequency) in rope.frequencies().into_iter().enumerate() {
-            for (position, x) in vectors.iter_mut().enumerate() {
-                let (sin, cos) = libm::sincos(position as f64 * frequency);
-                let (sin, cos) = (sin * rope.amplitude, cos * rope.amplitude);
-                let (i, j) = if rope.interleaved {
-                    (2 * pair, 2 * pair + 1)
-                } else {
-                    (pair, pair + rope.dims / 2)
-                };
+    let rope = attention.rotation.as_ref().map(|rotation| &rotation.rope);
+    let frequencies = rope.map_or(Vec::new(), |rope| rope.frequencies());
+    let one_row = |(position, row): (usize, Vec<f64>)| {
+        let heads = row.chunks(d_head).map(<[f64]>::to_vec).collect();
+        let mut heads = normalize(attention.head_norm(which), heads);
+        let Some(rope) = rope else { return heads.concat() };
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (sin, cos) = libm::sincos(position as f64 * frequency);
+            let (sin, cos) = (sin * rope.amplitude, cos * rope.amplitude);
+            let (i, j) = if rope.interleaved {
+                (2 * pair, 2 * pair + 1)
+            } else {
+                (pair, pair + rope.dims / 2)
+            };
+            for x in &mut heads {
                 (x[i], x[j]) = (x[i] * cos - x[j] * sin, x[j] * cos + x[i] * sin);
             }
         }
-    }
-    vectors
+        heads.concat()
+    };
+    (first..).zip(table).map(one_row).collect()
 }
 
-/// `scale · q · k` under any cap for the visible keys, and minus infinity for the others:
-/// `[query][head · key]`.
-fn attention_scores(model: &Model, attention: &Attention, q: &Table, k: &Table) -> Table {
+/// The columns of the key-value head that a head reads.
+fn shared_columns(model: &Model, head: usize) -> std::ops::Range<usize> {
     let dims = model.dims();
-    let len = q.len();
-    let mut scores = vec![vec![f64::NEG_INFINITY; dims.heads * len]; len];
+    dims.columns(head / (dims.heads / dims.kv_heads))
+}
+
+/// `scale · q · k` under any cap for the visible keys, and minus infinity for the others of the
+/// prompt's `len`: `[query][head · key]`. The queries are those of the last positions that have keys.
+fn attention_scores(
+    model: &Model,
+    attention: &Attention,
+    q: &Table,
+    k: &Table,
+    len: usize,
+) -> Table {
+    let dims = model.dims();
+    let mut scores = vec![vec![f64::NEG_INFINITY; dims.heads * len]; q.len()];
     for head in 0..dims.heads {
-        let q = head_vectors(model, attention, 0, q, head);
-        let k = head_vectors(model, attention, 1, k, head / (dims.heads / dims.kv_heads));
-        for query in 0..len {
+        let keys = columns(k, shared_columns(model, head));
+        let dots =
+            product(&columns(q, dims.columns(head)), k.len(), |key| keys[key].iter().copied());
+        for ((query, scores), dots) in (k.len() - q.len()..).zip(&mut scores).zip(dots) {
             for key in visible(attention, query) {
-                let score = dot(&q[query], &k[key]) * attention.scale;
-                scores[query][head * len + key] = soft_cap(attention.score_cap, score);
+                scores[head * len + key] =
+                    soft_cap(attention.score_cap, dots[key] * attention.scale);
             }
         }
     }
@@ -236,9 +277,8 @@ fn attention_scores(model: &Model, attention: &Attention, q: &Table, k: &Table) 
 }
 
 /// The softmax of each head's scores over the visible keys.
-fn attention_pattern(attention: &Attention, mut table: Table) -> Table {
-    let len = table.len();
-    for (query, row) in table.iter_mut().enumerate() {
+fn attention_pattern(attention: &Attention, first: usize, len: usize, mut table: Table) -> Table {
+    for (query, row) in (first..).zip(&mut table) {
         let keys = visible(attention, query);
         for by_key in row.chunks_mut(len) {
             by_key[..keys.start].fill(0.0);
@@ -255,8 +295,9 @@ fn softmax(values: &mut [f64]) {
         return values.fill(0.0);
     }
     let top = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = values.iter().map(|x| libm::exp(x - top)).sum();
-    values.iter_mut().for_each(|x| *x = libm::exp(*x - top) / total);
+    values.iter_mut().for_each(|x| *x = libm::exp(*x - top));
+    let total: f64 = values.iter().sum();
+    values.iter_mut().for_each(|x| *x /= total);
 }
 
 fn soft_cap(cap: Option<f64>, x: f64) -> f64 {
@@ -264,43 +305,49 @@ fn soft_cap(cap: Option<f64>, x: f64) -> f64 {
 }
 
 /// Each head's sum of the visible values, weighted by its pattern.
-fn weighted_values(model: &Model, attention: &Attention, pattern: &Table, v: &Table) -> Table {
+fn weighted_values(
+    model: &Model,
+    attention: &Attention,
+    first: usize,
+    pattern: &Table,
+    v: &Table,
+) -> Table {
     let dims = model.dims();
-    let len = v.len();
-    let mut z = vec![vec![0.0; dims.heads * dims.d_head]; len];
-    for (query, z) in z.iter_mut().enumerate() {
-        for (head, z) in z.chunks_mut(dims.d_head).enumerate() {
-            for key in visible(attention, query) {
-                let value = &v[key][head / (dims.heads / dims.kv_heads) * dims.d_head..];
-                z.iter_mut()
-                    .zip(value)
-                    .for_each(|(z, value)| *z += pattern[query][head * len + key] * value);
-            }
+    let len = pattern[0].len() / dims.heads;
+    let mut z = vec![vec![0.0; dims.heads * dims.d_head]; pattern.len()];
+    for head in 0..dims.heads {
+        let values = columns(v, shared_columns(model, head));
+        for ((query, z), pattern) in (first..).zip(&mut z).zip(pattern) {
+            let terms =
+                visible(attention, query).map(|key| (pattern[head * len + key], values[key]));
+            add_weighted(&mut z[dims.columns(head)], terms);
         }
     }
     z
 }
 
-fn normalize(norm: Option<&Norm>, table: &Table) -> Table {
+fn normalize(norm: Option<&Norm>, table: Table) -> Table {
     apply_gain(norm, to_unit_variance(norm, table))
 }
 
-fn to_unit_variance(norm: Option<&Norm>, table: &Table) -> Table {
-    let Some(norm) = norm else { return table.clone() };
-    let one = |x: &Vec<f64>| {
+fn to_unit_variance(norm: Option<&Norm>, mut table: Table) -> Table {
+    let Some(norm) = norm else { return table };
+    for x in &mut table {
         let width = x.len() as f64;
         let mean = if norm.centred { x.iter().sum::<f64>() / width } else { 0.0 };
         let deviation =
             (x.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / width + norm.epsilon).sqrt();
-        x.iter().map(|x| (x - mean) / deviation).collect()
-    };
-    table.iter().map(one).collect()
+        x.iter_mut().for_each(|x| *x = (*x - mean) / deviation);
+    }
+    table
 }
 
 fn apply_gain(norm: Option<&Norm>, mut table: Table) -> Table {
     let Some(norm) = norm else { return table };
-    for (i, x) in table.iter_mut().flat_map(|row| row.iter_mut().enumerate()) {
-        *x = *x * f64::from(norm.gain[i]) + f64::from(norm.bias[i]);
+    for row in &mut table {
+        for ((x, &gain), &bias) in row.iter_mut().zip(&norm.gain).zip(&norm.bias) {
+            *x = *x * f64::from(gain) + f64::from(bias);
+        }
     }
     table
 }
@@ -324,56 +371,17 @@ fn activate(activation: Activation, x: f64) -> f64 {
     }
 }
 
-fn linear(layer: &Linear, table: &Table) -> Table {
-    add(&product(layer.weights(), table), &vec![bias(layer); table.len()])
+fn linear(layer: &Linear, rows: &[impl AsRef<[f64]>]) -> Table {
+    let rows = Vec::from_iter(rows.iter().map(AsRef::as_ref));
+    add(times(&rows, layer.weights()), &vec![&bias(layer); rows.len()])
+}
+
+fn times(rows: &[&[f64]], weights: Weights) -> Table {
+    product(rows, weights.shape().outputs, |output| weights.column(output).map(f64::from))
 }
 
 fn bias(layer: &Linear) -> Vec<f64> {
     (0..layer.shape.outputs)
         .map(|output| layer.bias.as_ref().map_or(0.0, |bias| bias[output].into()))
-        .collect()
-}
-
-fn product(weights: Weights, table: &Table) -> Table {
-    let by_input = transpose(table);
-    let one_output = |output| {
-        let mut sums = vec![0.0; table.len()];
-        for (weight, inputs) in weights.column(output).zip(&by_input) {
-            sums.iter_mut().zip(inputs).for_each(|(sum, x)| *sum += x * f64::from(weight));
-        }
-        sums
-    };
-    transpose(&(0..weights.shape().outputs).into_par_iter().map(one_output).collect())
-}
-
-fn columns(table: &Table, columns: std::ops::Range<usize>) -> Table {
-    table.iter().map(|row| row[columns.clone()].to_vec()).collect()
-}
-
-/// Joins tables of `rows` rows each, the first on the left.
-fn side_by_side(tables: impl Iterator<Item = Table>, rows: usize) -> Table {
-    let mut joined = vec![Vec::new(); rows];
-    for table in tables {
-        joined.iter_mut().zip(table).for_each(|(joined, row)| joined.extend(row));
-    }
-    joined
-}
-
-fn transpose(table: &Table) -> Table {
-    (0..table[0].len()).map(|column| table.iter().map(|row| row[column]).collect()).collect()
-}
-
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-fn add(a: &Table, b: &Table) -> Table {
-    combine(a, b, |a, b| a + b)
-}
-
-fn combine(a: &Table, b: &Table, operation: impl Fn(f64, f64) -> f64) -> Table {
-    a.iter()
-        .zip(b)
-        .map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| operation(a, b)).collect())
         .collect()
 }

@@ -121,7 +121,7 @@ parsed_argument!(SiteName, SiteKind, "SITE");
 parsed_argument!(Isa, Text, "scalar|avx2|avx512|neon");
 parsed_argument!(Int8Kernel, Text, "KERNEL");
 parsed_argument!(Senders, Choice, "NAME", [("heads", "Each head"), ("mlps", "Each MLP")]);
-parsed_argument!(Precision, Choice, "NAME", [("f32", ""), ("f16", ""), ("bf16", "")]);
+parsed_argument!(Precision, Text, "PRECISION");
 parsed_argument!(BuiltIn, Choice, "NAME", [("ioi", ""), ("induction", ""), ("greater-than", "")]);
 parsed_argument!(
     Source,

@@ -54,6 +54,8 @@ pub enum ValueKind {
     Corpus,
     /// A file that is read.
     InputFile,
+    /// A file that is read, or a folder of them.
+    FileOrFolder,
     /// What another method has made: its file, or the thing itself.
     Stored,
     /// A model: a folder, or an id on the hub.
@@ -73,7 +75,10 @@ impl ValueKind {
     pub fn is_path(self) -> bool {
         use ValueKind::*;
         self.is_output()
-            || matches!(self, Records | Corpus | InputFile | Stored | Model | Dictionary | Cache)
+            || matches!(
+                self,
+                Records | Corpus | InputFile | FileOrFolder | Stored | Model | Dictionary | Cache
+            )
     }
 
     /// Whether it names something that a method writes for its caller.

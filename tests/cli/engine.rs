@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Folder,
-    common::{Checkpoint, assert_mentions, distance, numbers, read_json},
+    common::{
+        Checkpoint, Spec, Tensor, assert_mentions, distance, numbers, read_json, safetensors,
+    },
     ids_task,
 };
 
@@ -254,7 +256,27 @@ fn verify_exits_with_1_and_names_the_site_when_a_dump_is_wrong() {
     let (json, _) = other.run(&format!("{line} --against dump --json"), 1);
     let json: Value = serde_json::from_str(&json).unwrap();
     assert_eq!(json["first_divergence"], "blocks.0.mlp.hook_post");
+    assert_eq!(json["causes"], json!(["The activation is ReLU, not the exact GELU"]));
+    let json = other.json(&format!("{line} --layers 1 --at last"));
+    assert_eq!(json["sites"][0]["position"], 4);
+    assert_mentions(json["sites"][0]["site"].as_str().unwrap(), &["blocks.1."]);
     assert_mentions(&other.run("verify --tokens 3,14 --against dump", 2).1, &["dump", "2 tokens"]);
+}
+
+#[test]
+fn verify_exits_with_3_when_a_dump_is_too_weak() {
+    let checkpoint = Spec::tiny("gpt2").checkpoint();
+    let (folder, model) = (Folder::of(&checkpoint), checkpoint.load().unwrap());
+    let line = "verify --tokens 3,14,15 --against dump";
+    let logits = model.logits(&[3, 14, 15]).unwrap().as_slice().to_vec();
+    let tensor =
+        Tensor::new("F32", vec![logits.len() / model.dims().vocab, model.dims().vocab], logits);
+    folder.write("dump", safetensors(&[("logits".to_string(), tensor)].into(), 1));
+    assert_mentions(&folder.run(line, 0).0, &["would have shown"]);
+    assert_mentions(
+        &folder.run(&format!("{line} --precision bf16"), 3).0,
+        &["Inconclusive", "Add"],
+    );
 }
 
 #[test]

@@ -27,4 +27,5 @@ mod same_bits;
 mod sequences;
 mod sites;
 mod traces;
+mod verdicts;
 mod verification;

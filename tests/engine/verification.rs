@@ -13,7 +13,7 @@ use crate::common::{
     strategies::{for_each_family, tokens},
 };
 
-/// The prompt of the dumps in `tests/fixtures/dumps`, which `scripts/dump.py` wrote.
+/// The prompt of the dumps in `tests/fixtures/dumps`, which are PyTorch's.
 const TOKENS: [u32; 5] = [3, 14, 15, 9, 26];
 
 /// Checks `faulty`, with a hook in it, as an implementation of `model` that reports some sites.
@@ -56,7 +56,7 @@ fn the_engine_passes_in_every_family() {
     for_each_family(3, tokens(1..=30), |model, tokens| {
         let report = verify(model, &tokens.fitted_to(model)).unwrap();
         assert_eq!(report.first_divergence(), None);
-        assert_eq!(report.checks.len(), model.sites().len() + 1);
+        assert_eq!(report.checks.len(), model.all_sites().len() + 1);
         assert!(report.logit_error().unwrap() < 3e-5 && report.residual_error.unwrap() < 3e-5);
     });
 }
@@ -71,13 +71,23 @@ fn pytorchs_dumps_pass_at_their_precision_and_at_no_higher_one() {
         ("qwen3", Precision::Bf16),
     ] {
         let path = format!("tests/fixtures/dumps/{name}-{precision}.safetensors");
-        let dump = Dump::read(&Checkpoint::tiny(name).load().unwrap(), &TOKENS, path).unwrap();
+        let model = Checkpoint::tiny(name).load().unwrap();
+        let dump = Dump::read(&model, &TOKENS, &path).unwrap();
         assert_eq!(verify_against(&dump, precision).unwrap().first_divergence(), None, "{name}");
-        assert_eq!(
-            verify_against(&dump, Precision::F32).unwrap().ok(),
-            precision == Precision::F32
-        );
-        assert_eq!(dump.warnings().is_empty(), precision == Precision::F32);
+        assert_eq!(dump.precision(), precision);
+
+        // People often convert their tensors before they save them.
+        let bytes = std::fs::read(&path).unwrap();
+        let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        let widened = file.iter().map(|(name, tensor)| {
+            let (dtype, shape) = (format!("{:?}", tensor.dtype()), tensor.shape().to_vec());
+            (name, shape.clone(), Tensor { dtype, shape, bytes: tensor.data().into() }.values())
+        });
+        let dump = read(&model, &TOKENS, &Vec::from_iter(widened)).unwrap();
+        assert_eq!(dump.precision(), precision);
+        assert_eq!(verify_against(&dump, precision).unwrap().first_divergence(), None, "{name}");
+        let is_f32 = precision == Precision::F32;
+        assert_eq!(verify_against(&dump, Precision::F32).unwrap().ok(), is_f32);
     }
 }
 
@@ -211,7 +221,7 @@ fn a_pattern_is_read_in_either_order_even_with_as_many_heads_as_tokens() {
         let by_head: Vec<f32> = by_head.copied().collect();
         for (shape, values) in [(vec![len, 4, len], by_query), (vec![1, 4, len, len], by_head)] {
             let dump = read(&model, &TOKENS[..len], &[(&site.to_string(), shape, values)]).unwrap();
-            assert!(verify_against(&dump, Precision::F32).unwrap().ok());
+            assert_eq!(verify_against(&dump, Precision::F32).unwrap().first_divergence(), None);
         }
     }
 }
@@ -229,6 +239,8 @@ fn a_dump_that_does_not_fit_is_refused_with_the_cause() {
     ] {
         assert_mentions(&refusal(read(&model, &TOKENS, &[tensor])), &cause);
     }
+    let twice = [one("logits", &[5, 45]), ("lm_head", vec![45], vec![1.0; 45])];
+    assert_mentions(&refusal(read(&model, &TOKENS, &twice)), &["lm_head", "logits", "differ"]);
     let extra =
         read(&model, &TOKENS, &[one("logits", &[5, 45]), one("ln_final.hook_scale", &[5, 1])]);
     assert_mentions(&extra.unwrap().warnings()[0], &["ln_final.hook_scale", "not checked"]);
@@ -236,9 +248,6 @@ fn a_dump_that_does_not_fit_is_refused_with_the_cause() {
         &refusal(verify_against(&Dump::new(&model, &TOKENS).unwrap(), Precision::F32)),
         &["no activations"],
     );
-
-    let long = Spec { context: 20_000, ..Spec::tiny("llama") }.model();
-    assert_mentions(&refusal(verify(&long, &[1; 20_000])), &["verifying", "limit"]);
 }
 
 #[test]

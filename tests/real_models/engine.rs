@@ -141,6 +141,14 @@ fn gpt2_is_closer_to_f64_than_pytorch_is() {
 }
 
 #[test]
+#[ignore = "downloads a model"]
+fn smollm2_is_sound_on_ids_that_are_no_text() {
+    let (model, _) = open("HuggingFaceTB/SmolLM2-135M-Instruct");
+    let report = verify(&model, &Vec::from_iter((100..).step_by(7).take(512))).unwrap();
+    assert!(report.ok(), "{report}");
+}
+
+#[test]
 #[cfg(feature = "cli")]
 #[ignore = "downloads a model"]
 fn steering_all_but_the_first_position_steers_each_new_token_as_in_transformers() {

@@ -1,0 +1,151 @@
+//! What transformers and llama.cpp call the points of a forward pass.
+
+use super::point::Point;
+use crate::{
+    Model,
+    SiteKind::{self, *},
+    model::Block,
+};
+
+/// The point that a node of llama.cpp's graph holds, such as `ffn_inp-3`.
+pub(super) fn in_llama_cpp(model: &Model, name: &str) -> Option<Point> {
+    let (name, is_unrotated) =
+        name.strip_suffix(" (before rope)").map_or((name, false), |name| (name, true));
+    let Some((node, layer)) = name.rsplit_once('-') else {
+        return Some(match name {
+            "embd" | "inp_embd" if model.embedding_scale() == 1.0 => Embed.at(0).into(),
+            "inp_scaled" => Embed.at(0).into(),
+            "pos_embd" => PosEmbed.at(0).into(),
+            "result_norm" => Point::FinalNormed,
+            "result_output" => Point::Logits,
+            _ => return None,
+        });
+    };
+    let layer: usize = layer.parse().ok()?;
+    let block = model.blocks().get(layer)?;
+    // The node after the rotation has the name of the node before it.
+    let is_rotated = block.attention.is_rotary() && !is_unrotated;
+    let dense = block.mlp().and_then(|mlp| mlp.network.dense());
+    let up = dense.map(|dense| dense.linear.as_ref().unwrap_or(&dense.input));
+    let up_kind = if block.lacks(MlpLinear).is_some() { MlpPre } else { MlpLinear };
+    let is_fused =
+        up_kind == MlpLinear && dense.map(|dense| &dense.input.name) == up.map(|up| &up.name);
+    let kind = match node {
+        "Qcur" if is_rotated => return Some(Point::RotatedQ(layer)),
+        "Kcur" if is_rotated => return Some(Point::RotatedK(layer)),
+        "attn_norm" => AttnNormed,
+        "Qcur" => Q,
+        "Kcur" => K,
+        "Vcur" => V,
+        "Qcur_normed" => QNormed,
+        "Kcur_normed" => KNormed,
+        "kqv_out" => Z,
+        "attn_out" => before_norm(block, AttnRaw, AttnOut),
+        "attn_post_norm" => AttnOut,
+        "ffn_inp" | "sa_out" => ResidMid,
+        "ffn_norm" => MlpNormed,
+        "ffn_gate" if dense?.input.bias.is_none() => MlpPre,
+        "ffn_gate_b" => MlpPre,
+        "ffn_up" if up?.bias.is_none() && !is_fused => up_kind,
+        "ffn_up_b" => up_kind,
+        "ffn_swiglu" | "ffn_geglu" | "ffn_gate_par" => MlpPost,
+        "ffn_gelu" | "ffn_relu" if up_kind == MlpPre => MlpPost,
+        "ffn_out" | "ffn_moe_out" => before_norm(block, MlpRaw, MlpOut),
+        "ffn_post_norm" => MlpOut,
+        "l_out" => ResidPost,
+        _ => return None,
+    };
+    Some(kind.at(layer).into())
+}
+
+/// Which of a module's tensors a name stands for.
+#[derive(Clone, Copy)]
+enum Side {
+    Input,
+    Output,
+    SecondOutput,
+}
+
+/// What may follow a module's name. Those with an underscore are from transformers' debugger.
+const SIDES: [(&str, Side); 7] = [
+    (".input", Side::Input),
+    ("_inputs_args_0", Side::Input),
+    (".output", Side::Output),
+    ("_outputs", Side::Output),
+    ("_outputs_0", Side::Output),
+    ("_outputs_1", Side::SecondOutput),
+    ("", Side::Output),
+];
+
+/// The point that a module of transformers gives, such as `model.layers.3.mlp.down_proj`.
+pub(super) fn in_transformers(model: &Model, name: &str) -> Option<Point> {
+    use Side::*;
+    if name.ends_with("_outputs_logits") {
+        return Some(Point::Logits);
+    }
+    let (module, side) =
+        SIDES.iter().find_map(|&(suffix, side)| Some((name.strip_suffix(suffix)?, side)))?;
+    let path = Vec::from_iter(module.split('.'));
+    let Some(number) = path.iter().position(|part| part.parse::<usize>().is_ok()) else {
+        return Some(match (*path.last()?, side) {
+            ("embed_tokens" | "wte" | "embed_in", Output) => Embed.at(0).into(),
+            ("wpe" | "embed_positions", Output) => PosEmbed.at(0).into(),
+            ("norm" | "ln_f" | "final_layer_norm" | "final_layernorm", side) => match side {
+                Input => Final.at(0).into(),
+                _ => Point::FinalNormed,
+            },
+            ("lm_head" | "embed_out", Output) if model.logit_cap().is_none() => Point::Logits,
+            _ => return None,
+        });
+    };
+    let layer: usize = path[number].parse().ok()?;
+    match *path[..number].last()? {
+        // The last of the hidden states has been through the final norm.
+        "hidden_states" if layer == model.dims().layers => return Some(Point::FinalNormed),
+        "hidden_states" => return Some(ResidPre.at(layer).into()),
+        "layers" | "h" if !module.contains("vision") => {}
+        _ => return None,
+    }
+    let block = model.blocks().get(layer)?;
+    let (attn_out, mlp_out) =
+        (before_norm(block, AttnRaw, AttnOut), before_norm(block, MlpRaw, MlpOut));
+    let (input, output) = match path[number + 1..] {
+        [] => (Some(ResidPre), ResidPost),
+        ["input_layernorm" | "ln_1" | "self_attn_layer_norm"] => (Some(ResidPre), AttnNormed),
+        [.., "q_proj"] => (None, Q),
+        [.., "k_proj"] => (None, K),
+        [.., "v_proj"] => (None, V),
+        [.., "o_proj" | "out_proj" | "dense"] | ["attn", "c_proj"] => (Some(Z), attn_out),
+        ["self_attn" | "attn" | "attention"] => match side {
+            SecondOutput => return Some(Pattern.at(layer).into()),
+            _ => (None, attn_out),
+        },
+        ["post_attention_layernorm"] if attn_out == AttnRaw => (Some(AttnRaw), AttnOut),
+        [
+            "post_attention_layernorm" | "pre_feedforward_layernorm" | "ln_2" | "final_layer_norm",
+        ] => (Some(ResidMid), MlpNormed),
+        ["mlp", "gate_proj" | "c_fc" | "dense_h_to_4h" | "fc1" | "fc_in"] | ["fc1"] => {
+            (None, MlpPre)
+        }
+        ["mlp", "up_proj"] => (None, MlpLinear),
+        ["mlp", "act" | "act_fn" | "activation_fn"] if block.lacks(MlpLinear).is_some() => {
+            (None, MlpPost)
+        }
+        ["mlp", "down_proj" | "c_proj" | "dense_4h_to_h" | "fc2" | "fc_out"] | ["fc2"] => {
+            (Some(MlpPost), mlp_out)
+        }
+        ["mlp"] => (None, mlp_out),
+        ["post_feedforward_layernorm"] => (Some(MlpRaw), MlpOut),
+        _ => return None,
+    };
+    match side {
+        Input => Some(input?.at(layer).into()),
+        Output => Some(output.at(layer).into()),
+        SecondOutput => None,
+    }
+}
+
+/// Where a sublayer's last projection ends: before the norm that follows it, if there is one.
+fn before_norm(block: &Block, raw: SiteKind, out: SiteKind) -> SiteKind {
+    if block.lacks(raw).is_some() { out } else { raw }
+}
