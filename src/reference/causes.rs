@@ -78,9 +78,8 @@ pub(super) fn explain(measured: &Measurement, point: Point) -> Result<Fault> {
             .extend(trial.run(&mut pass, false).remove(&point).map(|table| (words.into(), table)));
     }
     for other in Point::all(model) {
-        let table = tables.remove(&other).filter(|table| table[0].len() == plain[0].len());
-        others
-            .extend(table.map(|table| (format!("It is {other}, taken at the wrong place"), table)));
+        let words = || format!("It is {other}, taken at the wrong place");
+        others.extend(tables.remove(&other).map(|table| (words(), table)));
     }
     candidates.extend(others.into_iter().map(|(words, table)| (words, trial.misfit(&table))));
 
@@ -153,13 +152,10 @@ impl Trial {
             for rows in parts(self.rows.end, self.rows_in_part) {
                 pass.run(stage, rows, |point, first, table| {
                     let is_alike = stage == last && table[0].len() == self.given[0].len();
-                    let is_wanted = point == self.point || with_others && is_alike;
-                    for row in table
-                        .iter()
-                        .skip(self.rows.start.saturating_sub(first))
-                        .filter(|_| is_wanted)
-                    {
-                        tables.entry(point).or_default().push(row.clone());
+                    if point == self.point || with_others && is_alike {
+                        for row in table.iter().skip(self.rows.start.saturating_sub(first)) {
+                            tables.entry(point).or_default().push(row.clone());
+                        }
                     }
                 });
             }

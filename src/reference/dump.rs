@@ -193,6 +193,16 @@ impl Dump {
         Ok(())
     }
 
+    /// The number of positions up to the last that is checked.
+    pub(super) fn checked_len(&self) -> usize {
+        self.is_checked.iter().rposition(|&is_checked| is_checked).map_or(0, |at| at + 1)
+    }
+
+    /// Whether it has a point at every position.
+    pub(super) fn has_whole(&self, point: Point) -> bool {
+        self.tables.get(&point).is_some_and(|given| given.positions.start == 0)
+    }
+
     /// Whether a point lies in what was asked to be checked.
     pub(super) fn covers(&self, point: Point) -> bool {
         let Some(layers) = &self.layers else { return true };
@@ -200,7 +210,7 @@ impl Dump {
         let last = self.model.dims().layers.saturating_sub(1);
         let ends = [SiteKind::ResidPost.at(last).into(), SiteKind::Final.at(0).into()];
         let mut ends = ends.into_iter().chain([Point::FinalNormed, Point::Logits]);
-        let is_input = matches!(point.kind(), Some(SiteKind::ResidPre | SiteKind::Final))
+        let is_input = point.is_input_of_stage()
             || point.layer().is_none()
                 && ends.find(|end| self.tables.contains_key(end)) == Some(point);
         let layer = point.stage(&self.model).checked_sub(1 + usize::from(is_input));

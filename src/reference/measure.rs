@@ -38,14 +38,12 @@ pub(super) struct Measurement<'a> {
     pub from_tokens: HashMap<Point, (f64, f64)>,
     /// The size at each position of what each sublayer adds, and of the stream after each layer.
     pub sizes: HashMap<Point, Vec<f64>>,
-    /// The positions that are run: up to the last that is checked.
-    len: usize,
     pub rows_in_part: usize,
 }
 
 impl<'a> Measurement<'a> {
     pub fn take(dump: &'a Dump, precision: Precision, on_stream: OnStream) -> Result<Self> {
-        let len = dump.is_checked.iter().rposition(|&is_checked| is_checked).map_or(0, |at| at + 1);
+        let len = dump.checked_len();
         let is_given =
             |point: &Point| dump.tables.get(point).is_some_and(|g| g.positions.start < len);
         let mut points = Point::all(&dump.model);
@@ -53,8 +51,7 @@ impl<'a> Measurement<'a> {
         let rows_in_part = rows_in_part(&dump.model, dump.tokens.len())?;
         let (evidence, from_tokens, sizes) = Default::default();
         let rounding = Rounding::of(dump, precision);
-        let mut all =
-            Self { dump, rounding, points, evidence, from_tokens, sizes, len, rows_in_part };
+        let mut all = Self { dump, rounding, points, evidence, from_tokens, sizes, rows_in_part };
         if let Some(last) = all.points.last() {
             all.run(0..=last.stage(&dump.model), 0..PASSES - 2, Some(on_stream))?;
         }
@@ -75,16 +72,17 @@ impl<'a> Measurement<'a> {
         seeds: Range<usize>,
         mut on_stream: Option<OnStream>,
     ) -> Result<()> {
-        let (dump, is_first) = (self.dump, on_stream.is_some());
+        let (dump, len, is_first) = (self.dump, self.dump.checked_len(), on_stream.is_some());
         let start = |noise| {
-            let mut pass = Pass { noise, ..Pass::new(dump, self.len) };
+            let mut pass = Pass { noise, ..Pass::new(dump, len) };
             pass.start_at(*stages.start());
             pass
         };
         let mut followed = start(None);
         let mut noisy =
             Vec::from_iter(seeds.clone().map(|seed| start(Some((self.rounding, seed as u64)))));
-        let mut free = Pass { follows: false, ..start(None) };
+        // Only the first run uses this pass, and that run starts from the tokens.
+        let mut free = Pass { follows: false, ..Pass::new(dump, len) };
         let is_due = |point: &&Point| {
             let runs = self.evidence.get(point).map_or(0, |evidence| evidence.noise_slopes.len());
             runs == seeds.start && last_start(dump, **point) >= *stages.start()
@@ -101,7 +99,7 @@ impl<'a> Measurement<'a> {
 
         let mut ties = HashSet::new();
         for stage in stages {
-            for rows in parts(self.len, self.rows_in_part) {
+            for rows in parts(len, self.rows_in_part) {
                 dump.model.check_cancelled()?;
                 let mut plain = HashMap::new();
                 let follow = |point: Point, first: usize, table: &Table| {

@@ -141,15 +141,12 @@ impl<'a> Pass<'a> {
 fn whole_input(dump: &Dump, stage: usize) -> Option<Point> {
     let layer = stage.checked_sub(1)?;
     let names = [Some(dump.model.stream(layer)), layer.checked_sub(1).map(|l| ResidPost.at(l))];
-    let is_whole = |point: &Point| dump.tables.get(point).is_some_and(|g| g.positions.start == 0);
-    names.into_iter().flatten().map(Point::from).find(is_whole)
+    names.into_iter().flatten().map(Point::from).find(|&point| dump.has_whole(point))
 }
 
 /// The last stage from which a pass that follows the dump can start, and still compute a point.
 pub(super) fn last_start(dump: &Dump, point: Point) -> usize {
-    // A stage's input is what the stage before it computed.
-    let is_input = matches!(point.kind(), Some(ResidPre | Final));
-    let stages = 0..=point.stage(&dump.model) - usize::from(is_input);
+    let stages = 0..=point.stage(&dump.model) - usize::from(point.is_input_of_stage());
     stages.rev().find(|&stage| whole_input(dump, stage).is_some()).unwrap_or(0)
 }
 

@@ -76,6 +76,11 @@ impl Point {
         self.layer().map_or(outside, |layer| layer + 1)
     }
 
+    /// Whether this is the stream as a stage takes it in, which the stage before has computed.
+    pub fn is_input_of_stage(self) -> bool {
+        matches!(self.kind(), Some(ResidPre | Final))
+    }
+
     /// Whether this is the whole stream.
     pub fn is_stream(self) -> bool {
         matches!(self.kind(), Some(ResidPre | ResidMid | ResidPost | Final))

@@ -17,8 +17,7 @@ impl Step {
         let (mut points, mut open) = (HashSet::from([point]), vec![point]);
         while let Some(point) = open.pop() {
             for input in inputs(&dump.model, point) {
-                let is_given = dump.tables.get(&input).is_some_and(|g| g.positions.start == 0);
-                if !is_given && points.insert(input) {
+                if !dump.has_whole(input) && points.insert(input) {
                     open.push(input);
                 }
             }

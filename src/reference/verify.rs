@@ -22,8 +22,7 @@ const ENOUGH_WRONG: usize = 3;
 pub fn verify_against(dump: &Dump, precision: Precision) -> Result<Report> {
     let mut report = check(dump, precision, &mut |_, _| Ok(()))?;
     // Equal tokens have equal values, so that any pattern gives the same sum of them.
-    let last = dump.is_checked.iter().rposition(|&is_checked| is_checked).unwrap_or(0);
-    if dump.tokens[..=last].iter().all(|&token| token == dump.tokens[0]) {
+    if dump.tokens[..dump.checked_len()].iter().all(|&token| token == dump.tokens[0]) {
         let advice = "Check two different tokens, because one alone shows nothing of attention";
         report.to_add.get_or_insert(advice.into());
     }

@@ -7,30 +7,29 @@ use residuum::{
     reference::{Dump, Precision, Report, Verdict, forward, verify, verify_against},
 };
 
-use crate::common::{Checkpoint, Random, Spec, assert_mentions, refusal};
+use crate::{
+    common::{Checkpoint, Random, Spec, assert_mentions, refusal},
+    verification::{dump_with_hook, singles},
+};
 
 const TOKENS: [u32; 12] = [3, 14, 15, 9, 26, 5, 35, 8, 7, 32, 38, 4];
 
-fn singles(values: &[f64]) -> Vec<f32> {
-    values.iter().map(|&x| x as f32).collect()
-}
-
-/// Dumps `engine`, with a hook in it, as an implementation of `model`.
+/// Dumps `engine`, with a hook on each value, as an implementation of `model`.
 fn dump_of(
     model: &Model,
     engine: &Model,
     is_dumped: fn(SiteKind) -> bool,
     hook: impl Fn(Site, &mut f64),
 ) -> Dump {
-    let mut dump = Dump::new(model, &TOKENS).unwrap();
-    let logits = forward(engine, &TOKENS, |site, rows| {
-        rows.iter_mut().flat_map(|row| row.iter_mut()).for_each(|x| hook(site, x));
-        if is_dumped(site.kind()) {
-            dump.insert(site, singles(&rows.concat())).unwrap();
-        }
-    });
-    dump.insert_logits(singles(&logits.unwrap().concat())).unwrap();
-    dump
+    dump_with_hook(
+        model,
+        engine,
+        &TOKENS,
+        |site| is_dumped(site.kind()),
+        |site, rows| {
+            rows.iter_mut().flat_map(|row| row.iter_mut()).for_each(|x| hook(site, x));
+        },
+    )
 }
 
 fn with_fault(name: &str, is_dumped: fn(SiteKind) -> bool, plant: fn(&mut Checkpoint)) -> Report {
@@ -130,8 +129,7 @@ fn a_dump_that_could_hide_a_large_fault_is_inconclusive_and_says_what_to_add() {
     assert_mentions(&coarse.to_string(), &["could hide", "Add blocks."]);
 
     for (tokens, position) in [(&[3][..], 0), (&[3, 3, 3], 2), (&[3, 4, 5], 0)] {
-        let mut dump = Dump::new(&model, tokens).unwrap();
-        dump.insert_logits(singles(&forward(&model, tokens, |_, _| {}).unwrap().concat())).unwrap();
+        let mut dump = dump_with_hook(&model, &model, tokens, |_| false, |_, _| {});
         dump.check_only_positions(&[position]).unwrap();
         let report = verify_against(&dump, Precision::F32).unwrap();
         assert_mentions(&report.to_string(), &["Inconclusive", "different tokens"]);

@@ -16,23 +16,39 @@ use crate::common::{
 /// The prompt of the dumps in `tests/fixtures/dumps`, which are PyTorch's.
 const TOKENS: [u32; 5] = [3, 14, 15, 9, 26];
 
+pub fn singles(values: &[f64]) -> Vec<f32> {
+    values.iter().map(|&x| x as f32).collect()
+}
+
+/// Dumps some sites and the logits of `engine`, with a hook in it, as an implementation of `model`.
+pub fn dump_with_hook(
+    model: &Model,
+    engine: &Model,
+    tokens: &[u32],
+    is_dumped: impl Fn(Site) -> bool,
+    mut hook: impl FnMut(Site, &mut [&mut [f64]]),
+) -> Dump {
+    let mut dump = Dump::new(model, tokens).unwrap();
+    let logits = forward(engine, tokens, |site, rows| {
+        hook(site, rows);
+        if is_dumped(site) {
+            dump.insert(site, singles(&rows.concat())).unwrap();
+        }
+    });
+    dump.insert_logits(singles(&logits.unwrap().concat())).unwrap();
+    dump
+}
+
 /// Checks `faulty`, with a hook in it, as an implementation of `model` that reports some sites.
 fn check(
     model: &Model,
     faulty: &Model,
     reported: impl Fn(SiteKind) -> bool,
-    mut hook: impl FnMut(Site, &mut [&mut [f64]]),
+    hook: impl FnMut(Site, &mut [&mut [f64]]),
 ) -> Report {
-    let mut dump = Dump::new(model, &TOKENS).unwrap();
-    let logits = forward(faulty, &TOKENS, |site, rows| {
-        hook(site, rows);
-        if reported(site.kind()) && model.sites().contains(&site) {
-            dump.insert(site, rows.concat().iter().map(|&x| x as f32).collect::<Vec<_>>()).unwrap();
-        }
-    });
-    dump.insert_logits(logits.unwrap().concat().iter().map(|&x| x as f32).collect::<Vec<_>>())
-        .unwrap();
-    verify_against(&dump, Precision::F32).unwrap()
+    let is_dumped = |site: Site| reported(site.kind()) && model.sites().contains(&site);
+    verify_against(&dump_with_hook(model, faulty, &TOKENS, is_dumped, hook), Precision::F32)
+        .unwrap()
 }
 
 fn wrong(report: &Report) -> Vec<String> {
