@@ -40,6 +40,8 @@ pub const GGUF_VALUES: usize = 1 << 23;
 pub const TASK_BYTES: usize = 64 << 20;
 /// Prompts in a task.
 pub const PROMPTS: usize = 200_000;
+/// Tokens of a corpus that an experiment takes as its task.
+pub const EXPERIMENT_TOKENS: usize = 1 << 22;
 /// Records in one JSON list of labels, facts or pairs.
 pub const RECORDS: usize = 4_000_000;
 /// Rows of a title or notes above a table's header, not counting empty ones.

@@ -47,6 +47,7 @@ _TYPES = _TYPES_OF_ANY_NUMBER | {
     "records": "Records",
     "corpus": "Corpus",
     "stored": "Path | Result",
+    "model": "Path | Base",
     "dictionary": "Path | Sae | Result",
 }
 
@@ -103,6 +104,8 @@ def _passed(kind: str, value: Any, sites: Sites | None) -> Any:
             return (to_read(value),)
         case "stored" | "dictionary":
             return getattr(value, "_held", None) or (to_read(value),)
+        case "model":
+            return _native.as_other(value._without_hooks()) if hasattr(value, "_handle") else (to_read(value),)
         case "output_file" | "output_folder":
             return (to_write(value),)
         case "cache":

@@ -34,7 +34,7 @@ mod _native {
         errors::InputError,
         gradients::{backward, gradients},
         methods::{Held, call, commands},
-        model::{Handle, check_site, config, load, memory, sites},
+        model::{Handle, as_other, check_site, config, load, memory, sites},
         outcome::{Found, heat_map},
         passes::{Recorded, generate, run, trace, trace_bytes, unembed},
         pools::{get_num_threads, set_num_threads},

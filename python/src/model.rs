@@ -1,6 +1,6 @@
 //! A model with its tokenizer, and what a job on it is given.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use pyo3::{exceptions::PyMemoryError, prelude::*};
 use residuum::{
@@ -11,8 +11,9 @@ use residuum::{
 use serde_json::json;
 
 use crate::{
-    errors,
+    errors::{self, InputError},
     job::{self, Link},
+    methods::Held,
     options::Options,
 };
 
@@ -105,6 +106,19 @@ pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle>
         let _ = workspace.tokenizer();
         Handle::new(workspace)
     })
+}
+
+/// The model's weights, as the `other` of another model's method.
+#[pyfunction]
+pub fn as_other(handle: &Handle) -> PyResult<Held> {
+    if !handle.workspace.changes().is_empty() {
+        return Err(InputError::new_err(
+            "only the weights of `other` are used, and this one is under changes; put the first \
+             model under them, and they hold in both",
+        ));
+    }
+    let warnings = handle.workspace.feedback().warnings.clone();
+    Ok(Held { value: Arc::new(handle.model.clone()), warnings })
 }
 
 /// The budget for private memory, in bytes.

@@ -47,6 +47,10 @@ fn needs_of_estimate(
         !cells.iter().flatten().any(|target| matches!(target.verb(), Verb::Knockout(_))),
         "a knockout moves scores to minus infinity, so it can only be measured, not estimated"
     );
+    ensure!(
+        !cells.iter().flatten().any(|target| *target.verb() == Verb::SwapWeights),
+        "swapped weights can only be measured, not estimated"
+    );
     let sites = sites_of(cells.iter().flatten());
     let mut needs = gradient_needs(experiment, cells.len(), steps, &sites, &sites)?;
     if steps > 1 {
@@ -210,7 +214,7 @@ pub(super) fn gradient_needs(
     }
     ensure!(steps > 0, "an estimate needs at least one step");
     limits::check("the number of steps", steps, limits::STEPS)?;
-    if experiment.chosen_metric() == Some(&Metric::Kl) {
+    if experiment.chosen_metric().is_some_and(Metric::is_kl) {
         ensure!(
             source.is_a_prompt(),
             "KL has no gradient at the clean prompt, so with this source it can only be measured, not estimated"

@@ -59,7 +59,7 @@ impl Evaluation {
     /// The indices of the prompts, from the one on which the metric is worst.
     pub fn worst_first(&self) -> Vec<usize> {
         let values = &self.all.metric.per_prompt;
-        let less_is_better = matches!(self.metric, Metric::Kl | Metric::Loss(_) | Metric::Rank);
+        let less_is_better = self.metric.needs_no_answer() || self.metric == Metric::Rank;
         let sign = if less_is_better { -1.0 } else { 1.0 };
         let mut order: Vec<usize> = (0..values.len()).collect();
         order.sort_by(|&a, &b| (sign * values[a]).total_cmp(&(sign * values[b])));
@@ -98,14 +98,14 @@ pub fn evaluate(
 ) -> Result<Evaluation> {
     // These two read no answers, so they only go without the accuracy beside them.
     let are_alike = match Example::check_alike(task) {
-        Err(_) if matches!(metric, Metric::Kl | Metric::Loss(_)) => false,
+        Err(_) if metric.needs_no_answer() => false,
         checked => checked.map(|()| true)?,
     };
     for_each_example(task, |example| {
         model.check_tokens(&example.clean).and_then(|()| metric.check(model, example))
     })?;
     ensure!(
-        *metric != Metric::Kl || !model.changes().is_empty(),
+        !metric.is_kl() || !model.changes().is_empty(),
         "kl compares the model under a change with itself without, so here it would be 0; give a \
          change, as with --do"
     );
@@ -125,7 +125,8 @@ pub fn evaluate(
         example.answers.iter().chain(&example.foils).filter(|tokens| tokens.len() > 1).count() + 1
     };
     let rows = longest * task.iter().map(sequences).max().unwrap_or(1);
-    let bytes = rows * model.dims().d_model * size_of::<f32>();
+    let predicted = if matches!(metric, Metric::KlAt(_)) { 2 * model.dims().vocab } else { 0 };
+    let bytes = rows * (model.dims().d_model + predicted) * size_of::<f32>();
     let what = format_args!("evaluating a prompt of {longest} tokens");
     let at_a_time =
         model.how_many_fit_beside_pass(what, bytes, (BLOCK_TOKENS / rows).max(1), longest)?;

@@ -296,7 +296,17 @@ impl Command {
         let of_keys = self
             .parameter("key")
             .map(|_| Constraint::Needs("key", records.map(|own| own.name).collect()));
-        self.constraints.iter().chain(of_parameters).cloned().chain(of_keys)
+        let widened = |mut constraint| {
+            if let Constraint::OneOf(names) = &mut constraint {
+                for own in &self.own {
+                    names.extend(
+                        own.in_place_of.filter(|it| names.contains(it)).and(Some(own.name)),
+                    );
+                }
+            }
+            constraint
+        };
+        self.constraints.iter().chain(of_parameters).cloned().map(widened).chain(of_keys)
     }
 
     /// Parses and checks what a caller gives. Nothing is opened yet.

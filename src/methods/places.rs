@@ -131,8 +131,8 @@ fn files_read_from(input: &Path) -> Vec<PathBuf> {
 }
 
 fn may_be_read(path: &Path) -> bool {
-    const EXTENSIONS: [&str; 9] =
-        ["json", "yaml", "safetensors", "bin", "pth", "pt", "npz", "model", "jinja"];
+    const EXTENSIONS: [&str; 10] =
+        ["json", "yaml", "safetensors", "gguf", "bin", "pth", "pt", "npz", "model", "jinja"];
     path.ends_with("merges.txt")
         || path.extension().is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known))
 }

@@ -55,19 +55,45 @@ impl Block {
         }
     }
 
+    /// The layer's weight matrices, each as its usual name and the kind of site that holds its
+    /// output. An MLP without a gate has only `up` and `down`. Each of an MLP's names covers all its
+    /// experts, as one tensor of a GGUF does.
+    pub fn matrices(&self) -> impl Iterator<Item = (&'static str, SiteKind)> + use<> {
+        use SiteKind::*;
+        let o = if self.attention.norm_after.is_some() { AttnRaw } else { AttnOut };
+        let in_mlp = self.mlp.as_ref().map(|mlp| {
+            let into_neurons: &[_] = match mlp.network.is_gated() {
+                true => &[("gate", MlpPre), ("up", MlpLinear)],
+                false => &[("up", MlpPre)],
+            };
+            let down = if mlp.norm_after.is_some() { MlpRaw } else { MlpOut };
+            into_neurons.iter().copied().chain([("down", down)])
+        });
+        [("q", Q), ("k", K), ("v", V), ("o", o)].into_iter().chain(in_mlp.into_iter().flatten())
+    }
+
+    /// The projection whose output is one of the [`matrices`](Self::matrices)' sites. In an MLP it is
+    /// that of one expert, or with 0 the only one.
+    pub(crate) fn matrix(&self, kind: SiteKind, expert: usize) -> &Linear {
+        use SiteKind::*;
+        let part = || &self.mlp.as_ref().expect("the site is an MLP's").network.parts()[expert];
+        match kind {
+            Q => &self.attention.qkv[0],
+            K => &self.attention.qkv[1],
+            V => &self.attention.qkv[2],
+            AttnRaw | AttnOut => &self.attention.output,
+            MlpPre => &part().input,
+            MlpLinear => part().gate(),
+            _ => &part().output,
+        }
+    }
+
     /// Each projection but those of experts, after the kind of site that holds its output.
     pub(crate) fn projections(&self) -> impl Iterator<Item = (SiteKind, &Linear)> {
-        use SiteKind::{AttnOut, AttnRaw, MlpLinear, MlpOut, MlpPre, MlpRaw};
-        let attention = &self.attention;
-        let to_heads = Qkv::ALL.map(|input| (input.kind(), attention.projection(input)));
-        let attn_out = if attention.norm_after.is_some() { AttnRaw } else { AttnOut };
-        let dense = self.mlp.as_ref().and_then(|mlp| Some((mlp, mlp.network.dense()?)));
-        let in_mlp = dense.into_iter().flat_map(|(mlp, dense)| {
-            let mlp_out = if mlp.norm_after.is_some() { MlpRaw } else { MlpOut };
-            let linear = dense.linear.as_ref().map(|linear| (MlpLinear, linear));
-            [(MlpPre, &dense.input), (mlp_out, &dense.output)].into_iter().chain(linear)
-        });
-        to_heads.into_iter().chain([(attn_out, &attention.output)]).chain(in_mlp)
+        let is_dense = self.mlp.as_ref().is_some_and(|mlp| mlp.network.dense().is_some());
+        let kinds = self.matrices().map(|(_, kind)| kind);
+        let kinds = kinds.filter(move |&kind| is_dense || kind < SiteKind::MlpIn);
+        kinds.map(|kind| (kind, self.matrix(kind, 0)))
     }
 
     /// Why this layer has no site of some kind, if it has none.

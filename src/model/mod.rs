@@ -15,6 +15,7 @@ mod fingerprint;
 mod ledger;
 mod linear;
 mod mlp;
+mod other;
 mod overlay;
 mod planner;
 mod projections;

@@ -136,6 +136,7 @@ parsed_argument!(
             "Each position's mean over the corrupt prompts of the same group, or else length"
         ),
         ("clean", "The clean prompt's values, put into the corrupt prompt"),
+        ("other", "The same prompt's values in the model of --other"),
     ]
 );
 

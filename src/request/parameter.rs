@@ -125,6 +125,8 @@ pub struct Parameter {
     #[serde(skip)]
     pub(crate) is_kept_if_there: bool,
     #[serde(skip)]
+    pub(crate) in_place_of: Option<&'static str>,
+    #[serde(skip)]
     has_default: bool,
     #[serde(skip)]
     range: (Bound<f64>, Bound<f64>),
@@ -157,6 +159,7 @@ impl Parameter {
             bare_value: None,
             constraints: Vec::new(),
             is_kept_if_there: false,
+            in_place_of: None,
             has_default: false,
             range: (Bound::Unbounded, Bound::Unbounded),
         }
@@ -253,6 +256,12 @@ impl Parameter {
     pub fn or(mut self, others: &[&'static str]) -> Self {
         self.constraints.push(Constraint::OneOf([others, &[self.name]].concat()));
         self
+    }
+
+    /// It joins the parameters of which one must be given, wherever another is among [those](Self::or).
+    #[must_use]
+    pub fn in_place_of(self, other: &'static str) -> Self {
+        Self { in_place_of: Some(other), ..self }
     }
 
     /// Its list may not be left out.

@@ -273,14 +273,17 @@ pub enum Scoring {
 }
 
 impl Scoring {
-    /// The same, with the positions of `--loss-at` if it is the loss.
+    /// The same, with the positions of `--loss-at` if it is the loss or the divergence.
     ///
     /// # Errors
-    /// If there are such positions, and it is not.
+    /// If there are such positions, and it is neither.
     pub fn at(&self, loss_at: Option<&At>) -> Result<Self> {
-        let Some(at) = loss_at else { return Ok(self.clone()) };
-        ensure!(matches!(self, Self::Named(Metric::Loss(_))), "--loss-at needs --metric loss");
-        Ok(Self::Named(Metric::Loss(at.clone())))
+        let Some(at) = loss_at.cloned() else { return Ok(self.clone()) };
+        match self {
+            Self::Named(Metric::Loss(_)) => Ok(Self::Named(Metric::Loss(at))),
+            Self::Named(metric) if metric.is_kl() => Ok(Self::Named(Metric::KlAt(at))),
+            _ => Err(Error::Input("--loss-at needs --metric loss or kl".into())),
+        }
     }
 
     /// The built-in metric, for a method that cannot take a function.

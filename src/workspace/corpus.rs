@@ -2,9 +2,10 @@
 
 use super::Workspace;
 use crate::{
-    Corpus, Result,
+    Corpus, Example, Result,
     analysis::Progress,
     error::ensure,
+    limits,
     request::{Argument, Given, PromptText, Records, request},
     text::TextCorpus,
 };
@@ -82,5 +83,33 @@ impl Workspace {
             text = text.shuffled(seed);
         }
         Ok(Sequences::File(text.tokens(0..max_tokens.unwrap_or(usize::MAX)).on_progress(progress)))
+    }
+
+    /// Each sequence of a corpus as a prompt. An experiment's means count each prompt alike, so a
+    /// file's last sequence is left out if it is shorter than the others.
+    pub(super) fn corpus_as_task(
+        &self,
+        corpus: &Records,
+        cutting: &Cutting,
+    ) -> Result<Vec<Example>> {
+        let sequences = self.corpus(corpus, cutting, &|_, _| ())?;
+        let (mut task, mut tokens) = (Vec::new(), 0);
+        for sequence in sequences.sequences() {
+            let example = Example::new(sequence?);
+            tokens += example.clean.len();
+            ensure!(
+                tokens <= limits::EXPERIMENT_TOKENS && task.len() < limits::PROMPTS,
+                "an experiment takes at most {} tokens of a corpus, in {} sequences; give --max-tokens",
+                limits::EXPERIMENT_TOKENS,
+                limits::PROMPTS
+            );
+            task.push(example);
+        }
+        ensure!(!task.is_empty(), "the corpus has no tokens");
+        if matches!(sequences, Sequences::File(_)) {
+            let whole = task[0].clean.len();
+            task.retain(|example| example.clean.len() == whole);
+        }
+        Ok(task)
     }
 }

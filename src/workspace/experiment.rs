@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Answers, Prompts, ReadPrompts, Wanted, Workspace, prompts::outcome_on};
+use super::{Answers, Cutting, Prompts, ReadPrompts, Wanted, Workspace, prompts::outcome_on};
 use crate::{
-    At, Error, Example, Experiment, Figure, Metric, Result, Source,
+    At, Error, Example, Experiment, Figure, Metric, Model, Result, Source,
+    error::ensure,
     report::{Outcome, PromptLabels},
-    request::{Scoring, request},
+    request::{Records, Scoring, Stored, ValueKind, request},
     text::{Need, TaskOptions},
 };
 
@@ -18,11 +19,18 @@ request! {
     pub struct Measuring {
         prompts: Prompts,
         answers: Answers,
-        /// Where the new values come from [default: corrupt]
+        /// In place of a task: a text file, each of whose sequences is a prompt. --metric is then loss or kl
+        #[flag(kind(ValueKind::Corpus), in_place_of("task"), excludes(&["corrupt", "answer", "chat", "system", "chat_option", "mark"]))]
+        corpus: Option<Records>,
+        cutting: Cutting,
+        /// Where the new values come from [default: corrupt, or other if there is an --other]
         with: Option<Source>,
+        /// A second model of the same shape, such as a fine-tuned copy or a quantised file
+        #[flag(kind(ValueKind::Model), value("ID|DIR"))]
+        other: Option<Stored<Model>>,
         /// What is measured
         metric: Scoring = Scoring::Named(Metric::LogitDiff),
-        /// For `--metric loss`: the positions from which the next token is predicted
+        /// For `--metric loss` or `kl`: the positions from which the next token is predicted [default: all, or for kl on a task the last]
         loss_at: Option<At>,
         /// Report each prompt's figures beside their mean
         per_prompt: bool,
@@ -32,7 +40,20 @@ request! {
 impl Measuring {
     /// Where the new values come from.
     pub fn source(&self) -> Source {
-        self.with.unwrap_or_default()
+        let usual = if self.other.is_some() { Source::Other } else { Source::default() };
+        self.with.unwrap_or(usual)
+    }
+
+    fn scoring(&self) -> Result<Scoring> {
+        if self.corpus.is_none() {
+            return self.metric.at(self.loss_at.as_ref());
+        }
+        ensure!(
+            !matches!(&self.metric, Scoring::Named(metric) if !metric.needs_no_answer()),
+            "a corpus has no answers to score; give --metric kl or --metric loss"
+        );
+        let is_named = matches!(self.metric, Scoring::Named(_));
+        self.metric.at(self.loss_at.as_ref().or(is_named.then_some(&At::All)))
     }
 }
 
@@ -69,14 +90,32 @@ impl Workspace {
         source: Source,
         run: impl FnOnce(&Experiment) -> Result<T>,
     ) -> Result<Measured<T>> {
-        let metric = measuring.metric.at(measuring.loss_at.as_ref())?;
+        let metric = measuring.scoring()?;
         let needs = TaskOptions::default().for_source(source);
         let needs = match &metric {
             Scoring::Named(metric) => needs.for_metric(metric),
             Scoring::Own(_) => needs.answers(Need::Optional).foils(Need::Optional),
         };
-        let ReadPrompts { examples: task, file, text_of_file } =
-            self.examples(&measuring.prompts, &measuring.answers, needs)?;
+        ensure!(
+            measuring.other.is_some() || source != Source::Other,
+            "give the second model as --other"
+        );
+        ensure!(
+            measuring.other.is_none() || source == Source::Other,
+            "nothing here would be taken from --other; it goes with --with other, or with a sweep's --site weights"
+        );
+        let ReadPrompts { examples: task, file, text_of_file } = match &measuring.corpus {
+            Some(corpus) => {
+                ensure!(
+                    needs.corrupt == Need::Unused,
+                    "a corpus has no corrupt prompts; give --with zero or --with mean, or an --other"
+                );
+                self.corpus_as_task(corpus, &measuring.cutting)?.into()
+            }
+            None => self.examples(&measuring.prompts, &measuring.answers, needs)?,
+        };
+        let other = measuring.other.as_ref().map(|other| other.get(|name| self.load_other(name)));
+        let other = other.transpose()?;
 
         let progress = self.progress_of_runs()?;
         let start = Instant::now();
@@ -93,6 +132,9 @@ impl Workspace {
                 experiment.custom_metric(&own_metric)
             }
         };
+        if let Some(other) = &other {
+            experiment = experiment.other(other);
+        }
         if let Some(fast) = self.fast() {
             experiment = experiment.fast(fast);
         }

@@ -214,6 +214,11 @@ impl Workspace {
         self.models.as_ref().map(|models| &models.weights).ok_or_else(missing)
     }
 
+    /// Maps a second model's weights, as they are published.
+    fn load_other(&self, name: &Path) -> Result<Model> {
+        Model::from_repo(&Repo::open(name)?.on_progress(self.downloads()))
+    }
+
     /// The model's tokenizer, which is loaded on first use.
     ///
     /// # Errors

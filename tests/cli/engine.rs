@@ -289,3 +289,36 @@ fn each_sample_is_what_its_seed_gives_alone() {
         assert_eq!(replies[sample]["sample"], sample);
     }
 }
+
+#[test]
+fn a_sweep_of_weights_finds_the_one_tensor_in_which_a_second_model_differs() {
+    let mut checkpoint = Checkpoint::tiny("gpt2-relu");
+    let folder = Folder::of(&checkpoint);
+    let name = checkpoint.tensors.keys().find(|name| name.ends_with("h.1.mlp.c_fc.weight"));
+    checkpoint.edit(&name.unwrap().clone(), |weights| weights.reverse());
+    fs::create_dir(folder.path("tuned")).unwrap();
+    folder.write("tuned/config.json", checkpoint.config.to_string());
+    folder.write("tuned/model.safetensors", safetensors(&checkpoint.tensors, 0));
+
+    let on_text = "--other tuned --corpus text.txt --context 16 --max-tokens 70 --metric kl";
+    let found = folder.json(&format!("sweep --site weights {on_text}"));
+    assert_eq!(found["ticks"]["tensor"], json!(["q", "k", "v", "o", "up", "down"]));
+    assert_eq!((&found["prompts"], &found["also_differs"]), (&json!(4), &json!([])));
+    let cells = numbers(&found["metric"]);
+    assert!(cells.iter().enumerate().all(|(cell, &kl)| (kl > 0.0) == (cell == 10)), "{cells:?}");
+    // That tensor's MLP is all that differs, so its output carries the whole difference.
+    let by_layer = numbers(&folder.json(&format!("sweep --site mlp {on_text}"))["metric"]);
+    assert_eq!(by_layer, [0.0, cells[10]]);
+
+    for (line, expected) in [
+        ("sweep --task ids.jsonl --site weights", "--other"),
+        ("sweep --task ids.jsonl --with other", "--other"),
+        ("sweep --task ids.jsonl --other tuned --with zero", "nothing here"),
+        ("sweep --task ids.jsonl --other tuned --site weights --estimate", "only be measured"),
+        ("sweep --corpus text.txt --other tuned", "--metric kl"),
+        ("sweep --corpus text.txt --metric loss", "--with zero"),
+        ("sweep --corpus text.txt --task ids.jsonl", "cannot be used with"),
+    ] {
+        assert_mentions(&folder.run(line, 2).1, &[expected]);
+    }
+}

@@ -19,6 +19,7 @@ mod fast;
 mod generation;
 mod gguf;
 mod gradients;
+mod other_models;
 mod pickles;
 mod properties;
 mod refusals;

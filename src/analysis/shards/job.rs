@@ -34,6 +34,9 @@ pub(super) fn hash(experiment: &Experiment, grid: &Grid, arithmetic: u64) -> Res
     let source = experiment.chosen_source();
     let per_prompt = experiment.is_per_prompt();
     hasher.update(format!("{model} {source:?} {metric:?} {per_prompt}").as_bytes());
+    if let Some(other) = experiment.chosen_other() {
+        hasher.update(format!(" and {}", other.fingerprint()).as_bytes());
+    }
     // The first release took one mean over all positions, and counted a chat template's losses.
     if source == Source::Mean {
         hasher.update(b" apart from the first position");

@@ -6,8 +6,11 @@ use std::{
     str::FromStr,
 };
 
-use super::scorer::{Formula, Prediction, Scorer, log_add};
-use crate::{At, Error, Example, Model, Place, Result, Run, error::ensure};
+use super::{
+    prediction::Prediction,
+    scorer::{Formula, Scorer, log_add},
+};
+use crate::{At, Error, Example, Logits, Model, Place, Result, Run, SiteKind, error::ensure};
 
 /// What an [`Experiment`](crate::Experiment) measures on each prompt. For any other function of the
 /// logits there is [`CustomMetric`](crate::CustomMetric).
@@ -44,6 +47,8 @@ pub enum Metric {
     Accuracy,
     /// The rank, from 1, of the best answer among all tokens. Each must be one token. It has no gradient.
     Rank,
+    /// The mean of [`Kl`](Self::Kl) over the predictions at these positions. It prints as `kl` too.
+    KlAt(At),
 }
 
 /// Each metric under the name that it parses from and prints as.
@@ -68,7 +73,8 @@ impl FromStr for Metric {
 
 impl fmt::Display for Metric {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let is_this = |other: &Self| std::mem::discriminant(other) == std::mem::discriminant(self);
+        let named = if self.is_kl() { &Self::Kl } else { self };
+        let is_this = |other: &Self| std::mem::discriminant(other) == std::mem::discriminant(named);
         f.pad(NAMES.iter().find(|(_, metric)| is_this(metric)).map_or("", |(name, _)| name))
     }
 }
@@ -85,11 +91,27 @@ impl Metric {
         model.check_tokens(&example.clean)?;
         self.check(model, example)?;
         let mut scorers = self.scorers_without_running(model, example)?;
-        if let Formula::Divergence(clean) = &mut scorers[0].formula {
-            let output = model.run(Run::of(example))?;
-            *clean = Prediction::new(model.kernels(), output.logits().as_slice());
+        if self.is_kl() {
+            let (scorer, site) = (&mut scorers[0], SiteKind::Final.at(0));
+            let run = Run::of(example).read_at(site, scorer.positions()).logits(Logits::None);
+            let output = model.run(run)?;
+            let first = scorer.positions[0];
+            let rows =
+                Vec::from_iter(scorer.positions.iter().map(|at| &output.reads()[0][at - first]));
+            let clean = model.unembed(&rows, |_, logits| Prediction::new(model, logits))?;
+            scorer.formula = Formula::Divergence(clean.into());
         }
         Ok(scorers)
+    }
+
+    /// Whether it is a divergence from the clean prediction, at the last token or at several.
+    pub fn is_kl(&self) -> bool {
+        matches!(self, Self::Kl | Self::KlAt(_))
+    }
+
+    /// Whether it reads nothing of an example but the prompt.
+    pub fn needs_no_answer(&self) -> bool {
+        self.is_kl() || matches!(self, Self::Loss(_))
     }
 
     /// Whether it changes smoothly with the logits. If not, it has no gradient, and an error in
@@ -149,7 +171,7 @@ impl Metric {
                 !answers.is_empty() && !foils.is_empty(),
                 "the metric {self} needs an `answer` and a `foil`"
             ),
-            Self::Kl | Self::Loss(_) => {}
+            _ if self.needs_no_answer() => {}
             _ => ensure!(!answers.is_empty(), "the metric {self} needs an `answer`"),
         }
         match self {
@@ -161,6 +183,10 @@ impl Metric {
             }
             Self::Rank => check_single(answers)?,
             Self::Kl => {}
+            Self::KlAt(at) => ensure!(
+                !at.positions(example, clean.len())?.is_empty(),
+                "the prompt has no position {at} to take the divergence at"
+            ),
             Self::Loss(at) => {
                 let positions = loss_positions(at, example)?;
                 ensure!(
@@ -189,7 +215,11 @@ impl Metric {
         let answers = || endings_by_start(&example.answers).into_iter();
         Ok(match self {
             Self::LogitDiff => vec![at_last_token(logit_difference(model, example))],
-            Self::Kl => vec![at_last_token(Formula::Divergence(Prediction::default()))],
+            Self::Kl => vec![at_last_token(Formula::Divergence([].into()))],
+            Self::KlAt(at) => {
+                let positions = at.positions(example, example.clean.len())?;
+                vec![Scorer { positions, ..at_last_token(Formula::Divergence([].into())) }]
+            }
             Self::Loss(at) => {
                 let positions = loss_positions(at, example)?;
                 vec![Scorer { positions, ..at_last_token(Formula::Loss) }]

@@ -7,6 +7,7 @@ mod generate;
 mod gradients;
 mod mean;
 mod metric;
+mod prediction;
 mod sampling;
 mod scorer;
 mod scoring;

@@ -1,7 +1,8 @@
 //! A metric bound to one example: from rows of the final stream to one number.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::Arc};
 
+use super::prediction::{Prediction, probe};
 use crate::{
     Dims, Example, Model, Result, error::ensure, kernels::Kernels, model::Linear, top_tokens,
 };
@@ -60,6 +61,7 @@ impl<F: Fn(&Example, &[f32]) -> f64 + Sync> CustomMetric for F {
 #[derive(Clone)]
 pub struct Scorer<'a> {
     pub(super) dims: Dims,
+    pub(super) prompt_len: usize,
     pub(super) continuation: Vec<u32>,
     /// The rows of the final stream that are scored, rising. [`total`](Self::total) joins their scores.
     pub(super) positions: Vec<usize>,
@@ -99,30 +101,17 @@ pub(super) enum Formula<'a> {
     },
     /// The rank, from 1, of the best of some tokens.
     Rank(Vec<u32>),
-    /// The divergence from a clean prediction.
-    Divergence(Prediction),
+    /// The mean divergence from the clean prediction at each position.
+    Divergence(Arc<[Prediction]>),
+    /// What stands in for a divergence from a trace's own predictions, which has no gradient there:
+    /// a [random direction](probe) of the logits, from this seed. Its score is that divergence, 0.
+    Probe(u64),
     /// The mean loss of the next tokens.
     Loss,
     Custom {
         metric: &'a dyn CustomMetric,
         example: &'a Example,
     },
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Prediction {
-    logits: Vec<f32>,
-    probabilities: Vec<f64>,
-    log_sum: f64,
-}
-
-impl Prediction {
-    pub fn new(kernels: &Kernels, logits: &[f32]) -> Self {
-        let (log_sum, weights) = kernels.distribution(logits);
-        let total: f64 = weights.iter().copied().map(f64::from).sum();
-        let probabilities = weights.into_iter().map(|weight| f64::from(weight) / total).collect();
-        Self { logits: logits.to_vec(), probabilities, log_sum }
-    }
 }
 
 impl<'a> Scorer<'a> {
@@ -140,8 +129,9 @@ impl<'a> Scorer<'a> {
     }
 
     pub(super) fn at_last_token(model: &Model, example: &Example, formula: Formula<'a>) -> Self {
-        let positions = vec![example.clean.len() - 1];
-        Self { dims: *model.dims(), continuation: Vec::new(), positions, formula }
+        let prompt_len = example.clean.len();
+        let positions = vec![prompt_len - 1];
+        Self { dims: *model.dims(), prompt_len, continuation: Vec::new(), positions, formula }
     }
 
     /// The tokens that have to follow the prompt: all but the last of an answer.
@@ -160,6 +150,7 @@ impl<'a> Scorer<'a> {
         let end = self.positions().end;
         let fits = match self.formula {
             Formula::Loss => tokens.len() > end,
+            Formula::Divergence(_) | Formula::Probe(_) => tokens.len() == self.prompt_len,
             _ => tokens.len() == end && tokens.ends_with(&self.continuation),
         };
         ensure!(fits, "the tokens are not the scorer's prompt, followed by its continuation");
@@ -187,10 +178,15 @@ impl<'a> Scorer<'a> {
             Formula::Prob { answers, foils } => {
                 [next_or(tokens, position, answers), foils_at(tokens, position, foils)].concat()
             }
-            Formula::Divergence(clean) => likeliest(&clean.logits),
+            Formula::Divergence(clean) => likeliest(&clean[self.index_of(position)].logits),
             _ => next_or(tokens, position, &[]).to_vec(),
         };
         [likeliest(logits), named].concat()
+    }
+
+    /// A position's place among those that are scored.
+    fn index_of(&self, position: usize) -> usize {
+        self.positions.partition_point(|&other| other < position)
     }
 
     fn multiplies(&self) -> bool {
@@ -264,11 +260,10 @@ impl<'a> Scorer<'a> {
                 1.0 + row.iter().filter(|&&logit| logit > best).count() as f64
             }
             Formula::Divergence(clean) => {
-                let pairs = clean.logits.iter().zip(row);
-                let gaps = pairs.map(|(&clean, &changed)| f64::from(clean) - f64::from(changed));
-                let mean_gap = gaps.zip(&clean.probabilities).map(|(gap, p)| gap * p).sum::<f64>();
-                mean_gap + (kernels.log_sum_exp(row) - clean.log_sum)
+                clean[self.index_of(position)].divergence(kernels, row)
+                    / self.positions.len() as f64
             }
+            Formula::Probe(_) => 0.0,
             Formula::Loss => {
                 let logit = f64::from(row[tokens[position + 1] as usize]);
                 (kernels.log_sum_exp(row) - logit) / self.positions.len() as f64
@@ -325,8 +320,15 @@ impl<'a> Scorer<'a> {
             }
             Formula::Wins { .. } | Formula::Rank(_) => return None,
             Formula::Divergence(clean) => {
-                let pairs = probabilities_times(1.0).into_iter().zip(&clean.probabilities);
-                pairs.map(|(changed, &clean)| changed - clean as f32).collect()
+                let share = 1.0 / self.positions.len() as f64;
+                let clean = clean[self.index_of(position)].probabilities();
+                let pairs = probabilities_times(share).into_iter().zip(clean);
+                pairs.map(|(changed, clean)| changed - (share * clean) as f32).collect()
+            }
+            Formula::Probe(seed) => {
+                // The positions draw on their own, so the mean square of the sum is the sum of theirs.
+                let seed = seed + ((self.index_of(position) as u64) << 32);
+                probe(kernels, row, seed, (self.positions.len() as f64).sqrt().recip())
             }
             Formula::Loss => {
                 let share = 1.0 / self.positions.len() as f64;

@@ -7,7 +7,7 @@ use crate::{
     Site,
     SiteKind::{MlpLinear, MlpPost, MlpPre, Routing},
     kernels::{Activation, Epilogue, Matrix},
-    model::{Experts, Linear, Projections, Router},
+    model::{Block, Experts, Linear, Router},
 };
 
 /// A layer's experts, and their weights in each slot.
@@ -69,16 +69,25 @@ impl<'p> Pass<'p> {
     /// so an intervention on the neurons of one that was not chosen has its effect too.
     pub fn sum_experts(&mut self, site: Site, experts: &Experts, neurons: &Rows) -> Rows<'p> {
         let mut out = self.rows_to_compute(site, |slot| neurons.dirty[slot]);
-        let block = |row: usize, expert| &neurons.get(out.slots[row])[experts.block(expert)];
-        experts.sum_into(
-            &mut out.matrix,
-            |row, expert| block(row, expert).iter().any(|&neuron| neuron != 0.0),
-            |_| 0..self.plan.dims.d_model,
-            |expert, rows| {
-                let output = experts.each[expert].output.weights();
-                self.kernels.affine(rows.len(), |index| block(rows[index], expert), output, None)
-            },
-        );
+        let sum = |weights: &Block, out: &mut Rows| {
+            let block = |row: usize, expert| &neurons.get(out.slots[row])[experts.block(expert)];
+            experts.sum_into(
+                &mut out.matrix,
+                |row, expert| block(row, expert).iter().any(|&neuron| neuron != 0.0),
+                |_| 0..self.plan.dims.d_model,
+                |expert, rows| {
+                    let output = weights.matrix(site.kind, expert).weights();
+                    self.kernels.affine(
+                        rows.len(),
+                        |index| block(rows[index], expert),
+                        output,
+                        None,
+                    )
+                },
+            );
+        };
+        sum(&self.model.blocks()[site.layer], &mut out);
+        self.redo_swapped(&mut out, sum);
         self.count_work(&out);
         self.intervene_and_read(out)
     }
@@ -100,8 +109,8 @@ impl<'p> Pass<'p> {
         routed: &Routed,
         normed: &Rows,
     ) -> Rows<'p> {
-        let pre = self.project_experts(MlpPre.at(layer), |expert| &expert.input, routed, normed);
-        let linear = self.project_experts(MlpLinear.at(layer), Projections::gate, routed, normed);
+        let pre = self.project_experts(MlpPre.at(layer), routed, normed);
+        let linear = self.project_experts(MlpLinear.at(layer), routed, normed);
         let mut out = self.rows_to_compute(MlpPost.at(layer), |slot| {
             pre.dirty[slot] || linear.dirty[slot] || routed.is_dirty(slot)
         });
@@ -140,19 +149,17 @@ impl<'p> Pass<'p> {
     }
 
     /// One of the two projections into the neurons, for the chosen experts.
-    fn project_experts(
-        &mut self,
-        site: Site,
-        projection: fn(&Projections) -> &Linear,
-        routed: &Routed,
-        normed: &Rows,
-    ) -> Rows<'p> {
+    fn project_experts(&mut self, site: Site, routed: &Routed, normed: &Rows) -> Rows<'p> {
         let mut out =
             self.rows_to_compute(site, |slot| normed.dirty[slot] || routed.is_dirty(slot));
-        routed.fill(&mut out, |expert, slots| {
-            let linear = projection(&routed.experts.each[expert]);
-            self.product_at(slots, normed, linear, Epilogue::default())
-        });
+        let project = |weights: &Block, out: &mut Rows| {
+            routed.fill(out, |expert, slots| {
+                let linear = weights.matrix(site.kind, expert);
+                self.product_at(slots, normed, linear, Epilogue::default())
+            });
+        };
+        project(&self.model.blocks()[site.layer], &mut out);
+        self.redo_swapped(&mut out, project);
         self.count_work(&out);
         self.intervene_and_read(out)
     }

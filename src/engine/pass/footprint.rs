@@ -92,7 +92,10 @@ pub(super) fn unusual_bytes(model: &Model, run: &Run, slots: usize) -> usize {
         reads.map(|read| read.positions.len()).chain(hooked).max().unwrap_or(0)
     });
     let weights = (by_key[0] + by_key[1]).saturating_mul(dims.heads * run.tokens.len());
-    (slots * (senders + results) * dims.d_model).saturating_add(weights).saturating_mul(VALUE_BYTES)
+    let swaps = run.interventions.iter().filter(|any| any.swapped_in().is_some());
+    let swapped = swaps.map(|swap| swap.site.kind.width(dims, 0)).max().unwrap_or(0);
+    let row = (senders + results) * dims.d_model + swapped;
+    (slots * row).saturating_add(weights).saturating_mul(VALUE_BYTES)
 }
 
 /// Refuses some runs if the largest would not fit even alone, so that none is run in vain before it.

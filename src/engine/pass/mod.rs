@@ -40,6 +40,7 @@ mod skip;
 mod standing;
 mod state;
 mod steps;
+mod swaps;
 mod terms;
 mod unembed;
 mod wave;

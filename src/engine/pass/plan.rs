@@ -47,7 +47,8 @@ struct Marks {
     changed: Kinds,
     /// An intervention applies that the trace was recorded under.
     inherited: Kinds,
-    /// The trace's row is out of date, because such an intervention was undone.
+    /// The trace's row is out of date, because such an intervention was undone, or because the
+    /// weights that it comes from are swapped.
     stale: Kinds,
     /// An intervention sets the whole row, so it need not be computed.
     overwritten: Kinds,
@@ -195,13 +196,15 @@ impl<'a> Plan<'a> {
         for closure in closures_of_sequence(run) {
             self.mark(index, closure, |_, marks, site, _| marks.needed.insert(site.kind));
         }
-        for undone in run.inherited(self.dims, false) {
-            self.mark(index, undone, |_, marks, site, _| {
+        let is_swap = |intervention: &&Intervention| intervention.swapped_in().is_some();
+        let swaps = run.interventions.iter().filter(is_swap);
+        for outdating in run.inherited(self.dims, false).chain(swaps) {
+            self.mark(index, outdating, |_, marks, site, _| {
                 marks.stale.insert(site.kind);
                 marks.forced.insert(site.kind);
             });
         }
-        for intervention in &run.interventions {
+        for intervention in run.interventions.iter().filter(|any| !is_swap(any)) {
             self.mark(index, intervention, |plan, marks, site, slot| {
                 if site.kind.kept() == Kept::OnRequest && plan.leaves_row_as_it_is(site, slot) {
                     // Like an inherited one, it matters only if the row is computed again. That
@@ -315,7 +318,7 @@ impl<'a> Plan<'a> {
             && self.must_follow_inputs(site, slot)
     }
 
-    /// Whether the trace's row has an intervention in it that no longer holds.
+    /// Whether the trace's row has an intervention or weights in it that no longer hold.
     pub fn is_stale(&self, site: Site, slot: usize) -> bool {
         self.marks(site.layer, slot).stale.contains(site.kind)
     }

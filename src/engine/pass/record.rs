@@ -62,6 +62,7 @@ impl Model {
         let recording = |((mut run, keep), lean): ((Run<'a>, &'k Keep), _)| {
             let keep = Option::as_ref(lean).unwrap_or(keep);
             ensure!(run.edges.is_none(), "a run that patches edges cannot be recorded");
+            ensure!(!run.swaps_weights(), "a run with swapped weights cannot be recorded");
             keep.sites.iter().try_for_each(|&site| self.check_site(site))?;
             self.check_tokens(run.tokens)?;
             run.check_changes(self)?;

@@ -124,6 +124,10 @@ pub(in crate::engine) fn first_order(model: &Model, run: &Run) -> Option<Ledger>
     else {
         return None;
     };
+    // Only a pass can tell what swapped weights change.
+    if run.swaps_weights() {
+        return None;
+    }
     let (dims, site) = (model.dims(), skipping.from);
     let (gate, table) = (skipping.gradients.at(site)?, run.base()?.stored(site)?);
     let columns = intervention.part.columns(site, dims);

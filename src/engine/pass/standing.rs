@@ -33,7 +33,8 @@ impl Model {
     /// ```
     ///
     /// # Errors
-    /// If a target does not fit the model, or is frozen, which has a meaning only in a cell.
+    /// If a target does not fit the model, or is frozen or swaps weights, which have a meaning only
+    /// in a cell.
     pub fn under(&self, targets: impl IntoIterator<Item = Target>) -> Result<Self> {
         let added: Vec<Target> = targets.into_iter().collect();
         if added.is_empty() {
@@ -41,6 +42,7 @@ impl Model {
         }
         for target in &added {
             ensure!(!target.is_frozen(), "only a cell can freeze {}", target.site);
+            ensure!(target.verb != Verb::SwapWeights, "only a cell can swap weights");
             self.check_target(target)?;
         }
         let standing = self.standing.as_deref();

@@ -166,9 +166,16 @@ impl<'p> Pass<'p> {
         if out.slots.is_empty() {
             return;
         }
-        if self.arithmetic == Arithmetic::Int8 {
-            return self.multiply_change(linear, input, product, epilogue, out);
+        match self.arithmetic {
+            Arithmetic::Int8 => self.multiply_change(linear, input, product, epilogue, out),
+            Arithmetic::F32 => self.multiply_exactly(linear, input, epilogue, out),
         }
+        self.redo_swapped(out, |other, out| {
+            self.multiply_exactly(other.matrix(product.kind, 0), input, epilogue, out);
+        });
+    }
+
+    fn multiply_exactly(&self, linear: &Linear, input: &Rows, epilogue: Epilogue, out: &mut Rows) {
         let epilogue = Epilogue { bias: linear.bias(), ..epilogue };
         let input_of_row = |row: usize| input.get(out.slots[row]);
         self.kernels.product(

@@ -6,7 +6,12 @@ use super::{
     activations::{Activations, same_bits},
     positions::Positions,
 };
-use crate::{Dims, Model, Result, Site, SiteKind, error::ensure, limits, model::Part};
+use crate::{
+    Dims, Model, Result, Site, SiteKind,
+    error::ensure,
+    limits,
+    model::{Part, Parts},
+};
 
 /// A change to one site: by default to all of it, at every position.
 ///
@@ -47,6 +52,8 @@ enum Action<'a> {
     ProjectOut(Cow<'a, [f32]>),
     /// The keys whose scores become minus infinity.
     Knockout(Arc<[usize]>),
+    /// The pass computes the row from these weights, so nothing is left to do to it.
+    Swap(Arc<Parts>),
     Custom(Arc<Closure<'a>>),
     /// What a trace remembers of a closure, which it cannot keep.
     PastClosure,
@@ -119,6 +126,29 @@ impl<'a> Intervention<'a> {
         // A range without an end is cut where it is sure to be refused.
         let keys = keys.into_iter().take(limits::CONTEXT + 1).collect();
         Self::new(SiteKind::Scores.at(layer), Action::Knockout(keys))
+    }
+
+    /// Computes a projection's output from another model's weights and bias. The site is one of a
+    /// layer's [`matrices`](crate::weights::Block::matrices). Such a run cannot be recorded, since
+    /// terms and gradients of its trace would be taken with the wrong weights.
+    ///
+    /// ```
+    /// use residuum::{Intervention, Model, Run, SiteKind};
+    ///
+    /// # let model = Model::load("tests/reference/tiny/gpt2-relu")?;
+    /// # let tuned = model.clone();
+    /// let trace = model.trace(&[5, 17, 42])?;
+    /// let w_v = Intervention::swap_weights(SiteKind::V.at(1), &tuned);
+    /// let logits = model.run(Run::resume(&trace).with(w_v))?;
+    /// # Ok::<(), residuum::Error>(())
+    /// ```
+    pub fn swap_weights(site: Site, other: &Model) -> Self {
+        Self::new(site, Action::Swap(other.parts.clone()))
+    }
+
+    /// The model whose weights it swaps in, if that is what it does.
+    pub(in crate::engine) fn swapped_in(&self) -> Option<&Arc<Parts>> {
+        if let Action::Swap(other) = &self.action { Some(other) } else { None }
     }
 
     /// Lets a closure change the values, given the position: those of the chosen head or neuron, or
@@ -231,6 +261,11 @@ impl<'a> Intervention<'a> {
                 rows.positions() > 1 || self.positions.iter(prompt_len, len).all(|at| at == 0),
                 "{site} has no mean after the first position, since its prompts are one token each"
             ),
+            Action::Swap(_) => ensure!(
+                false,
+                "swapped weights, as at {site}, hold only in a run that is not recorded; they can be \
+                 measured, but not estimated or generated under"
+            ),
             Action::PastClosure => ensure!(
                 false,
                 "the trace was recorded under a closure at {site}, which it could not keep, \
@@ -253,6 +288,7 @@ impl<'a> Intervention<'a> {
             Action::Scale(factor) => Action::Scale(*factor),
             Action::ProjectOut(direction) => Action::ProjectOut(direction.to_vec().into()),
             Action::Knockout(keys) => Action::Knockout(keys.clone()),
+            Action::Swap(other) => Action::Swap(other.clone()),
             Action::Custom(_) | Action::PastClosure => Action::PastClosure,
         };
         let positions = self.positions.counted_from_start(prompt_len);
@@ -312,6 +348,7 @@ impl<'a> Intervention<'a> {
     fn act_backward(&self, gradient: &mut [f32]) {
         match &self.action {
             Action::Add(_) | Action::AddEach(_) => {}
+            Action::Swap(_) => unreachable!("no trace has swapped weights"),
             // The backward pass has refused any closure that a wanted gradient would have to cross.
             Action::Custom(_) | Action::PastClosure => {}
             // Each of these is its own transpose.
@@ -380,6 +417,7 @@ impl<'a> Intervention<'a> {
             Action::Scale(factor) => values.iter_mut().for_each(|value| *value *= factor),
             Action::ProjectOut(direction) => project_out(values, direction),
             Action::Knockout(keys) => fill_keys(values, keys, f32::NEG_INFINITY),
+            Action::Swap(_) => {}
             Action::Custom(change) => change(position, values),
             Action::PastClosure => unreachable!("a run with a past closure is refused"),
         }
@@ -423,6 +461,7 @@ impl fmt::Debug for Action<'_> {
             Self::Scale(_) => "Scale",
             Self::ProjectOut(_) => "ProjectOut",
             Self::Knockout(_) => "Knockout",
+            Self::Swap(_) => "Swap",
             Self::Custom(_) | Self::PastClosure => "Custom",
         })
     }

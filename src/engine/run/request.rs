@@ -6,7 +6,12 @@ use super::{
     edge_patch::EdgePatch, graph::EdgeGraph, guide::Skipping, hook::Hook,
     intervention::Intervention, past::Past, trace::Trace,
 };
-use crate::{Dims, Example, Model, Result, Site, SiteKind, error::ensure, limits};
+use crate::{
+    Dims, Example, Model, Result, Site, SiteKind,
+    error::ensure,
+    limits,
+    model::{Part, Parts},
+};
 
 /// One variant of a forward pass: a prompt, the changes to make, and what to report.
 ///
@@ -272,9 +277,35 @@ impl<'a> Run<'a> {
             inherited.check_action(model.dims(), prompt_len, len)?;
         }
         for intervention in &self.interventions {
-            intervention.check(model, prompt_len, len)?;
+            match intervention.swapped_in() {
+                Some(other) => self.check_swap(model, intervention, other)?,
+                None => intervention.check(model, prompt_len, len)?,
+            }
         }
         self.edges.map_or(Ok(()), |(patch, donor)| self.check_edges(model, patch, donor))
+    }
+
+    fn check_swap(&self, model: &Model, swap: &Intervention, other: &Parts) -> Result<()> {
+        let site = swap.site;
+        swap.check_places(model, self.prompt_len, self.tokens.len())?;
+        ensure!(swap.part == Part::Whole, "weights are swapped a whole matrix at a time");
+        model.parts.check_swap(site, other)?;
+        // The heads' results would still come from the model's own `W_O`.
+        let changed = self.interventions.iter().chain(self.inherited).map(Intervention::site);
+        let mut seen =
+            changed.chain(self.reads.iter().map(|read| read.site)).chain(self.hooked_sites());
+        let results = SiteKind::AttnResult.at(site.layer);
+        let is_w_o = matches!(site.kind, SiteKind::AttnRaw | SiteKind::AttnOut);
+        ensure!(
+            !is_w_o || !seen.any(|site| site == results),
+            "{results} cannot be read or changed while that layer's W_O is swapped"
+        );
+        Ok(())
+    }
+
+    /// Whether it takes any weights from another model.
+    pub(in crate::engine) fn swaps_weights(&self) -> bool {
+        self.interventions.iter().any(|any| any.swapped_in().is_some())
     }
 
     fn check_edges(&self, model: &Model, patch: &EdgePatch, donor: &Trace) -> Result<()> {

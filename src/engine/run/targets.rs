@@ -10,7 +10,7 @@ impl Target {
     /// prompt, at those of its positions that lie `within` a range. It is `None` if there are none.
     ///
     /// `taking_values` gives the intervention on the whole site for a verb that takes its values
-    /// from another run.
+    /// from another run, or its weights from another model.
     pub(in crate::engine) fn on_prompt<'s>(
         &'s self,
         example: &Example,
@@ -37,7 +37,7 @@ impl Target {
         }
         let site = self.site;
         let mut intervention = match &self.verb {
-            Verb::Source | Verb::Freeze => taking_values()?,
+            Verb::Source | Verb::Freeze | Verb::SwapWeights => taking_values()?,
             Verb::Zero => Intervention::zero(site),
             Verb::Scale(factor) => Intervention::scale(site, *factor),
             Verb::Replace(vector) => Intervention::replace(site, &vector[..]),

@@ -20,7 +20,7 @@ method! {
         answers: Answers,
         /// What is measured [default: logit-diff, prob-diff, logprob or loss, whichever the task first allows]
         metric: Option<Scoring>,
-        /// For `--metric loss`: the positions from which the next token is predicted
+        /// For `--metric loss` or `kl`: the positions from which the next token is predicted
         #[flag(needs(&["metric"]))]
         loss_at: Option<At>,
         /// How many of the worst prompts to list

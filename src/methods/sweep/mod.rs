@@ -2,6 +2,8 @@
 
 pub(super) mod share;
 
+use std::{fmt, str::FromStr};
+
 pub use self::share::Shard;
 use super::{prelude::*, shared::grid};
 use crate::{
@@ -15,12 +17,12 @@ method! {
     /// Change each head, neuron or layer in turn, and map the effects.
     ///
     /// It gives the `baseline`, and the `metric` with its `error` and `effect_error` by layer, by head
-    /// for a site with heads, and by position if each has a column.
+    /// for a site with heads or by tensor for weights, and by position if each has a column.
     #[command("sweep", Causes, takes(FOR_EXPERIMENT), example("--task @ioi --site head --with corrupt --at last"))]
     pub struct SweepRequest {
         measuring: Measuring,
-        /// What is changed in each cell: head, q, k, v, pattern, attn, mlp, resid, neuron or a hook's name [default: head]
-        site: Option<SiteName>,
+        /// What is changed in each cell: head, q, k, v, pattern, attn, mlp, resid, neuron or a hook's name; or weights, for each matrix of --other [default: head]
+        site: Option<Swept>,
         /// The positions: all, last, a list of positions, ranges and marks, `each` in turn, or each:A,B for a column each
         at: Columns = At::All.into(),
         /// Only these layers have cells
@@ -29,7 +31,7 @@ method! {
         #[flag(within(1..))]
         window: usize = 1,
         /// Keep the positions --at from attending to these, a layer at a time, or with --site head a head at a time
-        #[flag(value("KEYS"), excludes(&["with"]))]
+        #[flag(value("KEYS"), excludes(&["with", "other"]))]
         knockout: Option<At>,
         /// Estimate every cell from gradients, in place of running it
         #[flag(excludes(&["top", "fast"]))]
@@ -49,6 +51,35 @@ method! {
     }
 }
 
+/// What a sweep's cells change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Swept {
+    /// The values of a kind of site.
+    Site(SiteName),
+    /// Each weight matrix, for that of a second model.
+    Weights,
+}
+
+impl FromStr for Swept {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match &*text.trim().to_lowercase() {
+            "weight" | "weights" => Ok(Self::Weights),
+            _ => text.parse().map(Self::Site),
+        }
+    }
+}
+
+impl fmt::Display for Swept {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Self::Site(site) = self { site.fmt(f) } else { f.pad("weights") }
+    }
+}
+
+parsed_argument!(Swept, SiteKind, "SITE");
+
 /// What a request comes to.
 struct Plan<'a> {
     request: &'a SweepRequest,
@@ -65,9 +96,13 @@ impl<'a> Plan<'a> {
         let (layout, source, change, resolved) = match request.knockout.clone() {
             Some(keys) => {
                 let change = format!("knockout of {keys}");
-                let layout = match request.site.map_or(SiteKind::AttnOut, SiteName::kind) {
-                    SiteKind::AttnOut => GridLayout::knockout(keys),
-                    SiteKind::Z => GridLayout::knockout_by_head(keys),
+                let layout = match request.site.unwrap_or(Swept::Site(SiteKind::AttnOut.into())) {
+                    Swept::Site(site) if site.kind() == SiteKind::AttnOut => {
+                        GridLayout::knockout(keys)
+                    }
+                    Swept::Site(site) if site.kind() == SiteKind::Z => {
+                        GridLayout::knockout_by_head(keys)
+                    }
                     _ => {
                         return Err(Error::Input(
                             "a knockout is of whole layers, or with --site head of each head"
@@ -79,9 +114,20 @@ impl<'a> Plan<'a> {
                 (layout, Source::Zero, change, Vec::new())
             }
             None => {
-                let (site, source) = (request.site.unwrap_or_default(), measuring.source());
+                let site = request.site.unwrap_or(Swept::Site(SiteName::default()));
+                let source = measuring.source();
                 let resolved = vec![("site", site.to_string()), ("with", source.to_string())];
-                (site.layout(), source, format!("site {site}, with {source}"), resolved)
+                let (layout, change) = match site {
+                    Swept::Site(name) => (name.layout(), format!("site {site}, with {source}")),
+                    Swept::Weights => {
+                        ensure!(
+                            source == Source::Other,
+                            "--site weights swaps in those of a second model; give an --other, and no --with"
+                        );
+                        (GridLayout::weights(), "each tensor from the other model".into())
+                    }
+                };
+                (layout, source, change, resolved)
             }
         };
         let title = format!(
@@ -117,7 +163,11 @@ fn run(workspace: &Workspace, request: &SweepRequest) -> Result<Outcome> {
 fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
     let request = plan.request;
     let mut top = None;
+    let mut left_out = Vec::new();
     let measured = workspace.experiment(&request.measuring, plan.source, |experiment| {
+        if let (Some(Swept::Weights), Some(other)) = (request.site, experiment.chosen_other()) {
+            left_out = experiment.model().differs_outside_matrices(other);
+        }
         plan.grid(experiment)?.fill(|cells| {
             // `--fast` adds nothing to an estimate or a top, so their progress does not suggest it.
             let progress = workspace.progress("running");
@@ -140,6 +190,15 @@ fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
     grid::fill(&mut outcome, workspace, &report, measured.task.len())?;
     outcome.set("estimate", request.estimate);
     top.iter().for_each(|top| describe_top(&mut outcome, top, &sweep.shape));
+    if request.site == Some(Swept::Weights) {
+        outcome.set("also_differs", json!(left_out));
+    }
+    if !left_out.is_empty() {
+        outcome.view.text(format!(
+            "No cell has these, in which the models differ too: {}",
+            left_out.join(", ")
+        ));
+    }
     grid::show_work(&mut outcome.view, workspace, sweep, Some(measured.seconds));
     Ok(outcome)
 }

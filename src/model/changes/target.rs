@@ -63,6 +63,8 @@ pub enum Verb {
     Averaged(Arc<[Vec<f32>]>),
     /// Its queries cannot attend to these keys.
     Knockout(At),
+    /// It is computed from the weights of the experiment's other model.
+    SwapWeights,
 }
 
 impl Target {
@@ -125,6 +127,13 @@ impl Target {
     /// [`Intervention::project_out`](crate::Intervention::project_out) does.
     pub fn project_out(self, direction: impl Into<Arc<[f32]>>) -> Self {
         Self { verb: Verb::ProjectOut(direction.into()), ..self }
+    }
+
+    /// Takes the matrix whose output this site is from the experiment's
+    /// [`other`](crate::Experiment::other) model, as
+    /// [`Intervention::swap_weights`](crate::Intervention::swap_weights) does.
+    pub fn swap_weights(self) -> Self {
+        Self { verb: Verb::SwapWeights, ..self }
     }
 
     /// Holds the values that the unchanged run has, whatever the cell's other targets do.

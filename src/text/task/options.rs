@@ -116,7 +116,7 @@ impl TaskOptions {
             Metric::LogitDiff | Metric::ProbDiff => (Need::Required, Need::Required),
             Metric::Accuracy => (Need::Required, Need::Optional),
             Metric::LogProb | Metric::Prob | Metric::Rank => (Need::Required, Need::Unused),
-            Metric::Kl | Metric::Loss(_) => (Need::Unused, Need::Unused),
+            Metric::Kl | Metric::KlAt(_) | Metric::Loss(_) => (Need::Unused, Need::Unused),
         };
         Self {
             answers,
@@ -146,7 +146,7 @@ impl TaskOptions {
     #[must_use]
     pub fn for_source(self, source: Source) -> Self {
         match source {
-            Source::Zero | Source::Mean => Self { corrupt: Need::Unused, ..self },
+            Source::Zero | Source::Mean | Source::Other => Self { corrupt: Need::Unused, ..self },
             _ => self,
         }
     }

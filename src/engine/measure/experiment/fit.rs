@@ -10,6 +10,7 @@ use crate::{
         measure::{
             fast::{PILOT_TOKENS, Reach},
             metric::Metric,
+            prediction::Prediction,
         },
         run::Keep,
     },
@@ -42,11 +43,9 @@ impl Fit {
     ) -> Result<Self> {
         let model = experiment.model;
         let len = longest_sequence(experiment);
-        // Each sequence holds a figure and an account for each cell, and perhaps a whole distribution.
-        let beside_trace = 64 * needs.cells + 12 * model.dims().vocab;
         let unembedded = match experiment.chosen_metric() {
             Some(Metric::LogitDiff) => 0,
-            Some(Metric::Loss(_)) => len,
+            Some(Metric::Loss(_) | Metric::KlAt(_)) => len,
             _ => {
                 1 + experiment
                     .task
@@ -56,10 +55,14 @@ impl Fit {
                     .unwrap_or(0)
             }
         };
+        // Each sequence holds a figure and an account for each cell, and perhaps whole distributions.
+        let is_kl = experiment.chosen_metric().is_some_and(Metric::is_kl);
+        let distributions = 1 + if is_kl { unembedded } else { 0 };
+        let beside_trace = 64 * needs.cells + distributions * Prediction::bytes(model);
         // The logits are held twice while a chunk's are dealt out to its guides.
         let guide_bytes = reach.map_or(0, |reach| reach.bytes(model, len, 2 * unembedded));
         let source_bytes = match experiment.source {
-            Source::Corrupt | Source::Clean => donor_keeps.bytes(model, len),
+            Source::Corrupt | Source::Clean | Source::Other => donor_keeps.bytes(model, len),
             // Means are summed in `f64`, while a prompt's own values are held.
             Source::CorruptMean => 3 * donor_keeps.bytes(model, len),
             Source::Mean => donor_keeps.bytes(model, len),

@@ -164,6 +164,8 @@ enum Unit {
     /// One head, if the site has heads.
     Head,
     Neuron,
+    /// One weight matrix, wherever in the layer it lies.
+    Matrix,
 }
 
 impl GridLayout {
@@ -176,6 +178,12 @@ impl GridLayout {
     /// Each MLP neuron.
     pub fn neurons() -> Self {
         Self { unit: Unit::Neuron, ..Self::sites(SiteKind::MlpPost) }
+    }
+
+    /// Each of a layer's [matrices](crate::weights::Block::matrices), swapped for that of the
+    /// experiment's [`other`](crate::Experiment::other) model.
+    pub fn weights() -> Self {
+        Self { unit: Unit::Matrix, ..Self::sites(SiteKind::Q) }
     }
 
     /// In each layer, no head attends to these keys from the cell's positions.
@@ -219,16 +227,21 @@ impl GridLayout {
         );
         ensure!(self.window > 0, "a window needs at least one layer");
         let layers = self.layers.among(dims.layers, "layer")?;
+        let first = layers.first().copied().unwrap_or(0);
         let members = match self.unit {
             Unit::Whole => None,
-            Unit::Head => self.kind.heads(dims).map(|heads| ("head", heads)),
+            Unit::Head => self.kind.heads(dims).map(|heads| Axis::numbered("head", 0..heads)),
             Unit::Neuron => {
                 ensure!(self.window == 1, "a neuron lies in one layer, so it takes no window");
-                model.check_site(self.kind.at(layers.first().copied().unwrap_or(0)))?;
-                Some(("neuron", dims.d_mlp))
+                model.check_site(self.kind.at(first))?;
+                Some(Axis::numbered("neuron", 0..dims.d_mlp))
+            }
+            Unit::Matrix => {
+                let names = model.block(first)?.matrices().map(|(name, _)| name.into());
+                Some(Axis::new("tensor", names.collect()))
             }
         };
-        let in_a_layer = members.map_or(1, |(_, count)| count);
+        let in_a_layer = members.as_ref().map_or(1, |axis| axis.ticks.len());
         let count = layers.len().saturating_mul(in_a_layer).saturating_mul(places.len());
         let targets = count.saturating_mul(self.window.min(dims.layers));
         limits::check("the number of cells", count, limits::CELLS)?;
@@ -238,16 +251,14 @@ impl GridLayout {
         for &layer in &layers {
             for member in 0..in_a_layer {
                 for at in &places {
-                    let target = |layer| self.target(layer, members.map(|_| member)).at(at.clone());
-                    cells.push(self.window_around(layer, dims.layers).map(target).collect());
+                    let member = members.as_ref().map(|_| member);
+                    let window = self.window_around(layer, dims.layers);
+                    let targets = window.filter_map(|layer| self.target(model, layer, member));
+                    cells.push(targets.map(|target| target.at(at.clone())).collect());
                 }
             }
         }
-        let axes = [
-            Some(Axis::numbered("layer", layers)),
-            members.map(|(name, count)| Axis::numbered(name, 0..count)),
-            self.columns.axis(task)?,
-        ];
+        let axes = [Some(Axis::numbered("layer", layers)), members, self.columns.axis(task)?];
         Ok((axes.into_iter().flatten().collect(), cells))
     }
 
@@ -255,15 +266,19 @@ impl GridLayout {
         layer.saturating_sub(self.window / 2)..layers.min(layer + self.window.div_ceil(2))
     }
 
-    fn target(&self, layer: usize, member: Option<usize>) -> Target {
+    fn target(&self, model: &Model, layer: usize, member: Option<usize>) -> Option<Target> {
         let whole = match &self.keys {
             Some(keys) => Target::knockout(layer, keys.clone()),
             None => Target::new(self.kind.at(layer)),
         };
-        match member {
-            Some(neuron) if self.unit == Unit::Neuron => whole.neuron(neuron),
-            Some(head) => whole.head(head),
-            None => whole,
-        }
+        Some(match (self.unit, member) {
+            (Unit::Matrix, Some(matrix)) => {
+                let (_, kind) = model.blocks()[layer].matrices().nth(matrix)?;
+                Target::new(kind.at(layer)).swap_weights()
+            }
+            (Unit::Neuron, Some(neuron)) => whole.neuron(neuron),
+            (_, Some(head)) => whole.head(head),
+            (_, None) => whole,
+        })
     }
 }

@@ -5,7 +5,7 @@ use super::{
     tally::Measurements,
 };
 use crate::{
-    Fast, Metric, Result, Target, Widened,
+    Fast, Metric, Result, Source, Target, Widened,
     engine::measure::fast::{Precision, Reach, Request, Size},
 };
 
@@ -138,8 +138,8 @@ impl Experiment<'_> {
         };
         // A divergence has only its curvature to skip by, and that can be blind to a change which
         // leaves the distribution, as an ablation does.
-        let ablates = !self.source.is_a_prompt();
-        let is_blind = self.chosen_metric() == Some(&Metric::Kl) && ablates;
+        let ablates = !self.source.is_a_prompt() && self.source != Source::Other;
+        let is_blind = self.chosen_metric().is_some_and(Metric::is_kl) && ablates;
         let mut method = match self.chosen_metric().is_none_or(Metric::is_smooth) {
             true if is_blind => Err(Widened::TooInexact),
             true => fast.choose(self.model, &size, needs.can_skip && self.has_gradient()?),
@@ -151,7 +151,7 @@ impl Experiment<'_> {
             // A log-probability is one token's loss, and an ablation moves far enough to show its bend.
             method.is_convex = match self.chosen_metric() {
                 Some(Metric::LogProb) => ablates,
-                metric => matches!(metric, Some(Metric::Kl | Metric::Loss(_))),
+                metric => matches!(metric, Some(Metric::Kl | Metric::KlAt(_) | Metric::Loss(_))),
             };
             needs.keep = needs.keep.and_for_approximating();
             reach =

@@ -31,6 +31,7 @@ pub struct Needs {
     places: BTreeSet<At>,
     pub(super) source_sites: Vec<Site>,
     frozen_sites: Vec<Site>,
+    swaps_weights: bool,
     pub(super) keep: Keep,
     pub(super) held: Vec<Keep>,
     pub(super) held_bytes: usize,
@@ -48,6 +49,7 @@ impl Needs {
             places: BTreeSet::new(),
             source_sites: Vec::new(),
             frozen_sites: Vec::new(),
+            swaps_weights: false,
             keep: Keep::for_resuming(),
             held: Vec::new(),
             held_bytes: 0,
@@ -71,6 +73,7 @@ impl Needs {
             match target.verb {
                 Verb::Source => add_once(&mut self.source_sites, target.site),
                 Verb::Freeze => add_once(&mut self.frozen_sites, target.site),
+                Verb::SwapWeights => self.swaps_weights = true,
                 _ => {}
             }
         }
@@ -144,6 +147,13 @@ impl Experiment<'_> {
         }
         needs.parts.iter().try_for_each(|&(site, part)| self.model.check_part(site, part))?;
         needs.source_sites.iter().try_for_each(|&site| self.model.check_site(site))?;
+        match self.other {
+            Some(other) => self.model.parts.check_comparable(&other.parts)?,
+            None => ensure!(
+                self.source != Source::Other && !needs.swaps_weights,
+                "there is no other model to take values or weights from"
+            ),
+        }
         for (index, example) in self.task.iter().enumerate() {
             let name_example = |error| Error::Input(format!("{}: {error}", example.name(index)));
             self.check_example(example, needs).map_err(name_example)?;
@@ -162,8 +172,17 @@ impl Experiment<'_> {
         self.chosen_metric().map_or(0, |metric| metric.tokens_after(example))
     }
 
+    /// Whether each prompt has a second trace, which values are taken from.
+    pub(super) fn has_donors(&self, needs: &Needs) -> bool {
+        self.source.is_a_prompt() || self.source == Source::Other && !needs.source_sites.is_empty()
+    }
+
     fn check_example(&self, example: &Example, needs: &Needs) -> Result<()> {
         self.model.check_tokens(&example.clean)?;
+        if let Some(other) = self.other.filter(|_| self.has_donors(needs)) {
+            let of_other = |error| Error::Input(format!("in the other model, {error}"));
+            other.check_tokens(&example.clean).map_err(of_other)?;
+        }
         let changes = self.model.changes();
         let takes_corrupt = changes.iter().any(|target| target.verb == Verb::Source);
         if self.source.is_a_prompt() || self.source == Source::CorruptMean || takes_corrupt {

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::source::Source;
 use crate::{
-    At, Error, Example, Result, Site, Target, Verb,
+    At, Error, Example, Model, Result, Site, Target, Verb,
     engine::{
         measure::{fast::Guide, scorer::Scorer},
         run::{Activations, Intervention, Run, Trace, shared_prefix},
@@ -38,6 +38,7 @@ pub struct TracedPrompt<'a> {
     pub(super) trace: Trace,
     pub(super) source: Source,
     pub(super) donor: Option<Trace>,
+    pub(super) other: Option<&'a Model>,
     pub(super) means: Means,
     /// The scorer's figure on the trace.
     pub(super) baseline: f64,
@@ -65,14 +66,15 @@ impl<'a> TracedPrompt<'a> {
         &self.trace
     }
 
-    /// The run of the other prompt, if the source is a prompt.
+    /// The run of the other prompt if the source is a prompt, or that of the other model.
     pub fn donor(&self) -> Option<&Trace> {
         self.donor.as_ref()
     }
 
     /// The number of leading tokens that it has in common with its donor. A patch changes nothing there.
     pub fn shared_with_donor(&self) -> usize {
-        self.donor().map_or(0, |donor| shared_prefix(self.trace.tokens(), donor.tokens()))
+        let donor = self.donor().filter(|_| self.source.is_a_prompt());
+        donor.map_or(0, |donor| shared_prefix(self.trace.tokens(), donor.tokens()))
     }
 
     /// The positions that `at` stands for, rising. [`At::All`], [`At::Except`] and a range
@@ -119,11 +121,26 @@ impl<'a> TracedPrompt<'a> {
         Ok(interventions)
     }
 
-    /// Sets the whole site of a target that is frozen, or that takes the source's values.
+    /// Sets the whole site of a target that is frozen, or takes the source's values or other weights.
     fn new_values(&self, target: &Target) -> Result<Intervention<'_>> {
         let site = target.site;
         Ok(match (&self.donor, self.source) {
             _ if target.is_frozen() => Intervention::patch(site, self.trace.activations(site)?),
+            _ if target.verb == Verb::SwapWeights => {
+                let missing = || Error::Input("the experiment has no other model".into());
+                Intervention::swap_weights(site, self.other.ok_or_else(missing)?)
+            }
+            (Some(donor), Source::Other) => {
+                let mut values = donor.activations(site)?.clone();
+                let [own, other] = [&self.trace, donor].map(|trace| &*trace.model().parts);
+                if own.orders_differently(other, site) {
+                    own.reorder_from(other, site, values.as_mut_slice());
+                }
+                Intervention::patch(site, &values).to_owned(self.example.clean.len())
+            }
+            (None, Source::Other) => {
+                return Err(Error::Input(format!("{site} was not among the needs")));
+            }
             (Some(donor), _) => Intervention::patch(site, donor.activations(site)?),
             (None, Source::Mean) => Intervention::averaged(site, self.mean(site)?.clone()),
             (None, Source::CorruptMean) => Intervention::patch(site, self.mean(site)?),

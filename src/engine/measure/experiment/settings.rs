@@ -32,6 +32,7 @@ pub struct Experiment<'a> {
     pub(super) model: &'a Model,
     pub(super) task: &'a [Example],
     pub(super) source: Source,
+    pub(super) other: Option<&'a Model>,
     metric: Metric,
     /// Takes the place of `metric`.
     custom_metric: Option<&'a dyn CustomMetric>,
@@ -47,6 +48,7 @@ impl<'a> Experiment<'a> {
             model,
             task,
             source: Source::default(),
+            other: None,
             metric: Metric::default(),
             custom_metric: None,
             per_prompt: false,
@@ -58,6 +60,30 @@ impl<'a> Experiment<'a> {
     /// Chooses where new values come from.
     pub fn source(self, source: Source) -> Self {
         Self { source, ..self }
+    }
+
+    /// Gives a second model of the same shape, such as a fine-tuned copy or a quantised file, and makes
+    /// it the [source](Source::Other). Cells may also [swap](crate::Target::swap_weights) its weights
+    /// in. Only its weights are used: it runs the same token ids, under the first model's changes.
+    ///
+    /// ```
+    /// use residuum::{Example, Experiment, Metric, Model, experiments::GridLayout};
+    ///
+    /// # let model = Model::load("tests/reference/tiny/qwen3")?;
+    /// # let quantised = model.clone();
+    /// let task = [Example::new([5, 17, 42])];
+    /// let experiment = Experiment::new(&model, &task).other(&quantised).metric(Metric::Kl);
+    /// let damage = experiment.grid(&GridLayout::weights())?.fill(|cells| experiment.measure(cells))?;
+    /// assert_eq!(damage.axes[1].ticks, ["q", "k", "v", "o", "gate", "up", "down"]);
+    /// # Ok::<(), residuum::Error>(())
+    /// ```
+    pub fn other(self, other: &'a Model) -> Self {
+        Self { other: Some(other), source: Source::Other, ..self }
+    }
+
+    /// The second model, if there is one.
+    pub fn chosen_other(&self) -> Option<&'a Model> {
+        self.other
     }
 
     /// Chooses what is measured.

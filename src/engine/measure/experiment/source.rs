@@ -26,6 +26,8 @@ pub enum Source {
     CorruptMean,
     /// The clean prompt's values, on the corrupt prompt.
     Clean,
+    /// The values of the clean prompt in the experiment's [`other`](crate::Experiment::other) model.
+    Other,
 }
 
 impl Source {
@@ -36,12 +38,13 @@ impl Source {
 }
 
 /// Each source under the name that it parses from and prints as.
-const NAMES: [(&str, Source); 5] = [
+const NAMES: [(&str, Source); 6] = [
     ("zero", Source::Zero),
     ("mean", Source::Mean),
     ("corrupt", Source::Corrupt),
     ("corrupt-mean", Source::CorruptMean),
     ("clean", Source::Clean),
+    ("other", Source::Other),
 ];
 
 impl FromStr for Source {

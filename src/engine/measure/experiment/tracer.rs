@@ -17,7 +17,8 @@ use crate::{
             fast::{Guide, Guided, Reach},
             mean,
             metric::Metric,
-            scorer::{Formula, Prediction, Scorer},
+            prediction::Prediction,
+            scorer::{Formula, Scorer},
         },
         run::{Keep, Run, Trace, shared_prefix},
     },
@@ -58,7 +59,9 @@ impl<'e, 'a> Tracer<'e, 'a> {
     ) -> Result<Self> {
         let model = experiment.model;
         let mut donor_keeps = Keep::only(needs.source_sites.iter().copied());
-        if experiment.source == Source::Clean && experiment.chosen_metric() == Some(&Metric::Kl) {
+        if experiment.source == Source::Clean
+            && experiment.chosen_metric().is_some_and(Metric::is_kl)
+        {
             donor_keeps = donor_keeps.and([SiteKind::Final.at(0)]);
         }
         let fit = Fit::find(experiment, needs, &donor_keeps, reach.as_ref())?;
@@ -172,7 +175,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
                 let prompts: Vec<_> = examples.filter_map(corrupt).collect();
                 mean::by_position(model, sites, &prompts)?
             }
-            Source::Zero | Source::Corrupt | Source::Clean => Vec::new(),
+            Source::Zero | Source::Corrupt | Source::Clean | Source::Other => Vec::new(),
         };
         Ok(sites.iter().copied().zip(tables).collect())
     }
@@ -184,7 +187,10 @@ impl<'e, 'a> Tracer<'e, 'a> {
         match self.experiment.source {
             Source::Corrupt => (&example.clean, Some(corrupt)),
             Source::Clean => (corrupt, Some(&example.clean)),
-            Source::Zero | Source::Mean | Source::CorruptMean => (&example.clean, None),
+            Source::Other if self.experiment.has_donors(self.needs) => {
+                (&example.clean, Some(&example.clean))
+            }
+            _ => (&example.clean, None),
         }
     }
 
@@ -219,13 +225,14 @@ impl<'e, 'a> Tracer<'e, 'a> {
             trace,
             source: self.experiment.source,
             donor: donors.next(),
+            other: self.experiment.other,
             means: means.clone(),
             baseline: 0.0,
             guide: None,
         };
         let mut prompts: Vec<_> =
             sequences.into_iter().zip(traces).enumerate().map(prompt).collect();
-        if self.experiment.chosen_metric() == Some(&Metric::Kl) {
+        if self.experiment.chosen_metric().is_some_and(Metric::is_kl) {
             self.add_clean_predictions(&mut prompts)?;
         }
         match self.reach.as_ref().filter(|_| guides) {
@@ -240,13 +247,13 @@ impl<'e, 'a> Tracer<'e, 'a> {
     }
 
     fn add_guides(&self, reach: &Reach, prompts: &mut [TracedPrompt]) -> Result<()> {
-        let is_flat = self.experiment.chosen_metric() == Some(&Metric::Kl)
+        let is_flat = self.experiment.chosen_metric().is_some_and(Metric::is_kl)
             && self.experiment.source != Source::Clean;
         let guided = prompts.iter().map(|prompt| Guided {
             trace: &prompt.trace,
             scorer: &prompt.scorer,
             first_position: self.needs.first_position(self.experiment, prompt.example),
-            flat: is_flat.then_some((prompt.example, prompt.example_index as u64)),
+            flat: is_flat.then_some(prompt.example_index as u64),
         });
         let guides = Guide::all(self.model, reach, &guided.collect::<Vec<_>>())?;
         for (prompt, guide) in prompts.iter_mut().zip(guides) {
@@ -268,6 +275,17 @@ impl<'e, 'a> Tracer<'e, 'a> {
             run.example(example_of(sequence))
         });
         let donors = sequences.iter().filter_map(|sequence| sequence.donor.as_deref());
+        let afresh = |(donor, own)| Run::new(donor).example(example_of(own));
+        if let Some(other) =
+            self.experiment.other.filter(|_| self.experiment.source == Source::Other)
+        {
+            let traces = model.record_all(runs, &self.fit.trace_keeps)?;
+            let donors = donors.zip(sequences).map(afresh);
+            return Ok((
+                traces,
+                model.with_weights_of(other)?.record_all(donors, &self.donor_keeps)?,
+            ));
+        }
         let shared =
             donors.clone().zip(sequences).map(|(donor, own)| shared_prefix(donor, &own.tokens));
         // Donors either wait, to take their leading rows from the traces, or join the same batch.
@@ -279,9 +297,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
             return Ok((traces, donors));
         }
         let runs = runs.map(|run| (run, &self.fit.trace_keeps));
-        let donors = donors.zip(sequences);
-        let donors = donors
-            .map(|(donor, own)| (Run::new(donor).example(example_of(own)), &self.donor_keeps));
+        let donors = donors.zip(sequences).map(|donor| (afresh(donor), &self.donor_keeps));
         let mut traces = model.record_each(runs.chain(donors))?;
         let donors = traces.split_off(sequences.len());
         Ok((traces, donors))
@@ -294,12 +310,13 @@ impl<'e, 'a> Tracer<'e, 'a> {
         for prompt in prompts.iter() {
             let clean =
                 prompt.donor().filter(|_| prompt.source == Source::Clean).unwrap_or(&prompt.trace);
-            rows.push(&clean.activations(SiteKind::Final.at(0))?[clean.tokens().len() - 1]);
+            let stream = clean.activations(SiteKind::Final.at(0))?;
+            rows.extend(prompt.scorer.positions.iter().map(|&position| &stream[position]));
         }
-        let predictions =
-            model.unembed(&rows, |_, logits| Prediction::new(model.kernels(), logits))?;
-        for (prompt, prediction) in prompts.iter_mut().zip(predictions) {
-            prompt.scorer.formula = Formula::Divergence(prediction);
+        let mut predictions = model.unembed(&rows, |_, logits| Prediction::new(model, logits))?;
+        for prompt in prompts.iter_mut().rev() {
+            let own = predictions.split_off(predictions.len() - prompt.scorer.positions.len());
+            prompt.scorer.formula = Formula::Divergence(own.into());
         }
         Ok(())
     }

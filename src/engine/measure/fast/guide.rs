@@ -1,15 +1,14 @@
 //! A trace's gradients, and how a run's ledger reads in the metric's units.
 
 use crate::{
-    Example, Model, Reservation, Result, Site, SiteKind,
+    Model, Reservation, Result, Site, SiteKind,
     engine::{
         backward::{Objective, Rule},
-        measure::scorer::{CustomMetric, Formula, Scorer},
+        measure::scorer::{Formula, Scorer},
         pass::Unembedded,
         run::{Activations, GATES, Gate, Gradients, Keep, Ledger, Run, Skipping, Trace, same_bits},
     },
     kernels::Matrix,
-    random::Random,
 };
 
 /// One trace's gradients under one scorer, by which runs that resume from it skip. See
@@ -69,27 +68,20 @@ pub(in crate::engine::measure) struct Guided<'a> {
     pub scorer: &'a Scorer<'a>,
     /// No run changes an earlier position.
     pub first_position: usize,
-    /// If the scorer is a divergence from the trace's own prediction: its example, and a seed.
-    pub flat: Option<(&'a Example, u64)>,
+    /// If the scorer is a divergence from the trace's own prediction: a seed for its probe.
+    pub flat: Option<u64>,
 }
 
 impl Guide {
-    pub(in crate::engine::measure) fn all(
+    pub(in crate::engine::measure) fn all<'g>(
         model: &Model,
         reach: &Reach,
-        guided: &[Guided],
+        guided: &[Guided<'g>],
     ) -> Result<Vec<Self>> {
-        let probes: Vec<_> =
-            guided.iter().map(|one| one.flat.map(|(_, seed)| Probe(model, seed))).collect();
-        let mut scorers = Vec::new();
-        for (one, probe) in guided.iter().zip(&probes) {
-            let of_probe = one.flat.zip(probe.as_ref());
-            scorers.push(
-                of_probe
-                    .map(|((example, _), probe)| Scorer::custom(model, probe, example))
-                    .transpose()?,
-            );
-        }
+        let probing = |one: &Guided<'g>| {
+            one.flat.map(|seed| Scorer { formula: Formula::Probe(seed), ..one.scorer.clone() })
+        };
+        let scorers: Vec<_> = guided.iter().map(probing).collect();
         let scored = guided.iter().zip(&scorers);
         let scored: Vec<_> =
             scored.map(|(one, probe)| (one.trace, probe.as_ref().unwrap_or(one.scorer))).collect();
@@ -266,29 +258,6 @@ fn unembed(model: &Model, guided: &[Guided]) -> Result<Vec<Option<[Matrix; 2]>>>
         (!one.scorer.skips_logits()).then(|| tables.each_mut().map(take))
     };
     Ok(guided.iter().map(own).collect())
-}
-
-/// A random direction of the logits, along which a change's mean square is twice its divergence.
-/// Its score is that of the divergence at its start, which is zero.
-struct Probe<'a>(&'a Model, u64);
-
-impl CustomMetric for Probe<'_> {
-    fn score(&self, _: &Example, _: &[f32]) -> f64 {
-        0.0
-    }
-
-    fn gradient(&self, _: &Example, logits: &[f32]) -> Option<Vec<f32>> {
-        let Self(model, seed) = *self;
-        let weights = model.kernels.distribution(logits).1;
-        let total: f64 = weights.iter().copied().map(f64::from).sum();
-        let probabilities = weights.iter().map(|&weight| f64::from(weight) / total);
-        let mut random = Random::new(seed);
-        let signed = |p: f64| if random.below(2) == 0 { p.sqrt() } else { -p.sqrt() };
-        let draws: Vec<f64> = probabilities.clone().map(signed).collect();
-        // A shift of all the logits changes nothing, so the direction must not see one.
-        let sum: f64 = draws.iter().sum();
-        Some(draws.iter().zip(probabilities).map(|(draw, p)| (draw - p * sum) as f32).collect())
-    }
 }
 
 impl Scorer<'_> {

@@ -1,0 +1,144 @@
+//! A second model of the same shape, such as a fine-tuned copy or a quantised file: which of its
+//! matrices can stand in for this one's, and how its values read here.
+
+use super::{
+    block::Block,
+    dims::Dims,
+    linear::Linear,
+    rope::Rope,
+    site::{Site, SiteKind},
+    transformer::{Model, Parts},
+};
+use crate::{Result, error::ensure, kernels::Norm};
+
+impl Block {
+    /// The number of experts, and of the neurons in each.
+    fn mlp_shape(&self) -> Option<(usize, usize)> {
+        self.mlp().map(|mlp| (mlp.network.parts().len(), mlp.network.neurons_of(0).len()))
+    }
+
+    fn norms(&self) -> impl Iterator<Item = &Norm> {
+        let attention = &self.attention;
+        let of_heads = [&attention.qk_norms, &attention.norms_across_heads].into_iter().flatten();
+        let of_mlp = self.mlp.iter().flat_map(|mlp| [&mlp.norm_before, &mlp.norm_after]);
+        let around = [&attention.norm_before, &attention.norm_after].into_iter().chain(of_mlp);
+        around.flatten().chain(of_heads.flatten())
+    }
+}
+
+impl Parts {
+    /// Refuses another model whose layers have other shapes. Its context and vocabulary may differ.
+    pub fn check_comparable(&self, other: &Self) -> Result<()> {
+        let sizes = |dims: &Dims| {
+            let Dims { layers, d_model, heads, kv_heads, d_head, d_mlp, experts, .. } = *dims;
+            [
+                ("layers", layers),
+                ("values in its stream", d_model),
+                ("heads", heads),
+                ("key-value heads", kv_heads),
+                ("values in a head", d_head),
+                ("neurons in an MLP", d_mlp),
+                ("experts", experts),
+            ]
+        };
+        for ((what, own), (_, theirs)) in sizes(&self.dims).into_iter().zip(sizes(&other.dims)) {
+            ensure!(own == theirs, "the other model has {theirs} {what}, and this one has {own}");
+        }
+        Ok(())
+    }
+
+    /// Refuses a site that no matrix fills, or whose matrix is not like the other model's.
+    pub fn check_swap(&self, site: Site, other: &Self) -> Result<()> {
+        self.check_comparable(other)?;
+        let [own, theirs] = [self, other].map(|parts| &parts.blocks[site.layer]);
+        ensure!(
+            own.matrices().any(|(_, kind)| kind == site.kind),
+            "{site} is not the output of a weight matrix, so it has no weights to swap"
+        );
+        ensure!(
+            own.matrices().eq(theirs.matrices()) && own.mlp_shape() == theirs.mlp_shape(),
+            "layer {} of the other model has other matrices than this one's",
+            site.layer
+        );
+        Ok(())
+    }
+
+    /// A layer's rotary embedding, if a site of it has its columns in another order in another model.
+    /// A GGUF of Llama has the two dimensions that rotary turns together side by side, and a
+    /// checkpoint has them half a head apart, so the same query or key lies in other columns.
+    fn other_pairing(&self, other: &Self, site: Site) -> Option<&Rope> {
+        use SiteKind::{K, KNormed, Q, QNormed};
+        let own = &self.blocks.get(site.layer)?.attention.rotation.as_ref()?.rope;
+        let theirs = &other.blocks.get(site.layer)?.attention.rotation.as_ref()?.rope;
+        let is_turned = matches!(site.kind, Q | K | QNormed | KNormed);
+        Some(own).filter(|own| is_turned && own.interleaved != theirs.interleaved)
+    }
+
+    /// Whether [`reorder_from`](Self::reorder_from) changes anything.
+    pub fn orders_differently(&self, other: &Self, site: Site) -> bool {
+        self.other_pairing(other, site).is_some()
+    }
+
+    /// Puts rows of another model's values at a site into this model's order.
+    pub fn reorder_from(&self, other: &Self, site: Site, rows: &mut [f32]) {
+        let Some(own) = self.other_pairing(other, site) else { return };
+        let pairs = own.dims / 2;
+        let mut old = vec![0.0; own.dims];
+        for head in rows.chunks_mut(self.dims.d_head) {
+            old.copy_from_slice(&head[..own.dims]);
+            for apart in 0..own.dims {
+                let together = 2 * (apart % pairs) + apart / pairs;
+                let (to, from) =
+                    if own.interleaved { (together, apart) } else { (apart, together) };
+                head[to] = old[from];
+            }
+        }
+    }
+}
+
+impl Model {
+    /// Another model's weights, under this one's settings, changes and budget.
+    ///
+    /// # Errors
+    /// If its layers have other shapes. Its context and its vocabulary may differ.
+    pub fn with_weights_of(&self, other: &Self) -> Result<Self> {
+        self.parts.check_comparable(&other.parts)?;
+        Ok(Self { parts: other.parts.clone(), ..self.clone() })
+    }
+
+    /// Names the weights outside the layers' [matrices](Block::matrices) in which another model
+    /// differs from this one. A sweep of the matrices has no cell for these.
+    pub fn differs_outside_matrices(&self, other: &Self) -> Vec<&'static str> {
+        fn all_same<'a, T: 'a, I: IntoIterator<Item = &'a T>>(
+            [a, b]: [&'a Parts; 2],
+            of: impl Fn(&'a Parts) -> I,
+            is_same: impl Fn(&T, &T) -> bool,
+        ) -> bool {
+            let [a, b] = [a, b].map(|parts| Vec::from_iter(of(parts)));
+            a.len() == b.len() && a.into_iter().zip(b).all(|(a, b)| is_same(a, b))
+        }
+        fn routers(parts: &Parts) -> impl Iterator<Item = &Linear> {
+            parts.blocks.iter().filter_map(|block| Some(&block.mlp()?.network.router()?.logits))
+        }
+        fn norms(parts: &Parts) -> impl Iterator<Item = &Norm> {
+            parts.blocks.iter().flat_map(Block::norms).chain([&parts.final_norm])
+        }
+        let both = [&*self.parts, &*other.parts];
+        let same_norm = |a: &Norm, b: &Norm| a.gain == b.gain && a.bias == b.bias;
+        let same = [
+            ("embedding", all_same(both, |parts| [&parts.embed], same_weights)),
+            ("position embedding", all_same(both, |parts| &parts.positions, same_weights)),
+            ("norms", all_same(both, norms, same_norm)),
+            ("routers", all_same(both, routers, same_weights)),
+            ("unembedding", all_same(both, |parts| [&parts.unembed], same_weights)),
+        ];
+        same.into_iter().filter(|(_, is_same)| !is_same).map(|(name, _)| name).collect()
+    }
+}
+
+/// Whether two matrices hold the same numbers, however they are stored.
+fn same_weights(a: &Linear, b: &Linear) -> bool {
+    let sizes = |linear: &Linear| (linear.shape.inputs, linear.shape.outputs);
+    let is_same_column = |output| a.weights().column(output).eq(b.weights().column(output));
+    sizes(a) == sizes(b) && a.bias == b.bias && (0..a.shape.outputs).all(is_same_column)
+}
