@@ -256,6 +256,11 @@ impl Shape {
         self.layout == Layout::InOut || offset == 0 || offset + outputs.len() <= self.run_len
     }
 
+    /// Whether the stored rows of an [`Layout::OutIn`] matrix start and end with their type's blocks.
+    pub fn has_whole_blocks(&self) -> bool {
+        [self.start, self.inputs].iter().all(|count| count.is_multiple_of(self.dtype.block_len()))
+    }
+
     /// Every `of`-th run of `len` outputs, from run `which`, of an [`Layout::OutIn`] matrix.
     pub fn interleaved(self, len: usize, which: usize, of: usize) -> Self {
         let start = self.row_start(which * len);

@@ -49,8 +49,8 @@ fn random_blocks(dtype: Dtype, count: usize, random: &mut Random) -> (Vec<u8>, V
 fn a_product_with_each_type_has_the_bits_of_llama_cpps_widened_weights() {
     let mut random = Random::new(1);
     for dtype in QUANTIZED {
-        let (bytes, values) = random_blocks(dtype, 37 * 512, &mut random);
-        for (layout, inputs, outputs) in [(Layout::OutIn, 512, 37), (Layout::InOut, 37, 512)] {
+        let (bytes, values) = random_blocks(dtype, 37 * 1280, &mut random);
+        for (layout, inputs, outputs) in [(Layout::OutIn, 1280, 37), (Layout::InOut, 37, 1280)] {
             let both = [
                 Weights::new(&bytes, dtype, layout, inputs, outputs).unwrap(),
                 Weights::of(&values, layout, inputs, outputs).unwrap(),
@@ -58,8 +58,8 @@ fn a_product_with_each_type_has_the_bits_of_llama_cpps_widened_weights() {
             let [found, expected] = both.map(|own| own.gather_outputs(0..outputs).unwrap());
             assert!(found.iter().eq(expected.iter()), "{dtype}");
             // A head's part of a matrix need not start or end with a block.
-            for (part, rows) in [(0..512, 1), (0..512, 3), (0..512, 100), (80..400, 7), (5..300, 2)]
-            {
+            let parts = [(256..1280, 8), (64..640, 2), (80..400, 7), (5..300, 2)];
+            for (part, rows) in [1, 3, 100].map(|rows| (0..1280, rows)).into_iter().chain(parts) {
                 let both = both.map(|own| match layout {
                     Layout::OutIn => own.slice_inputs(part.clone()).unwrap(),
                     Layout::InOut => own.slice_outputs(part.clone()).unwrap(),
@@ -75,7 +75,7 @@ fn a_product_with_each_type_has_the_bits_of_llama_cpps_widened_weights() {
                 }
             }
         }
-        assert!(Weights::new(&bytes, dtype, Layout::OutIn, 37, 512).is_err());
+        assert!(Weights::new(&bytes, dtype, Layout::OutIn, 37, 1280).is_err());
     }
 }
 

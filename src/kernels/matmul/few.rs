@@ -55,7 +55,7 @@ const MAX_SUMS: usize = 1536;
 /// Whether a product is to be computed here.
 pub(super) fn suits(rows: usize, shape: &Shape) -> bool {
     match shape.layout {
-        _ if shape.dtype.is_quantized() => false,
+        _ if shape.dtype.is_quantized() => super::few_quantized::suits(rows, shape),
         Layout::InOut => rows <= MAX_ROWS_IN_OUT,
         Layout::OutIn => rows <= MAX_ROWS_OUT_IN,
     }
@@ -288,7 +288,7 @@ fn multiply_out_in<S: Simd, const R: usize>(simd: S, dtype: Dtype, task: &Task) 
 /// Adds one block's sums to a row of the output, from the task's panel `first_panel` on. The first
 /// block replaces whatever the output held.
 #[inline(always)]
-fn add_to_output<'a, S: Simd>(
+pub(super) fn add_to_output<'a, S: Simd>(
     simd: S,
     task: &Task,
     row: usize,

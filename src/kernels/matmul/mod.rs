@@ -23,11 +23,13 @@
 //! - A *tile* is the few rows and panels whose sums are in registers together.
 //!
 //! A product of many rows is limited by arithmetic, and goes through `tall.rs` and `pack.rs`. A
-//! product of a few rows is limited by reading the weights, and goes through `few.rs`.
+//! product of a few rows is limited by reading the weights, and goes through `few.rs` or
+//! `few_quantized.rs`.
 
 mod ahead;
 mod cuts;
 mod few;
+mod few_quantized;
 mod pack;
 mod tall;
 mod task;
@@ -170,6 +172,9 @@ impl Kernels {
                 (Path::Tall, _) => self.backend.run(tall::Tall(&task, &mut self.scratch())),
                 (Path::Few, Layout::InOut) => {
                     self.backend.run(few::FewInOut(&task, &mut self.scratch()));
+                }
+                (Path::Few, _) if whole.weights.shape().dtype.is_quantized() => {
+                    self.backend.run(few_quantized::FewQuantized(&task));
                 }
                 (Path::Few, Layout::OutIn) => self.backend.run(few::FewOutIn(&task)),
             }

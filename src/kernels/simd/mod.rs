@@ -20,6 +20,10 @@ pub(super) const LANES: usize = 16;
 /// A vector's lanes in memory: one cache line.
 pub(super) type Line = [f32; LANES];
 
+/// Lines on the stack, none of which straddles two cache lines.
+#[repr(align(64))]
+pub(super) struct Aligned<T>(pub T);
+
 /// Sixteen rows of 16 lanes, at any alignment.
 pub(super) type Square<'a> = [&'a [u8; size_of::<Line>()]; LANES];
 
@@ -71,6 +75,16 @@ pub(super) unsafe trait Simd: Copy {
         let mut words: [u32; LANES] = bytemuck::cast(a);
         for word in &mut words {
             *word = word.wrapping_shr(bits as u32);
+        }
+        bytemuck::cast(words)
+    }
+
+    /// Each lane's bit pattern, which is an integer that `f32` can hold, as that number.
+    #[inline(always)]
+    fn to_float(self, a: Self::Reg) -> Self::Reg {
+        let mut words: [i32; LANES] = bytemuck::cast(a);
+        for word in &mut words {
+            *word = (*word as f32).to_bits().cast_signed();
         }
         bytemuck::cast(words)
     }
