@@ -39,6 +39,7 @@ BY_LAYER = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
 }
+OLMO3 = BY_LAYER | {"full_attention": SCALED | {"rope_type": "yarn", "attention_factor": 1.3, "beta_fast": 16}}
 # Each file's `model_type`, and its settings.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma": ("gemma", GROUPED | {"head_dim": 12}),
@@ -49,12 +50,14 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", GROUPED | {"rope_parameters": LLAMA3, "attention_bias": True}),
     "mixtral": ("mixtral", EXPERTS | {"num_local_experts": 3}),
     "olmo2": ("olmo2", GROUPED),
+    "olmo3": ("olmo3", GROUPED | {"num_hidden_layers": 4, "sliding_window": 5, "rope_parameters": OLMO3}),
     "olmoe": ("olmoe", EXPERTS | {"num_experts": 3}),
     "phi2": ("phi", {"intermediate_size": 64}),
     "phi3": ("phi3", GROUPED | {"rope_parameters": LONG, "original_max_position_embeddings": 16, "sliding_window": 7}),
     "qwen2": ("qwen2", GROUPED | {"rope_parameters": SCALED | {"rope_type": "yarn"}, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", GROUPED | {"head_dim": 12}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"num_experts": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}),
+    "smollm3": ("smollm3", GROUPED | {"num_hidden_layers": 4}),
 }
 TEXTS = ["When Mary went", " to  the\n\npark, 12345 keys' I'LL", "naïve 日本 🙂", "<s>John</s>\n an", "a\t\r\n b/\n"]
 

@@ -62,6 +62,8 @@ fn run_groups(criterion: &mut Criterion, rows: &mut Vec<group::Row>) {
         #[cfg(feature = "analysis")]
         ("graph", graphs::graphs),
     ];
+    let other = setup::other(setup::llama());
+    run("weights", is_named("weights"), &|group| sweeps::weights(group, &llama, &other));
     for &(name, bench) in slow {
         run(name, is_named(name), &|group| bench(group, &gpt2));
     }

@@ -73,6 +73,15 @@ pub fn llama() -> Spec {
 
 /// A random model, or the one that the environment names.
 pub fn model(spec: Spec) -> Lazy {
+    named_by("RESIDUUM_BENCH_MODEL", spec)
+}
+
+/// Likewise for a second model, of the same shape.
+pub fn other(spec: Spec) -> Lazy {
+    named_by("RESIDUUM_BENCH_OTHER", Spec { seed: spec.seed + 1, ..spec })
+}
+
+fn named_by(variable: &'static str, spec: Spec) -> Lazy {
     let spec = if timed() { spec } else { Spec { layers: 3, vocab: 2048, ..spec } };
     let random = move || {
         let checkpoint = spec.checkpoint();
@@ -87,7 +96,7 @@ pub fn model(spec: Spec) -> Lazy {
         (0..copies_to_outgrow_caches(bytes)).map(copy).collect()
     };
     LazyCell::new(Box::new(move || {
-        let named = env::var_os("RESIDUUM_BENCH_MODEL").map(|name| Model::load(name).unwrap());
+        let named = env::var_os(variable).map(|name| Model::load(name).unwrap());
         let (models, kernels) = (named.map_or_else(random, |model| vec![model]), kernels());
         let on_kernels = |model: &Model| model.with_isa(kernels.isa())?.with_int8(kernels.int8());
         Copies(models.iter().map(|model| on_kernels(model).unwrap()).collect())

@@ -3,7 +3,7 @@
 use std::{cell::LazyCell, ops::Range};
 
 use residuum::{
-    At, Experiment, Fast, Intervention, Model, Run, SiteKind,
+    At, Example, Experiment, Fast, Intervention, Metric, Model, Run, SiteKind,
     experiments::{Columns, GridLayout},
 };
 
@@ -83,6 +83,34 @@ pub fn skipping(group: &mut Group, model: &Lazy) {
                 Experiment::new(model, &task).fast(&fast).sweep(SiteKind::Z, &At::All).unwrap()
             })
         });
+    }
+}
+
+/// A sweep of a second model's matrices, beside the full pass that each would otherwise take. Both
+/// measure the divergence on two prompts of 64 tokens, at the last token or at all of them.
+pub fn weights(group: &mut Group, model: &Lazy, other: &Lazy) {
+    for (at, metric) in [("last", Metric::Kl), ("all", Metric::KlAt(At::All))] {
+        let task = || [0, 1].map(|seed| Example::new(prompt(model, 64, seed)));
+        group.time(format!("{at}/full-pass"), || {
+            let (task, other): (_, &Model) = (task(), other);
+            let scorers = task.each_ref().map(|one| metric.scorers(model, one).unwrap().remove(0));
+            (Work::of(1, "tensors"), move || {
+                other.score_all(task.iter().map(Run::of).zip(&scorers)).unwrap()
+            })
+        });
+        for (name, is_fast) in [("exact", false), ("fast", true)] {
+            group.time(format!("{at}/{name}"), || {
+                let (task, metric, [model, other]) =
+                    (task(), metric.clone(), [&***model, &***other]);
+                let cells =
+                    Experiment::new(model, &task).grid(&GridLayout::weights()).unwrap().cells;
+                (Work::of(cells.len(), "tensors"), move || {
+                    let (exact, fast) = (Experiment::new(model, &task), Fast::new());
+                    let exact = exact.other(other).metric(metric.clone());
+                    if is_fast { exact.fast(&fast) } else { exact }.measure(&cells).unwrap()
+                })
+            });
+        }
     }
 }
 

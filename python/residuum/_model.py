@@ -28,14 +28,16 @@ class Model(Passes, Weights, Edits, Autoencoders):
 
     @classmethod
     def load(
-        cls, name: Path = "openai-community/gpt2", *, default_prepend_bos: bool = False, memory: int | None = None
+        cls, name: Path = "openai-community/gpt2", *, adapter: Path | None = None, default_prepend_bos: bool = False, memory: int | None = None
     ) -> Self:
         """Open a folder, or a model on the Hugging Face hub. The weights are mapped, not read.
 
+        `adapter` is a LoRA that peft saved. One whose config names its base can be given as `name` too.
         `default_prepend_bos=True` gives TransformerLens's default. `memory` is a budget in bytes for everything but
         the weights; by default it is three quarters of the machine's.
         """
-        handle = _native.load(to_read(name), {"memory": memory, "default_prepend_bos": bool(default_prepend_bos)})
+        options = {"adapter": adapter and to_read(adapter), "memory": memory}
+        handle = _native.load(to_read(name), options | {"default_prepend_bos": bool(default_prepend_bos)})
         return cls(handle, Config(**json.loads(_native.config(handle)), default_prepend_bos=default_prepend_bos))
 
     from_pretrained = load

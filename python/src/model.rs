@@ -97,8 +97,9 @@ pub fn check_bytes(bytes: usize, budget: usize) -> PyResult<()> {
 pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle> {
     let memory: Option<usize> = options.get("memory")?;
     let start = if options.get("default_prepend_bos")? { Start::BeforeText } else { Start::Usual };
+    let adapter = options.get::<Option<PathBuf>>("adapter")?.map(InputFile);
     let opening =
-        Opening { model: Some(InputFile(name)), memory: memory.map(Bytes), ..Opening::default() };
+        Opening { model: Some(InputFile(name)), adapter, memory: memory.map(Bytes), ..Opening::default() };
     job::run(py, move |link| {
         link.report("loading", 0, 0);
         let workspace = Workspace::open(&opening, &link.feedback)?.starting(start);

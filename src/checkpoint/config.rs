@@ -6,21 +6,8 @@ use super::repo::Repo;
 pub(super) use crate::config::Config;
 use crate::{Dims, Error, Result, kernels::Activation, limits, model::SpecialTokens};
 
-/// `config.json`, if it describes the whole model. transformers applies an adapter that lies beside
-/// it, or in its place.
 pub(super) fn read_config(repo: &Repo) -> Result<Config> {
-    if repo.is_gguf() {
-        let problem =
-            "a new checkpoint cannot be made from a GGUF file; give the model's folder or id";
-        return Err(Error::file(repo.location(), problem));
-    }
     let config = repo.find(&["config.json"])?;
-    if let Some(path) = repo.find_optional("adapter_config.json")? {
-        let problem = "this is an adapter, such as a LoRA, and adapters are not supported. Merge it \
-                       with peft's `merge_and_unload` and save that model, or for the base model \
-                       give a folder without this file";
-        return Err(Error::file(&path, problem));
-    }
     let problem = "there is no config.json; expected a Hugging Face checkpoint. For a GGUF, give \
                    the file itself, or on the hub its type, as in `org/name:Q4_K_M`";
     Config::read(config.ok_or_else(|| Error::file(repo.location(), problem))?.1)

@@ -1,17 +1,22 @@
 //! From a repository to a model.
 
-use std::path::Path;
+use std::{path::Path, rc::Rc};
 
 use super::{
+    adapter::Adapter,
     config::{Config, read_config},
     family,
-    formats::mapped,
+    formats::{self, mapped},
     gguf,
     in_memory::Tensor,
     repo::Repo,
     tensors::Origin,
 };
-use crate::{Model, Result, model::Parts};
+use crate::{
+    Model, Result,
+    error::ensure,
+    model::{Bytes, Parts},
+};
 
 impl Model {
     /// Opens a checkpoint: a folder, a GGUF file or a Hugging Face id. Without the `hub` feature, an id must be
@@ -20,14 +25,17 @@ impl Model {
     /// The weights are safetensors or, failing those, `pytorch_model.bin`, its shards or a `.pth`
     /// file. A pickle is read as data: nothing that it names is run.
     ///
+    /// A LoRA adapter that lies beside the weights is applied. One that lies alone is applied to the
+    /// model that it names. For any other, see [`Repo::with_adapter`].
+    ///
     /// The weights are mapped, not read, so this takes milliseconds. Only a pickled tensor that is
     /// compressed or not contiguous is copied. **The files must not be changed in place while the
     /// model lives**: reading a mapped file that was cut short ends the process with `SIGBUS`.
     /// Deleting a file, or renaming another over it, is safe. [`Model::read`] has no such condition.
     ///
     /// # Errors
-    /// If a file is missing or damaged, a tensor does not fit the config, a setting that changes
-    /// the arithmetic is not implemented, or an adapter lies beside the weights.
+    /// If a file is missing or damaged, a tensor does not fit the config, or a setting that changes
+    /// the arithmetic is not implemented.
     pub fn load(id_or_folder: impl AsRef<Path>) -> Result<Self> {
         Self::from_repo(&Repo::open(id_or_folder)?)
     }
@@ -37,7 +45,7 @@ impl Model {
     /// # Errors
     /// As for [`Model::load`].
     pub fn from_repo(repo: &Repo) -> Result<Self> {
-        Self::of_files(repo, &Origin::Mapped(repo))
+        Self::of_files(repo, mapped::map, formats::open)
     }
 
     /// Like [`Model::load`], with a copy of the weights in private memory. No file is mapped, so any
@@ -46,8 +54,7 @@ impl Model {
     /// # Errors
     /// As for [`Model::load`], and if there is no memory for the copy.
     pub fn read(id_or_folder: impl AsRef<Path>) -> Result<Self> {
-        let repo = &Repo::open(id_or_folder)?;
-        Self::of_files(repo, &Origin::Copied(repo))
+        Self::of_files(&Repo::open(id_or_folder)?, mapped::copy, formats::copy)
     }
 
     /// A model from the text of a `config.json`, and its tensors under the names that a checkpoint
@@ -76,12 +83,23 @@ impl Model {
         Ok(Self::new(build(&config, &Origin::InMemory(tensors.collect()))?))
     }
 
-    fn of_files(repo: &Repo, origin: &Origin) -> Result<Self> {
-        let open = if matches!(origin, Origin::Copied(_)) { mapped::copy } else { mapped::map };
-        if let Some(file) = repo.open_gguf(open)? {
+    /// The two functions either map a file or copy it, and the second lists its tensors too.
+    fn of_files(
+        repo: &Repo,
+        bytes: fn(&Path) -> Result<Bytes>,
+        open: formats::Open,
+    ) -> Result<Self> {
+        let (repo, adapter) = &repo.base_and_adapter()?;
+        if let Some(file) = repo.open_gguf(bytes)? {
+            ensure!(adapter.is_none(), "an adapter needs its model's checkpoint, and not a GGUF");
             return Ok(Self::new(gguf::build(file)?));
         }
-        let mut parts = build(&read_config(repo)?, origin)?;
+        let mut config = read_config(repo)?;
+        let adapter = adapter.as_ref().map(|repo| Adapter::read(repo, open)).transpose()?;
+        if let Some(vocab) = adapter.as_ref().and_then(Adapter::vocabulary) {
+            config.values.insert("vocab_size".into(), vocab.into());
+        }
+        let mut parts = build(&config, &Origin::Files(repo, open, adapter.map(Rc::new)))?;
         if let Some(stop_tokens) = stop_tokens(repo)? {
             parts.special.ends = stop_tokens;
         }

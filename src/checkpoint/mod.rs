@@ -3,6 +3,7 @@
 //! A [`Repo`] finds the files, in a folder, in the `cache` or on the `hub`. Then `formats` lists
 //! their tensors, and a file of `family` makes layers of those.
 
+mod adapter;
 mod cache;
 #[cfg(not(feature = "hub"))]
 mod cache_only;

@@ -38,6 +38,8 @@ pub struct Repo {
     /// If the model is a GGUF, the names that it may have. No file beside it is then the model's.
     gguf_names: Option<Vec<String>>,
     progress: Arc<Progress>,
+    /// One that was given apart from the model's own files.
+    pub(super) adapter: Option<Arc<Self>>,
 }
 
 impl Repo {
@@ -55,7 +57,8 @@ impl Repo {
     fn open_under(path: &Path, variables: Variables) -> Result<Self> {
         ensure!(!path.as_os_str().is_empty(), "no model is named: give a folder or a hub id");
         let progress = Arc::new(|_: &str, _, _| ());
-        let repo = Self { location: path.into(), hub: None, gguf_names: None, progress };
+        let repo =
+            Self { location: path.into(), hub: None, gguf_names: None, progress, adapter: None };
         match path.metadata() {
             Ok(found) if found.is_dir() => return Ok(repo),
             Ok(found) if found.is_file() && is_gguf(path) => {
@@ -81,6 +84,15 @@ impl Repo {
             .ok_or_else(|| Error::file(path, problem))?;
         let hub = Some(Arc::new(Hub::open(id, revision, variables)?));
         Ok(Self { hub, gguf_names: tag.map(|tag| names_on_hub(id, tag)), ..repo })
+    }
+
+    /// Opens a repository that one of this one's files names. Its downloads are reported alike.
+    pub(super) fn open_another(&self, name: &str) -> Result<Self> {
+        Ok(Self { progress: self.progress.clone(), ..Self::open(name)? })
+    }
+
+    pub(super) fn is_folder(&self) -> bool {
+        self.hub.is_none()
     }
 
     pub(crate) fn is_gguf(&self) -> bool {
@@ -127,21 +139,29 @@ impl Repo {
         Ok(self)
     }
 
-    /// The repository that holds this model's tokenizer. It is this one, unless it has none and its
-    /// config has a `tokenizer_name`, as those of TransformerLens's toy models do.
+    /// The repository that holds this model's tokenizer: an adapter's if that has one, and else the
+    /// model's own. If that has none, its config may have a `tokenizer_name`, as those of
+    /// TransformerLens's toy models do.
     #[cfg(feature = "text")]
     pub(crate) fn of_tokenizer(&self) -> Result<Self> {
-        // A config that cannot be read is the model's to report.
-        let config = self.find_optional("config.json").ok().flatten();
+        let has_tokenizer = |repo: &Self| -> Result<bool> {
+            Ok(repo.find_optional("tokenizer.json")?.is_some()
+                || repo.find_optional("vocab.json")?.is_some())
+        };
+        // An adapter or a config that cannot be read is the model's to report.
+        let (base, adapter) = self.base_and_adapter().unwrap_or_else(|_| (self.clone(), None));
+        if let Some(adapter) = adapter
+            && has_tokenizer(&adapter)?
+        {
+            return Ok(adapter);
+        }
+        let config = base.find_optional("config.json").ok().flatten();
         let config = config.and_then(|path| crate::config::Config::read(path).ok());
         let name = config.as_ref().and_then(|config| config.value("tokenizer_name").as_str());
-        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(self.clone()) };
-        for own in ["tokenizer.json", "vocab.json"] {
-            if self.find_optional(own)?.is_some() {
-                return Ok(self.clone());
-            }
+        match name.filter(|name| !name.is_empty()) {
+            Some(name) if !has_tokenizer(&base)? => self.open_another(name),
+            _ => Ok(base),
         }
-        Ok(Self { progress: self.progress.clone(), ..Self::open(name)? })
     }
 
     /// The local path of a file that a run can do without. Unlike [`Repo::find`], this gives `None`
@@ -203,8 +223,8 @@ impl Repo {
         Ok(names)
     }
 
-    /// The folder or id as it was given, for messages.
-    pub(crate) fn location(&self) -> &Path {
+    /// The folder or id as it was given.
+    pub fn location(&self) -> &Path {
         &self.location
     }
 }

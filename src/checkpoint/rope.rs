@@ -91,6 +91,24 @@ pub(super) fn read(config: &Config, dims: &mut Dims, defaults: Defaults) -> Resu
     Ok(Rotation::new(rope, dims))
 }
 
+/// For a family whose layers with a window have settings of their own: the config of those without, and
+/// that of those with. Each has its settings where other families have their only ones.
+pub(super) fn by_type_of_layer(config: &Config) -> Result<[Config; 2]> {
+    let by_type = config.inner("rope_parameters")?;
+    let mut settings = ["full_attention", "sliding_attention"].map(|name| by_type.inner(name));
+    by_type.finish("this family has an object for full_attention and one for sliding_attention")?;
+    if let Ok(full) = &mut settings[0] {
+        full.values.extend(config.inner("rope_scaling")?.values);
+    }
+    let [full, sliding] = settings.map(|settings| -> Result<Config> {
+        let mut flat = config.clone();
+        flat.values.remove("rope_scaling");
+        flat.values.insert("rope_parameters".into(), settings?.values.into());
+        Ok(flat)
+    });
+    Ok([full?, sliding?])
+}
+
 /// The name of the object that counts. A `rope_scaling` that holds anything takes the place of
 /// `rope_parameters` as a whole.
 fn settings_object(config: &Config) -> Result<&'static str> {

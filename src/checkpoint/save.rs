@@ -78,6 +78,7 @@ impl Model {
     /// # Errors
     /// If the folder holds anything or cannot be written, or `source` is another model's.
     pub fn save(&self, source: &Repo, folder: impl AsRef<Path>) -> Result<()> {
+        source.check_can_be_saved()?;
         let mut rebuilt = (*Self::from_repo(source)?.parts).clone();
         let mut changed = BTreeMap::<&str, Cow<[u8]>>::new();
         for (stored, block) in rebuilt.blocks.iter_mut().zip(self.blocks()) {

@@ -3,10 +3,12 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    rc::Rc,
     sync::Arc,
 };
 
 use super::{
+    adapter::Adapter,
     config::Config,
     formats::{self, Stored},
     in_memory::PLACE,
@@ -16,13 +18,12 @@ use super::{
 use crate::{
     Dims, Error, Result,
     kernels::{Activation, Layout, Norm, Shape},
-    model::{Linear, Mlp},
+    model::{Linear, LowRank, Mlp},
 };
 
 /// Where a model's tensors come from.
 pub(super) enum Origin<'a> {
-    Mapped(&'a Repo),
-    Copied(&'a Repo),
+    Files(&'a Repo, formats::Open, Option<Rc<Adapter>>),
     InMemory(Vec<Stored>),
     /// A file's tensors, under a checkpoint's names.
     Gguf(Arc<Path>, Vec<Stored>),
@@ -31,9 +32,8 @@ pub(super) enum Origin<'a> {
 impl Origin<'_> {
     /// What lists the tensors, and the tensors.
     fn open(&self, config: &Config) -> Result<(PathBuf, Vec<Stored>)> {
-        let (repo, open): (_, fn(&Path) -> _) = match self {
-            Self::Mapped(repo) => (repo, formats::open),
-            Self::Copied(repo) => (repo, formats::copy),
+        let (repo, open) = match self {
+            Self::Files(repo, open, _) => (repo, open),
             Self::InMemory(tensors) => return Ok((PLACE.into(), tensors.clone())),
             Self::Gguf(path, tensors) => return Ok((path.to_path_buf(), tensors.clone())),
         };
@@ -52,6 +52,9 @@ pub(super) struct Tensors {
     listing: PathBuf,
     prefix: &'static str,
     left: BTreeMap<String, Stored>,
+    adapter: Option<Rc<Adapter>>,
+    /// The adapter's, under the same names. One that the model has too takes the place of that.
+    of_adapter: BTreeMap<String, Stored>,
     /// If so, every matrix is stored by output, and a fused one has all its queries first.
     pub are_of_gguf: bool,
 }
@@ -65,6 +68,23 @@ fn without_wrappers(mut name: &str) -> &str {
     name
 }
 
+/// Some tensors under new names, without those that get none.
+fn renamed(
+    tensors: impl IntoIterator<Item = (String, Stored)>,
+    rename: impl Fn(&str) -> Option<String>,
+) -> Result<BTreeMap<String, Stored>> {
+    let mut all = BTreeMap::new();
+    for (name, tensor) in tensors {
+        let (Some(new_name), file) = (rename(&name), tensor.path.clone()) else { continue };
+        if let Some(Stored { name: twin, path, .. }) = all.insert(new_name, tensor) {
+            let problem =
+                format!("tensor `{name}` is also `{twin}` in {}; expected it once", path.display());
+            return Err(Error::file(&file, problem));
+        }
+    }
+    Ok(all)
+}
+
 impl Tensors {
     /// `prefix` is what the family puts before a name when the model is saved with its head. The
     /// family must have read all that it wants of `config`, so that a refusal costs no download.
@@ -72,21 +92,19 @@ impl Tensors {
         config.value(NAMED_FILE);
         config.finish_model()?;
         let (listing, tensors) = origin.open(config)?;
-        let mut left = BTreeMap::new();
-        for tensor in tensors {
-            let (name, file) = (tensor.name.clone(), tensor.path.clone());
-            let own = without_wrappers(&name);
-            let own = own.strip_prefix(prefix).unwrap_or(own);
-            if let Some(twin) = left.insert(own.to_owned(), tensor) {
-                let problem = format!(
-                    "tensor `{name}` is also `{}` in {}; expected it once",
-                    twin.name,
-                    twin.path.display()
-                );
-                return Err(Error::file(&file, problem));
-            }
-        }
-        Ok(Self { listing, prefix, left, are_of_gguf: matches!(origin, Origin::Gguf(..)) })
+        let own_name = |name: &str| {
+            let own = without_wrappers(name);
+            Some(own.strip_prefix(prefix).unwrap_or(own).to_owned())
+        };
+        let adapter = if let Origin::Files(.., adapter) = origin { adapter.clone() } else { None };
+        Ok(Self {
+            listing,
+            prefix,
+            left: renamed(tensors.into_iter().map(|own| (own.name.clone(), own)), own_name)?,
+            of_adapter: renamed(adapter.iter().flat_map(|adapter| adapter.tensors()), own_name)?,
+            adapter,
+            are_of_gguf: matches!(origin, Origin::Gguf(..)),
+        })
     }
 
     /// What messages call the settings.
@@ -95,15 +113,10 @@ impl Tensors {
     }
 
     /// Gives each tensor the name that `rename` returns, and drops those for which there is none.
-    pub fn rename(mut self, rename: impl Fn(&str) -> Option<&str>) -> Result<Self> {
-        for (name, tensor) in std::mem::take(&mut self.left) {
-            let Some(new_name) = rename(&name) else { continue };
-            if let Some(twin) = self.left.insert(new_name.to_owned(), tensor) {
-                let problem = format!("tensor `{name}` is also `{}`; expected it once", twin.name);
-                return Err(Error::file(&twin.path, problem));
-            }
-        }
-        Ok(self)
+    pub fn rename(self, rename: impl Fn(&str) -> Option<&str>) -> Result<Self> {
+        let rename = |name: &str| rename(name).map(str::to_owned);
+        let (left, of_adapter) = (renamed(self.left, rename)?, renamed(self.of_adapter, rename)?);
+        Ok(Self { left, of_adapter, ..self })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -111,8 +124,11 @@ impl Tensors {
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
-        let config = self.config_name();
-        let Some(tensor) = self.left.remove(name) else {
+        let own = self.left.remove(name);
+        let saved = self.of_adapter.remove(name);
+        let config =
+            if saved.is_some() { "the model under the adapter" } else { self.config_name() };
+        let Some(tensor) = saved.or(own) else {
             let problem = format!(
                 "tensor `{name}` (or `{}{name}`) is missing; {config} calls for it, with shape {shape:?}. \
                  Check that the config and the weights belong together",
@@ -148,7 +164,28 @@ impl Tensors {
         let tensor = self.take(&format!("{name}.weight"), &stored)?;
         let shape = Shape::new(tensor.float_type()?, layout, inputs, outputs);
         let bias = bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?;
-        Ok(Linear::new(tensor.name.into(), tensor.bytes, shape, bias))
+        let update = self.update(name, [inputs, outputs])?;
+        Ok(Linear { update, ..Linear::new(tensor.name.into(), tensor.bytes, shape, bias) })
+    }
+
+    /// What the adapter adds to a module's matrix, if anything.
+    fn update(&mut self, module: &str, [inputs, outputs]: [usize; 2]) -> Result<Option<LowRank>> {
+        let Some(adapter) = self.adapter.clone() else { return Ok(None) };
+        let mut factors = |[a, b]: [&str; 2], [inputs, outputs]: [usize; 2]| -> Result<_> {
+            let [a, b] = [a, b].map(|factor| format!("{module}.{factor}"));
+            let Some(first) = self.of_adapter.get(&a) else { return Ok(None) };
+            let rank = adapter.rank_of(first)?;
+            let [a, b] = [self.take(&a, &[rank, inputs])?, self.take(&b, &[outputs, rank])?];
+            adapter.update(&a, &b).map(Some)
+        };
+        // An embedding's factors go from the tokens to the stream, and its table the other way.
+        let of_table = factors(["lora_embedding_A", "lora_embedding_B"], [outputs, inputs])?;
+        let of_table = of_table.map(|LowRank { rank, of_inputs, of_outputs }| LowRank {
+            rank,
+            of_inputs: of_outputs,
+            of_outputs: of_inputs,
+        });
+        Ok(factors(["lora_A.weight", "lora_B.weight"], [inputs, outputs])?.or(of_table))
     }
 
     /// The matrices, stored `[outputs, inputs]`, that lie one after another in one tensor.
@@ -206,10 +243,14 @@ impl Tensors {
 
     /// The embedding and the unembedding. If they are `tied`, a file may hold either alone.
     pub fn embeddings(&mut self, names: [&str; 2], tied: bool, dims: &Dims) -> Result<[Linear; 2]> {
-        let [embed, unembed] = names.map(|name| self.has(&format!("{name}.weight")));
-        if tied && embed != unembed {
-            let table = self.table(names[usize::from(unembed)], dims.vocab, dims)?;
-            return Ok([table.clone(), table]);
+        let weights = names.map(|name| format!("{name}.weight"));
+        let stored = Vec::from_iter(weights.iter().filter_map(|name| self.left.get(name)));
+        if let (true, [shared]) = (tied, &stored[..]) {
+            // An adapter changes each of the two apart, unless it saved the table that they share.
+            let saved = weights.iter().filter_map(|name| self.of_adapter.get(name));
+            let mut saved = saved.filter(|tensor| tensor.name.contains(".base_layer."));
+            let shared = saved.next().unwrap_or(shared).clone();
+            self.left.extend(weights.map(|name| (name, shared.clone())));
         }
         Ok([self.table(names[0], dims.vocab, dims)?, self.table(names[1], dims.vocab, dims)?])
     }
@@ -249,6 +290,7 @@ impl Tensors {
         match self
             .left
             .iter()
+            .chain(&self.of_adapter)
             .find(|(name, _)| !BUFFERS.iter().any(|end| name.ends_with(end)) && !cut(name))
         {
             Some((_, tensor)) => Err(Error::file(

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{
-    Dtype, Epilogue, Kernels, Layout, Matrix, Shape, Weights,
+    Dtype, Epilogue, Kernels, Layout, Matrix, Shape, Update, Weights,
     matrix::check_len,
     simd::{Job, LANES, Simd},
 };
@@ -91,15 +91,15 @@ impl Weights<'_> {
     /// The same weights, from outputs to inputs. Nothing is copied.
     #[must_use]
     pub fn transposed(self) -> Self {
-        self.with_shape(self.shape().transposed())
+        self.viewed(self.shape().transposed(), Update::transposed)
     }
 
     pub(crate) fn inputs(self, range: std::ops::Range<usize>) -> Self {
-        self.with_shape(self.shape().inputs(range))
+        self.transposed().outputs(range).transposed()
     }
 
     pub(crate) fn outputs(self, range: std::ops::Range<usize>) -> Self {
-        self.with_shape(self.shape().outputs(range))
+        self.viewed(self.shape().outputs(range.clone()), |update| update.outputs(range))
     }
 
     /// A row for each of some outputs, with its weights from every input.

@@ -61,6 +61,7 @@ mod softmax;
 mod tests;
 mod tile;
 mod transpose;
+mod update;
 mod weights;
 
 pub use activation::Activation;
@@ -76,5 +77,6 @@ pub use matmul::{Epilogue, Operand, PackedWeights};
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use rotary::Rotary;
+pub(crate) use update::Update;
 pub(crate) use weights::Shape;
 pub use weights::{Dtype, Element, Layout, Weights};

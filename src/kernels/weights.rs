@@ -5,6 +5,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::{
+    Update,
     blocks::line_of_blocks,
     simd::{LANES, Line, Simd, Vector},
 };
@@ -210,6 +211,8 @@ pub enum Layout {
 pub struct Weights<'a> {
     bytes: &'a [u8],
     shape: Shape,
+    /// What is added to the stored weights. The loops that read those do not look at it.
+    pub(crate) update: Option<Update<'a>>,
 }
 
 /// Where a matrix's elements lie in its bytes.
@@ -234,11 +237,6 @@ impl Shape {
     pub fn new(dtype: Dtype, layout: Layout, inputs: usize, outputs: usize) -> Self {
         let stride = if layout == Layout::InOut { outputs } else { inputs };
         Self { dtype, layout, inputs, outputs, start: 0, stride, run_len: usize::MAX, run_step: 0 }
-    }
-
-    /// The rows of the matrix for some of its inputs.
-    pub fn inputs(self, range: Range<usize>) -> Self {
-        self.transposed().outputs(range).transposed()
     }
 
     /// The columns of the matrix for some of its outputs, which must not straddle a run.
@@ -284,7 +282,7 @@ impl Shape {
 
     /// The matrix of this shape in `bytes`.
     pub fn over(self, bytes: &[u8]) -> Weights<'_> {
-        Weights { bytes, shape: self }
+        Weights { bytes, shape: self, update: None }
     }
 }
 
@@ -329,9 +327,14 @@ impl<'a> Weights<'a> {
         &self.shape
     }
 
-    /// Another view of the same bytes.
-    pub(super) fn with_shape(self, shape: Shape) -> Self {
-        Self { shape, ..self }
+    /// Another view of the same bytes, and the same view of any update.
+    pub(super) fn viewed(self, shape: Shape, view: impl FnOnce(Update<'a>) -> Update<'a>) -> Self {
+        Self { shape, update: self.update.map(view), ..self }
+    }
+
+    /// These weights with another update, or with none.
+    pub(crate) fn with_update(self, update: Option<Update<'a>>) -> Self {
+        Self { update, ..self }
     }
 
     /// The bytes of some elements of a stored row, which are floats.
@@ -357,18 +360,20 @@ impl<'a> Weights<'a> {
 
     /// The weights from every input to one output.
     pub(crate) fn column(&self, output: usize) -> impl Iterator<Item = f32> + use<'a> {
-        let Self { bytes, shape } = *self;
+        let Self { bytes, shape, update } = *self;
         let index = move |input| match shape.layout {
             Layout::InOut => shape.row_start(input) + output,
             Layout::OutIn => shape.row_start(output) + input,
         };
-        shape.dtype.get_all(bytes, (0..shape.inputs).map(index))
+        let stored = shape.dtype.get_all(bytes, (0..shape.inputs).map(index)).enumerate();
+        stored.map(move |(input, weight)| update.map_or(weight, |it| weight + it.at(input, output)))
     }
 
     /// Writes [`column`](Self::column) into `out`, with a plain loop where its floats lie side by side.
     pub(super) fn copy_column(&self, output: usize, out: &mut [f32]) {
         let row = |len| self.stored(output, 0..len);
         match (self.shape.layout, self.shape.dtype) {
+            _ if self.update.is_some() => self.fill_from_column(output, out),
             (Layout::OutIn, Dtype::F32) => widen(row(out.len()), out, f32::from_le_bytes),
             (Layout::OutIn, Dtype::F16) => {
                 widen(row(out.len()), out, |bytes| f16::from_le_bytes(bytes).to_f32());
@@ -376,8 +381,12 @@ impl<'a> Weights<'a> {
             (Layout::OutIn, Dtype::Bf16) => {
                 widen(row(out.len()), out, |bytes| bf16::from_le_bytes(bytes).to_f32());
             }
-            _ => out.iter_mut().zip(self.column(output)).for_each(|(out, weight)| *out = weight),
+            _ => self.fill_from_column(output, out),
         }
+    }
+
+    fn fill_from_column(&self, output: usize, out: &mut [f32]) {
+        out.iter_mut().zip(self.column(output)).for_each(|(out, weight)| *out = weight);
     }
 }
 

@@ -130,11 +130,12 @@ impl Question {
 /// [`Opening`], [`Manner`] and [`Forms`].
 pub mod takes {
     /// A model's name, for its tokenizer alone.
-    pub const FILES: &[&str] = &["model", "refresh"];
+    pub const FILES: &[&str] = &["model", "adapter", "refresh"];
     /// The back end and its threads.
     pub const MACHINE: &[&str] = &["isa", "threads"];
     /// A model's weights, which are then opened before the method runs.
-    pub const WEIGHTS: &[&str] = &["model", "refresh", "edit", "memory", "isa", "threads"];
+    pub const WEIGHTS: &[&str] =
+        &["model", "adapter", "refresh", "edit", "memory", "isa", "threads"];
     /// Changes that hold in every run.
     pub const CHANGES: &[&str] = &["do"];
     /// The beginning-of-text token.

@@ -134,6 +134,13 @@ impl<'a> Recipe<'a> {
         for bias in self.linears.iter().filter_map(|linear| linear.bias()) {
             hash.update(bytemuck::cast_slice(bias));
         }
+        for (index, linear) in (0u64..).zip(&self.linears) {
+            if let Some(update) = &linear.update {
+                hash.update(&index.to_le_bytes());
+                hash.update(bytemuck::cast_slice(&update.of_inputs));
+                hash.update(bytemuck::cast_slice(&update.of_outputs));
+            }
+        }
         for norm in &self.norms {
             hash.update(bytemuck::cast_slice(&norm.gain));
             hash.update(bytemuck::cast_slice(&norm.bias));

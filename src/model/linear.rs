@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::ledger::Reservation;
-use crate::kernels::{Kernels, Matrix, RoundedWeights, Shape, Weights};
+use crate::kernels::{Kernels, Matrix, RoundedWeights, Shape, Update, Weights};
 
 /// Part of a shared buffer, usually a mapped file.
 #[derive(Clone)]
@@ -40,7 +40,15 @@ impl From<Vec<u8>> for Bytes {
     }
 }
 
-/// `x · W + b`, with `W` left as the file stores it.
+/// What an adapter adds to a matrix. See [`Update`].
+#[derive(Clone)]
+pub(crate) struct LowRank {
+    pub rank: usize,
+    pub of_inputs: Arc<[f32]>,
+    pub of_outputs: Arc<[f32]>,
+}
+
+/// `x · W + b`, with `W` left as the file stores it. Any adapter's update counts as part of `W`.
 ///
 /// ```
 /// use residuum::{Model, kernels::Epilogue};
@@ -59,6 +67,7 @@ pub struct Linear {
     pub(crate) bytes: Bytes,
     pub(crate) shape: Shape,
     pub(crate) bias: Option<Vec<f32>>,
+    pub(crate) update: Option<LowRank>,
     /// The weights in int8, once a run has needed them.
     pub(crate) rounded: Arc<OnceLock<(RoundedWeights, Reservation)>>,
     /// The hash of `bytes`, once a fingerprint has needed it.
@@ -75,6 +84,7 @@ impl Linear {
             bytes,
             shape,
             bias,
+            update: None,
             rounded: Arc::default(),
             #[cfg(feature = "analysis")]
             hash: Arc::default(),
@@ -84,7 +94,12 @@ impl Linear {
 
     /// `W`, from inputs to outputs.
     pub fn weights(&self) -> Weights<'_> {
-        self.shape.over(self.bytes.get())
+        let update = self.update.as_ref().map(|LowRank { rank, of_inputs, of_outputs }| Update {
+            rank: *rank,
+            of_inputs,
+            of_outputs,
+        });
+        self.shape.over(self.bytes.get()).with_update(update)
     }
 
     /// `b`, if there is one.
@@ -94,13 +109,28 @@ impl Linear {
 
     /// The weights from some of the inputs, such as one head's rows of `W_O`.
     pub(crate) fn rows(&self, inputs: Range<usize>) -> Weights<'_> {
-        self.shape.inputs(inputs).over(self.bytes.get())
+        self.weights().inputs(inputs)
     }
 
     /// The projection to some of the outputs, such as one head's queries.
     pub(crate) fn outputs(&self, outputs: Range<usize>) -> Self {
-        let bias = self.bias().map(|bias| bias[outputs.clone()].to_vec());
-        Self::new(self.name.clone(), self.bytes.clone(), self.shape.outputs(outputs), bias)
+        self.gathered(self.bytes.clone(), self.shape.outputs(outputs.clone()), outputs)
+    }
+
+    /// A projection whose stored weights are some of this one's outputs, with their bias and update.
+    pub(crate) fn gathered(
+        &self,
+        bytes: Bytes,
+        shape: Shape,
+        outputs: impl Iterator<Item = usize> + Clone,
+    ) -> Self {
+        let bias = self.bias().map(|bias| outputs.clone().map(|output| bias[output]).collect());
+        let update = self.update.as_ref().map(|whole| {
+            let rows =
+                outputs.flat_map(|output| &whole.of_outputs[output * whole.rank..][..whole.rank]);
+            LowRank { of_outputs: rows.copied().collect(), ..whole.clone() }
+        });
+        Self { update, ..Self::new(self.name.clone(), bytes, shape, bias) }
     }
 
     pub(crate) fn apply(&self, kernels: &Kernels, input: &Matrix) -> Matrix {
@@ -117,10 +147,8 @@ impl Linear {
     pub(crate) fn thirds_by_head(&self, d_head: usize) -> [Self; 3] {
         [0, 1, 2].map(|third| {
             let shape = self.shape.interleaved(d_head, third, 3);
-            let bias = self.bias().map(|bias| {
-                bias.chunks(d_head).skip(third).step_by(3).flatten().copied().collect()
-            });
-            Self::new(self.name.clone(), self.bytes.clone(), shape, bias)
+            let outputs = (0..self.shape.outputs).filter(|output| output / d_head % 3 == third);
+            self.gathered(self.bytes.clone(), shape, outputs)
         })
     }
 }

@@ -57,7 +57,7 @@ impl Model {
 fn gather_outputs(linear: &Linear, outputs: &[usize]) -> Linear {
     let Shape { dtype, inputs, .. } = linear.shape;
     let dtype = if dtype.is_quantized() { Dtype::F32 } else { dtype };
-    let weights = linear.weights();
+    let weights = linear.weights().with_update(None);
     let mut bytes = Vec::with_capacity(outputs.len() * inputs * dtype.block_bytes());
     for weight in outputs.iter().flat_map(|&output| weights.column(output)) {
         // Each weight was widened from this type, so narrowing it again is exact.
@@ -67,7 +67,6 @@ fn gather_outputs(linear: &Linear, outputs: &[usize]) -> Linear {
             _ => bytes.extend(weight.to_le_bytes()),
         }
     }
-    let gather = |bias: &Vec<f32>| outputs.iter().map(|&output| bias[output]).collect();
     let shape = Shape::new(dtype, Layout::OutIn, inputs, outputs.len());
-    Linear::new(linear.name.clone(), bytes.into(), shape, linear.bias.as_ref().map(gather))
+    linear.gathered(bytes.into(), shape, outputs.iter().copied())
 }

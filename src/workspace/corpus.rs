@@ -6,7 +6,7 @@ use crate::{
     analysis::Progress,
     error::ensure,
     limits,
-    request::{Argument, Given, PromptText, Records, request},
+    request::{Argument, Given, PromptText, Records, Scoring, request},
     text::TextCorpus,
 };
 
@@ -85,12 +85,13 @@ impl Workspace {
         Ok(Sequences::File(text.tokens(0..max_tokens.unwrap_or(usize::MAX)).on_progress(progress)))
     }
 
-    /// Each sequence of a corpus as a prompt. An experiment's means count each prompt alike, so a
-    /// file's last sequence is left out if it is shorter than the others.
+    /// Each sequence of a corpus as a prompt. Where a file or a passage ends, a sequence may be too
+    /// short to have any position that the metric scores, and is then left out.
     pub(super) fn corpus_as_task(
         &self,
         corpus: &Records,
         cutting: &Cutting,
+        metric: &Scoring,
     ) -> Result<Vec<Example>> {
         let sequences = self.corpus(corpus, cutting, &|_, _| ())?;
         let (mut task, mut tokens) = (Vec::new(), 0);
@@ -106,9 +107,13 @@ impl Workspace {
             task.push(example);
         }
         ensure!(!task.is_empty(), "the corpus has no tokens");
-        if matches!(sequences, Sequences::File(_)) {
-            let whole = task[0].clean.len();
-            task.retain(|example| example.clean.len() == whole);
+        if let (Sequences::File(_), Scoring::Named(metric)) = (&sequences, metric) {
+            let model = self.weights()?;
+            let is_scored = |example: &Example| metric.check(model, example).is_ok();
+            // If none is, the experiment says why.
+            if task.iter().any(is_scored) {
+                task.retain(is_scored);
+            }
         }
         Ok(task)
     }

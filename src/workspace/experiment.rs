@@ -110,7 +110,7 @@ impl Workspace {
                     needs.corrupt == Need::Unused,
                     "a corpus has no corrupt prompts; give --with zero or --with mean, or an --other"
                 );
-                self.corpus_as_task(corpus, &measuring.cutting)?.into()
+                self.corpus_as_task(corpus, &measuring.cutting, &metric)?.into()
             }
             None => self.examples(&measuring.prompts, &measuring.answers, needs)?,
         };

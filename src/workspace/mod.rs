@@ -134,7 +134,7 @@ impl Workspace {
         opening: &Opening,
         feedback: &Feedback,
     ) -> Self {
-        let source = repo.clone();
+        let (source, name) = (repo.clone(), InputFile(repo.location().into()));
         let load = move || {
             Tokenizer::load(&source).map(|usual| [usual.clone(), usual.without_added_bos()])
         };
@@ -146,7 +146,7 @@ impl Workspace {
             }),
             models: None,
             opening: Opening {
-                model: Some(InputFile(name_of(opening).into())),
+                model: Some(name),
                 edit: Vec::new(),
                 r#do: Vec::new(),
                 ..opening.clone()
@@ -231,7 +231,7 @@ impl Workspace {
 
     /// The model's id or folder.
     pub fn name(&self) -> &Path {
-        name_of(&self.opening)
+        self.repo().location()
     }
 
     /// Where the model's files are.
@@ -285,10 +285,6 @@ impl Workspace {
     }
 }
 
-fn name_of(opening: &Opening) -> &Path {
-    opening.model.as_deref().unwrap_or(DEFAULT_MODEL.as_ref())
-}
-
 fn downloads(feedback: &Feedback) -> impl Fn(&str, u64, u64) + Send + Sync + use<> {
     let frontend = feedback.frontend.clone();
     move |file, done, total| frontend.download(file, done, total)
@@ -296,10 +292,17 @@ fn downloads(feedback: &Feedback) -> impl Fn(&str, u64, u64) + Send + Sync + use
 
 fn open_repo(opening: &Opening, feedback: &Feedback) -> Result<Repo> {
     opening.isa.map(Kernels::new).transpose()?;
-    let name = name_of(opening);
-    if opening.refresh && name.is_dir() {
+    let open = |name: &Path| {
+        let repo = Repo::open(name)?.on_progress(downloads(feedback));
+        if opening.refresh { repo.refresh() } else { Ok(repo) }
+    };
+    let repo = match (opening.model.as_deref(), opening.adapter.as_deref()) {
+        (Some(model), Some(adapter)) => open(model)?.with_adapter(open(adapter)?),
+        (None, Some(adapter)) => open(adapter)?.on_its_base()?,
+        (model, None) => open(model.unwrap_or(DEFAULT_MODEL.as_ref()))?,
+    };
+    if opening.refresh && repo.location().is_dir() && opening.adapter.is_none() {
         feedback.warn("--refresh has no effect on a folder");
     }
-    let repo = Repo::open(name)?.on_progress(downloads(feedback));
-    if opening.refresh { repo.refresh() } else { Ok(repo) }
+    Ok(repo)
 }

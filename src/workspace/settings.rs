@@ -17,6 +17,9 @@ request! {
         /// A Hugging Face id, a folder or a GGUF file [default: openai-community/gpt2, or an autoencoder's own model]
         #[flag(kind(ValueKind::Model), value("ID|DIR"))]
         model: Option<InputFile>,
+        /// A LoRA adapter that peft saved, as a folder or an id. Without --model, it is applied to the model that it names
+        #[flag(kind(ValueKind::Model), value("ID|DIR"))]
+        adapter: Option<InputFile>,
         /// First move the model's cached branch on to the hub's newest commit
         refresh: bool,
         /// Run under an edit that `edit --save` wrote. A further one must have been made under those before it

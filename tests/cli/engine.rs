@@ -303,7 +303,7 @@ fn a_sweep_of_weights_finds_the_one_tensor_in_which_a_second_model_differs() {
     let on_text = "--other tuned --corpus text.txt --context 16 --max-tokens 70 --metric kl";
     let found = folder.json(&format!("sweep --site weights {on_text}"));
     assert_eq!(found["ticks"]["tensor"], json!(["q", "k", "v", "o", "up", "down"]));
-    assert_eq!((&found["prompts"], &found["also_differs"]), (&json!(4), &json!([])));
+    assert_eq!((&found["prompts"], &found["also_differs"]), (&json!(5), &json!([])));
     let cells = numbers(&found["metric"]);
     assert!(cells.iter().enumerate().all(|(cell, &kl)| (kl > 0.0) == (cell == 10)), "{cells:?}");
     // That tensor's MLP is all that differs, so its output carries the whole difference.

@@ -36,6 +36,8 @@ pub const EVERY_FAMILY: &[Family] = &[
     Family::stored("phi", "phi-qk-norms"),
     Family::stored("phi3", "phi3"),
     Family::stored("toy_with_mlps", "toy-gelu"),
+    Family::stored("olmo3", "olmo3"),
+    Family::stored("smollm3", "smollm3"),
 ];
 
 /// The families of the first release. All have dense MLPs, and norms only before a branch.

@@ -124,6 +124,7 @@ fn a_setting_that_a_family_does_not_implement_is_refused_by_name() {
         ("gemma2", json!({"use_bidirectional_attention": true})),
         ("gemma3", json!({"attn_logit_softcapping": 50})),
         ("olmoe", json!({"clip_qkv": 8})),
+        ("olmo3", json!({"rope_theta": 100, "rope_parameters": null})),
         ("olmo2", json!({"num_experts": 4})),
         ("opt-bin", json!({"do_layer_norm_before": false})),
         ("opt-bin", json!({"word_embed_proj_dim": 16})),

@@ -138,7 +138,7 @@ fn queries_and_keys_of_a_gguf_are_put_into_the_checkpoints_order_and_back() {
     // before llama.cpp's converter put the two halves of each head side by side.
     let mut checkpoint = spec.checkpoint();
     let norm = attention.norm_before().unwrap();
-    checkpoint.config["rms_norm_eps"] = norm.epsilon.into();
+    checkpoint.config["rms_norm_eps"] = norm.epsilon().into();
     checkpoint.config["attention_bias"] = true.into();
     let mut set = |name: &str, shape: &[usize], values: Vec<f32>| {
         checkpoint
@@ -147,7 +147,7 @@ fn queries_and_keys_of_a_gguf_are_put_into_the_checkpoints_order_and_back() {
     };
     let embedding = file.embedding().weights().gather_outputs(0..vocab).unwrap();
     set("embed_tokens.weight", &[vocab, d_model], embedding.to_vec());
-    set("layers.0.input_layernorm.weight", &[d_model], norm.gain.clone());
+    set("layers.0.input_layernorm.weight", &[d_model], norm.gain().into());
     for (layer, block) in file.blocks().iter().enumerate() {
         set(&format!("layers.{layer}.self_attn.o_proj.bias"), &[d_model], vec![0.0; d_model]);
         for (name, input) in ["q", "k", "v"].into_iter().zip(Qkv::ALL) {

@@ -20,15 +20,6 @@ fn load_with(name: &str, settings: &Value) -> Result<Model> {
 }
 
 #[test]
-fn an_adapter_is_refused_by_name_beside_a_config_or_in_its_place() {
-    let folder = altered(&case("lora-beside-qwen2"), "config.json", &json!({}));
-    let advice = ["adapter_config.json", "merge_and_unload"];
-    assert_mentions(&refusal(Model::load(folder.path())), &advice);
-    fs::remove_file(folder.path().join("config.json")).unwrap();
-    assert_mentions(&refusal(Model::load(folder.path())), &advice);
-}
-
-#[test]
 fn the_weights_are_those_that_the_config_names_also_in_a_saved_copy() {
     let repo = Repo::open(case("named-weights-file")).unwrap();
     let model = Model::from_repo(&repo).unwrap();

@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod adapters;
 mod checkpoints;
 mod dictionaries;
 mod tokenizers;

@@ -100,32 +100,10 @@ fn read_third(config: &Config) -> Result<Design> {
     let config =
         config.with_defaults(&json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let period = config.size(&["sliding_window_pattern"], Some(6), usize::MAX)?;
-    let full = with_rotary_of(&config, "full_attention")?;
+    let [full, mut sliding] = rope::by_type_of_layer(&config)?;
+    sliding.values.insert("rope_theta".into(), config.value("rope_local_base_freq").clone());
     let mut design = read_later(&full, Defaults { theta: 1e6, share: None }, period)?;
     design.qk_norms = QkNorms::EachHead;
-    let sliding = with_rotary_of(&config, "sliding_attention")?;
-    let local_rotation = rope::read(&sliding, &mut design.dims, Defaults::WHOLE_HEAD)?;
-    for (rotation, &window) in design.rotations.iter_mut().zip(&design.windows) {
-        if window != usize::MAX {
-            *rotation = local_rotation.clone();
-        }
-    }
+    design.read_local_rotary(&sliding, Defaults::WHOLE_HEAD)?;
     Ok(design)
-}
-
-/// The config, with the rotary settings of one type of layer where other families have their only ones.
-fn with_rotary_of(config: &Config, layer_type: &str) -> Result<Config> {
-    let by_type = config.inner("rope_parameters")?;
-    by_type.ignore("full_attention sliding_attention");
-    by_type.finish("Gemma 3 has an object for full_attention and one for sliding_attention")?;
-    let mut settings = by_type.inner(layer_type)?.values;
-    let mut flat = config.clone();
-    if layer_type == "full_attention" {
-        settings.extend(config.inner("rope_scaling")?.values);
-    } else {
-        flat.values.insert("rope_theta".into(), config.value("rope_local_base_freq").clone());
-    }
-    flat.values.remove("rope_scaling");
-    flat.values.insert("rope_parameters".into(), settings.into());
-    Ok(flat)
 }

@@ -21,8 +21,8 @@ use crate::{
 
 pub(super) struct Design {
     pub dims: Dims,
-    /// For each layer.
-    pub rotations: Vec<Arc<Rotation>>,
+    /// For each layer, unless it has none.
+    pub rotations: Vec<Option<Arc<Rotation>>>,
     /// For each layer, how many keys a query sees.
     pub windows: Vec<usize>,
     /// The names of the norms before and after attention.
@@ -64,7 +64,7 @@ impl Design {
         let bias = config.flag("attention_bias", false)?;
         Ok(Self {
             dims,
-            rotations: vec![rotation; dims.layers],
+            rotations: vec![Some(rotation); dims.layers],
             windows: vec![usize::MAX; dims.layers],
             attention_norms: [Some("input_layernorm"), None],
             mlp_norms: [Some("post_attention_layernorm"), None],
@@ -84,6 +84,17 @@ impl Design {
             tied: config.flag("tie_word_embeddings", false)?,
             config: config.clone(),
         })
+    }
+
+    /// Gives the layers that have a window a rotary embedding of their own, which `config` describes.
+    pub fn read_local_rotary(&mut self, config: &Config, defaults: rope::Defaults) -> Result<()> {
+        let local = rope::read(config, &mut self.dims, defaults)?;
+        for (rotation, &window) in self.rotations.iter_mut().zip(&self.windows) {
+            if window != usize::MAX {
+                *rotation = Some(local.clone());
+            }
+        }
+        Ok(())
     }
 
     pub fn build(self, origin: &Origin) -> Result<Parts> {
@@ -152,7 +163,7 @@ impl Design {
             qkv,
             qk_norms,
             norms_across_heads,
-            rotation: Some(self.rotations[layer].clone()),
+            rotation: self.rotations[layer].clone(),
             scale: self.scale,
             score_cap: self.score_cap,
             window: self.windows[layer],

@@ -13,6 +13,7 @@ mod olmo;
 mod opt;
 mod phi;
 mod phi3;
+mod smollm3;
 mod toy;
 
 use super::{config::Config, tensors::Origin};
@@ -21,7 +22,7 @@ use crate::{Result, model::Parts};
 type Build = fn(&Config, &Origin) -> Result<Parts>;
 
 /// Each `model_type`, and what reads it.
-const FAMILIES: [(&str, Build); 19] = [
+const FAMILIES: [(&str, Build); 21] = [
     ("gemma", gemma::first),
     ("gemma2", gemma::second),
     ("gemma3", gemma::third_with_vision),
@@ -33,7 +34,8 @@ const FAMILIES: [(&str, Build); 19] = [
     ("llama", llama::llama),
     ("mistral", llama::mistral),
     ("mixtral", experts::mixtral),
-    ("olmo2", olmo::build),
+    ("olmo2", olmo::second),
+    ("olmo3", olmo::third),
     ("olmoe", experts::olmoe),
     ("opt", opt::build),
     ("phi", phi::build),
@@ -41,6 +43,7 @@ const FAMILIES: [(&str, Build); 19] = [
     ("qwen2", llama::qwen2),
     ("qwen3", llama::qwen3),
     ("qwen3_moe", experts::qwen3_moe),
+    ("smollm3", smollm3::build),
 ];
 
 pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {

@@ -17,6 +17,9 @@ pub(crate) use self::stored::Stored;
 use self::stored::Tensors;
 use crate::{Result, model::Bytes, read};
 
+/// A way to list a file's tensors: [`open`] or [`copy`].
+pub(crate) type Open = fn(&Path) -> Result<Tensors>;
+
 /// Maps a file and lists its tensors by name. The file is in the safetensors format, unless its
 /// extension says that it is from `torch.save`. No tensor that can stay in the map is read.
 pub(crate) fn open(path: &Path) -> Result<Tensors> {

@@ -17,7 +17,7 @@ pub(super) fn build(mut gguf: Gguf) -> Result<Parts> {
     let (architecture, config) = settings::translate(&mut gguf)?;
     let tensors = names::translate(gguf.tensors, architecture, &config)?;
     let mut parts = family::build(&config, &Origin::Gguf(gguf.path, tensors))?;
-    if architecture == "llama" {
+    if matches!(architecture, "llama" | "smollm3") {
         // The rows of Q and K are stored so that rotary turns neighbours. They stay in the map, so
         // a head's dimensions are in that order here too.
         let mut shared = None;

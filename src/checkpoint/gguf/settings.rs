@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Each architecture of llama.cpp that is read, and its `model_type`.
-const ARCHITECTURES: [(&str, &str); 13] = [
+const ARCHITECTURES: [(&str, &str); 14] = [
     ("gemma", "gemma"),
     ("gemma2", "gemma2"),
     ("gemma3", "gemma3_text"),
@@ -22,6 +22,7 @@ const ARCHITECTURES: [(&str, &str); 13] = [
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
     ("qwen3moe", "qwen3_moe"),
+    ("smollm3", "smollm3"),
 ];
 
 /// Settings that only change their names: the architectures that have each, or `*` for all, the
@@ -102,7 +103,12 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
             config["model_type"] = "mixtral".into();
         }
     }
-    if matches!(architecture, "gemma2" | "gemma3" | "phi3") {
+    // OLMo 3 is OLMo 2 with a window.
+    let is_olmo3 = architecture == "olmo2" && own.0.contains_key("attention.sliding_window");
+    if is_olmo3 {
+        config["model_type"] = "olmo3".into();
+    }
+    if is_olmo3 || matches!(architecture, "gemma2" | "gemma3" | "phi3") {
         own.take_if("attention.sliding_window", 0.into());
         let usual = match architecture {
             "gemma2" => 4096.into(),
@@ -114,10 +120,15 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
         // No file states the scale. llama.cpp knows the largest models, whose scale differs, by their depth.
         let is_largest = [("gemma2", 46), ("gemma3", 62)].contains(&(architecture, layers));
         config["query_pre_attn_scalar"] = json!(if is_largest { even_share } else { d_head });
+    }
+    if is_olmo3 || matches!(architecture, "gemma2" | "gemma3") {
         let kind =
             |slides: &Value| if slides == true { "sliding_attention" } else { "full_attention" };
         match own.take("attention.sliding_window_pattern") {
             Value::Array(slides) => config["layer_types"] = slides.iter().map(kind).collect(),
+            period if is_olmo3 && !period.is_null() && period != 4 => {
+                own.0.insert("attention.sliding_window_pattern".into(), period);
+            }
             period => config["sliding_window_pattern"] = period,
         }
     }
@@ -126,6 +137,13 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
     config[ORIGINAL_CONTEXT] = config["rope_parameters"][ORIGINAL_CONTEXT].clone();
     if architecture == "gemma3" {
         config["rope_parameters"] = json!({ "full_attention": config["rope_parameters"] });
+    }
+    if is_olmo3 {
+        let full = config["rope_parameters"].take();
+        let theta =
+            own.0.remove("rope.freq_base_swa").unwrap_or_else(|| full["rope_theta"].clone());
+        config["rope_parameters"] =
+            json!({"full_attention": full, "sliding_attention": {"rope_theta": theta}});
     }
     if let Some((key, value)) = own.0.iter().next() {
         let key = format!("{prefix}{key}");
@@ -201,6 +219,7 @@ fn rotary(gguf: &mut Gguf, own: &mut Own, config: &Value) -> Result<Value> {
         rotary["rope_type"] = own.take("rope.scaling.type").as_str().unwrap_or("linear").into();
         if rotary["rope_type"] == "yarn" {
             rotary[ORIGINAL_CONTEXT] = original_context;
+            rotary["attention_factor"] = own.take("rope.scaling.yarn_attn_factor");
             for key in ["beta_fast", "beta_slow", "truncate"] {
                 rotary[key] = own.take(&format!("rope.scaling.yarn_{key}"));
             }

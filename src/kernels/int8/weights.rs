@@ -10,7 +10,7 @@ use super::blocks::{
     BLOCK, ROUNDER, WEIGHT_OFFSET, WeightBlock, magnitude_bits, scale_and_inverse,
 };
 use crate::kernels::{
-    Dtype, Kernels, Layout, Weights,
+    Dtype, Kernels, Layout, Update, Weights,
     blocks::widen_panel,
     matmul::{load_panel, panel_rows},
     simd::{Job, LANES, Line, Simd, prefetch},
@@ -139,7 +139,7 @@ impl Job for RoundPanels<'_> {
                 Layout::OutIn => (step / blocks, step % blocks),
             };
             let inputs = block * BLOCK..shape.inputs.min((block + 1) * BLOCK);
-            let mut lines = [[0.0; LANES]; BLOCK];
+            let (first_input, mut lines) = (inputs.start, [[0.0; LANES]; BLOCK]);
             // Each arm has its type as a constant, and so gets a loop of its own.
             match shape.dtype {
                 Dtype::F32 => {
@@ -153,7 +153,30 @@ impl Job for RoundPanels<'_> {
                 }
                 _ => widen_panel(simd, &weights, first_panel + panel, inputs, &mut lines),
             }
+            if let Some(update) = weights.update {
+                add_update(simd, update, first_panel + panel, first_input, &mut lines);
+            }
             round_block(&lines, &mut out[panel * blocks + block]);
+        }
+    }
+}
+
+/// Adds a low-rank update to the lines of one panel, as far as there are inputs.
+#[inline(always)]
+fn add_update<S: Simd>(
+    simd: S,
+    update: Update,
+    panel: usize,
+    first_input: usize,
+    lines: &mut [Line],
+) {
+    let Update { rank, of_inputs, of_outputs } = update;
+    for k in 0..rank {
+        let mut to_outputs = [0.0; LANES];
+        let rows = of_outputs.chunks(rank).skip(panel * LANES);
+        to_outputs.iter_mut().zip(rows).for_each(|(lane, row)| *lane = row[k]);
+        for (line, row) in lines.iter_mut().zip(of_inputs.chunks(rank).skip(first_input)) {
+            *line = simd.splat(row[k]).mul_add(simd.load(&to_outputs), simd.load(line)).line();
         }
     }
 }

@@ -31,7 +31,8 @@ impl std::fmt::Debug for PackedWeights {
 }
 
 impl Kernels {
-    /// Packs some weights for [`matmul`](Self::matmul). Products keep their bits.
+    /// Packs some weights for [`matmul`](Self::matmul). Products keep their bits, unless an
+    /// adapter has changed the weights: packing merges it into them.
     pub fn pack(&self, weights: Weights) -> PackedWeights {
         let Shape { inputs, outputs, .. } = *weights.shape();
         let panels = Matrix::from_fn(outputs.div_ceil(LANES), inputs * LANES, |panel, lines| {

@@ -14,6 +14,8 @@
 //! out[row][output] = activation(out[row][output] + bias[output]) · gate[row][output]
 //! ```
 //!
+//! Weights with a low-rank [update](super::Update) add `(input · A) · B` before the bias.
+//!
 //! # Words
 //! - A *stored row* is a row of the weights as the file has them: one input's weights under
 //!   `[in, out]`, and one output's under `[out, in]`.
@@ -44,7 +46,7 @@ pub use task::Epilogue;
 use task::Task;
 
 use super::{
-    Kernels, Layout, Matrix, Shape, Weights,
+    Kernels, Layout, Matrix, Shape, Update, Weights,
     matrix::{SharedMatrix, check_len, count_rows},
     simd::LANES,
 };
@@ -135,11 +137,31 @@ impl Kernels {
             rows: 0..rows,
             panels: 0..shape.outputs.div_ceil(LANES),
         };
+        // An update comes between the stored weights and the epilogue.
+        let epilogue = if weights.update.is_some() { Epilogue::default() } else { epilogue };
+        let stored = Task { epilogue, ..whole.clone() };
         if cuts.input_parts == 1 {
-            self.run_parts(&whole, &cuts);
+            self.run_parts(&stored, &cuts);
         } else {
-            self.run_blocks_apart(&whole, &cuts);
+            self.run_blocks_apart(&stored, &cuts);
         }
+        if let Some(update) = weights.update {
+            self.add_update(&whole, update);
+        }
+    }
+
+    /// Adds an update's product to that of the stored weights, and finishes the task. It takes a few
+    /// rows at a time, so that it needs no second matrix of the output's size.
+    fn add_update(&self, whole: &Task, update: Update) {
+        const ROWS: usize = 48;
+        let [down, up] = update.factors();
+        whole.input.par_chunks(ROWS).enumerate().for_each(|(index, input)| {
+            let (mut narrow, mut wide) = (self.scratch(), self.scratch());
+            self.product(input.len(), |row| input[row], down, Epilogue::default(), &mut narrow);
+            self.product(input.len(), |row| narrow.row(row), up, Epilogue::default(), &mut wide);
+            let task = Task { rows: index * ROWS..index * ROWS + input.len(), ..whole.clone() };
+            self.backend.run(task::AddAndFinish(&task, &wide));
+        });
     }
 
     /// Sums each block of inputs into a scratch matrix of its own, in parallel, and then adds those

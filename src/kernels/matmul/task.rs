@@ -125,6 +125,26 @@ impl Job for Finish<'_> {
     }
 }
 
+/// Adds a matrix that has a row for each of a task's to that task's sums, and finishes it.
+pub(super) struct AddAndFinish<'a>(pub &'a Task<'a>, pub &'a Matrix);
+
+impl Job for AddAndFinish<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(task, terms) = self;
+        for (index, row) in task.rows.clone().enumerate() {
+            // SAFETY: this is the only row of the output that the task holds, and only in this loop.
+            let out = unsafe { task.out_row(row) };
+            for (out, term) in out.iter_mut().zip(terms.lines(index)) {
+                *out = (simd.load(out) + simd.load(term)).line();
+            }
+        }
+        simd.run(Finish(task, task.rows.clone()));
+    }
+}
+
 /// Evaluates `$body` with `$dtype` as a constant, so that each type of float gets a loop of its own.
 macro_rules! for_dtype {
     ($weights:expr, |$dtype:ident| $body:expr) => {

@@ -200,10 +200,10 @@ fn run(workspace: &Workspace, request: &EditRequest) -> Result<Outcome> {
             path.display()
         )));
     }
-    ensure!(
-        request.out.is_none() || !workspace.repo().is_gguf(),
-        "--out cannot make a checkpoint from a GGUF file; keep the edit with --save"
-    );
+    if request.out.is_some() {
+        let of_flag = |error| Error::Input(format!("--out: {error}. --save keeps the edit alone"));
+        workspace.repo().check_can_be_saved().map_err(of_flag)?;
+    }
     let facts = request.facts(workspace)?;
     workspace.warn(Fact::warnings(&facts));
     let plan = request.plan(workspace, &facts)?;

@@ -166,8 +166,10 @@ impl Experiment<'_> {
 
     /// Whether the backward pass can take the metric's gradient, or a stand-in for it.
     fn has_gradient(&self) -> Result<bool> {
-        if self.chosen_metric().is_some() {
-            return Ok(true);
+        if let Some(metric) = self.chosen_metric() {
+            // A divergence has one random probe to skip by, whose error does not shrink as its mean
+            // takes in more positions. So nearly every cell would have to be run again.
+            return Ok(!matches!(metric, Metric::KlAt(_)));
         }
         let example = &self.task[0];
         let logits = vec![0.0; self.model.dims().vocab];
