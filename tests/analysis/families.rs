@@ -46,7 +46,7 @@ fn attribution_sums_to_the_models_own_logit_difference_and_the_lens_ends_in_its_
 
         let predictions = lens(&model, &task[0].clean, 3).unwrap();
         let logits = model.logits(&task[0].clean).unwrap();
-        assert_eq!(predictions[1][4].top, top_tokens(&logits, 3).unwrap());
+        assert_eq!(predictions[model.dims().layers - 1][4].top, top_tokens(&logits, 3).unwrap());
     }
 }
 
@@ -67,7 +67,8 @@ fn a_heads_scores_from_token_to_token_are_those_of_the_first_layer() {
         let score = |token| looks.iter().find(|entry| entry.0 == token).unwrap().1;
         assert_near(&[score(3) - score(4)], &[runs[0] - runs[1]], 1e-3);
 
-        assert_eq!(heads::compose(&model, 1).unwrap().pairs.len(), 16);
+        let pairs_of_layers: usize = (0..model.dims().layers).sum();
+        assert_eq!(heads::compose(&model, 1).unwrap().pairs.len(), 16 * pairs_of_layers);
         assert!(heads::copying(&model).unwrap().concat().iter().all(|score| score.abs() <= 1.0));
         let best =
             heads::trigrams(&model, (1, 2), None, 1, Embedding::AfterFirstMlp, 1).unwrap()[0];
@@ -148,11 +149,12 @@ fn estimates_paths_and_causal_tracing_agree_with_plain_runs() {
         let direct = paths(&experiment, &"logits".parse().unwrap(), &At::All).unwrap().measurements;
         let whole =
             experiment.clone().source(Source::Corrupt).sweep(Z, &At::All).unwrap().measurements;
-        assert_near(&means(&direct)[4..], &means(&whole)[4..], 1e-5);
+        let last = model.dims().layers - 1;
+        assert_near(&means(&direct)[4 * last..], &means(&whole)[4 * last..], 1e-5);
 
         let traced =
             causal_trace(&model, &[4, 8, 15, 16], 1..3, &[2], &Tracing::default(), &quiet).unwrap();
-        assert_near(&[traced.restored[1][3]], &[traced.clean], 1e-9);
+        assert_near(&[traced.restored[last][3]], &[traced.clean], 1e-9);
     }
 }
 
@@ -174,7 +176,7 @@ fn neurons_and_autoencoders_work_or_are_refused_for_want_of_mlps() {
         let (neuron, logit) = promoting.unwrap()[0];
         let all = neurons::promotes(&model, neuron, model.dims().vocab).unwrap().top;
         assert_near(&[all.iter().find(|entry| entry.0 == 9).unwrap().1], &[logit], 1e-5);
-        assert_eq!(agreement.unwrap().len(), 2);
+        assert_eq!(agreement.unwrap().len(), model.dims().layers);
         if !model.has_site(MlpUnit.at(0)) {
             assert_mentions(&refusal(sae), &["no norm before the MLP"]);
             continue;

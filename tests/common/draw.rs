@@ -242,6 +242,19 @@ pub fn olmo2(draw: &mut Draw) {
     }
 }
 
+/// Layer 1 sees every key, and in the variant only that layer has YaRN.
+pub fn olmo3(draw: &mut Draw) {
+    let kind = |layer| if layer == 1 { "full_attention" } else { "sliding_attention" };
+    let kinds = Vec::from_iter((0..draw.spec.layers).map(kind));
+    draw.set(json!({"sliding_window": draw.spec.window, "layer_types": kinds}));
+    olmo2(draw);
+}
+
+pub fn smollm3(draw: &mut Draw) {
+    draw.set(json!({"no_rope_layer_interval": 2}));
+    llama(draw);
+}
+
 /// In the variant, layer 1 is dense, and the chosen experts' weights sum to 1.
 pub fn qwen3_moe(draw: &mut Draw) {
     let Spec { layers, d_model, d_head, d_mlp, variant, .. } = *draw.spec;

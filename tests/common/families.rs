@@ -36,8 +36,8 @@ pub const EVERY_FAMILY: &[Family] = &[
     Family::stored("phi", "phi-qk-norms"),
     Family::stored("phi3", "phi3"),
     Family::stored("toy_with_mlps", "toy-gelu"),
-    Family::stored("olmo3", "olmo3"),
-    Family::stored("smollm3", "smollm3"),
+    Family::drawn("olmo3", draw::olmo3, Heads::Grouped),
+    Family::drawn("smollm3", draw::smollm3, Heads::Grouped),
 ];
 
 /// The families of the first release. All have dense MLPs, and norms only before a branch.

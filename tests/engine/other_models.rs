@@ -141,9 +141,7 @@ fn queries_and_keys_of_a_gguf_are_put_into_the_checkpoints_order_and_back() {
     checkpoint.config["rms_norm_eps"] = norm.epsilon().into();
     checkpoint.config["attention_bias"] = true.into();
     let mut set = |name: &str, shape: &[usize], values: Vec<f32>| {
-        checkpoint
-            .tensors
-            .insert(format!("model.{name}"), Tensor::new("F32", shape.into(), values));
+        checkpoint.tensors.insert(name.into(), Tensor::new("F32", shape.into(), values));
     };
     let embedding = file.embedding().weights().gather_outputs(0..vocab).unwrap();
     set("embed_tokens.weight", &[vocab, d_model], embedding.to_vec());

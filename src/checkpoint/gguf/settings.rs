@@ -27,7 +27,7 @@ const ARCHITECTURES: [(&str, &str); 14] = [
 
 /// Settings that only change their names: the architectures that have each, or `*` for all, the
 /// key after the architecture's name, and the keys of the config.
-const RENAMED: [(&str, &str, &str); 14] = [
+const RENAMED: [(&str, &str, &str); 15] = [
     ("*", "block_count", "num_hidden_layers"),
     ("*", "context_length", "max_position_embeddings"),
     ("*", "embedding_length", "hidden_size"),
@@ -42,6 +42,7 @@ const RENAMED: [(&str, &str, &str); 14] = [
     ("gemma2", "attn_logit_softcapping", "attn_logit_softcapping"),
     ("gemma2 gemma3", "final_logit_softcapping", "final_logit_softcapping"),
     ("gemma3", "rope.freq_base_swa", "rope_local_base_freq"),
+    ("smollm3", "attention.rope_pattern", "no_rope_layers"),
 ];
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
