@@ -124,6 +124,25 @@ impl Tensors {
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        self.take_if(name, shape, |tensor| tensor.float_type().map(drop))
+    }
+
+    /// A tensor of bytes, in which a quantised type is packed.
+    pub fn take_bytes(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        self.take_if(name, shape, |Stored { path, name, dtype, .. }| match dtype {
+            safetensors::Dtype::U8 => Ok(()),
+            _ => {
+                Err(Error::file(path, format!("tensor `{name}` is stored as {dtype}; expected U8")))
+            }
+        })
+    }
+
+    fn take_if(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        check_type: fn(&Stored) -> Result<()>,
+    ) -> Result<Stored> {
         let own = self.left.remove(name);
         let saved = self.of_adapter.remove(name);
         let config =
@@ -136,7 +155,7 @@ impl Tensors {
             );
             return Err(Error::file(&self.listing, problem));
         };
-        tensor.float_type()?;
+        check_type(&tensor)?;
         if tensor.shape != shape {
             let problem = format!(
                 "tensor `{}` has shape {:?}, but {config} calls for {shape:?}. \
@@ -188,15 +207,16 @@ impl Tensors {
         Ok(factors(["lora_A.weight", "lora_B.weight"], [inputs, outputs])?.or(of_table))
     }
 
-    /// The matrices, stored `[outputs, inputs]`, that lie one after another in one tensor.
+    /// The matrices that lie one after another in one tensor.
     pub fn stacked(
         &mut self,
         name: &str,
         stored: &[usize],
+        layout: Layout,
         [inputs, outputs]: [usize; 2],
     ) -> Result<Vec<Linear>> {
         let tensor = self.take(name, stored)?;
-        let shape = Shape::new(tensor.float_type()?, Layout::OutIn, inputs, outputs);
+        let shape = Shape::new(tensor.float_type()?, layout, inputs, outputs);
         let size = shape.dtype.bytes_before(inputs * outputs);
         let parts = (0..).map_while(|index| tensor.bytes.part(index * size, size));
         Ok(parts

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    Kernels,
+    CausalAttention, Kernels,
     activation::SoftCap,
     exp::exp,
     simd::{Job, LANES, Line, Simd},
@@ -63,13 +63,14 @@ pub(super) type EditScores<'a> = Option<&'a dyn Fn(&mut [f32])>;
 #[inline(always)]
 pub(super) fn attention_weights<S: Simd>(
     simd: S,
-    mut scale: f32,
-    cap: Option<f32>,
+    layer: &CausalAttention,
+    head: usize,
     products: &mut [Line],
     visible: Range<usize>,
     edit: EditScores,
 ) {
-    if let Some(cap) = cap {
+    let mut scale = layer.scale;
+    if let Some(cap) = layer.cap {
         simd.run(SoftCap { scale, cap, values: &mut products.as_flattened_mut()[visible.clone()] });
         scale = 1.0;
     }
@@ -83,7 +84,7 @@ pub(super) fn attention_weights<S: Simd>(
             scale = 1.0;
         }
     }
-    softmax(simd, products, visible, scale);
+    softmax(simd, products, visible, scale, layer.sinks.map(|sinks| sinks[head]));
 }
 
 /// The visible keys' scores after an edit, unless it leaves them as they are. [`softmax`] scales
@@ -102,13 +103,20 @@ fn changed_scores(
     unchanged.zip(&scores).any(|(old, new)| old.to_bits() != new.to_bits()).then_some(scores)
 }
 
-/// Turns the scores of the `visible` keys into `softmax(scale · score)`, for a positive `scale`.
+/// Turns the scores of the `visible` keys into `softmax(scale · score)`, for a positive `scale`. A
+/// `sink` is one more score, which is not scaled.
 ///
 /// Key `j` is summed in lane `j mod 16`. The other keys in those lines become exactly zero,
 /// whatever they held. They are masked with minus infinity, since a visible score could lie below
 /// any finite mask.
 #[inline(always)]
-pub(super) fn softmax<S: Simd>(simd: S, scores: &mut [Line], visible: Range<usize>, scale: f32) {
+pub(super) fn softmax<S: Simd>(
+    simd: S,
+    scores: &mut [Line],
+    visible: Range<usize>,
+    scale: f32,
+    sink: Option<f32>,
+) {
     const INDEX: Line = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     let lines = &mut scores[visible.start / LANES..visible.end.div_ceil(LANES)];
 
@@ -128,7 +136,8 @@ pub(super) fn softmax<S: Simd>(simd: S, scores: &mut [Line], visible: Range<usiz
         sum = sum + weight;
         *line = weight.line();
     }
-    let sum = sum.sum();
+    // If the sink's share overflows, each weight is below the least `f32`, and comes out as zero.
+    let sum = sink.map_or(sum.sum(), |sink| sum.sum() + libm::expf(top.mul_add(-scale, sink)));
     for line in lines {
         *line = (simd.load(line) / sum).line();
     }
@@ -142,7 +151,7 @@ impl Job for PlainSoftmax<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        softmax(simd, self.0, 0..self.1, 1.0);
+        softmax(simd, self.0, 0..self.1, 1.0, None);
     }
 }
 

@@ -50,6 +50,9 @@ pub enum Dtype {
     Q5K,
     /// Blocks of 256 weights of 6 bits, with a scale for each 16.
     Q6K,
+    /// Blocks of 32 floats of 4 bits, each with a power of two that lies in a tensor of its own, as
+    /// gpt-oss is published. Only a checkpoint can hold it.
+    Mxfp4,
 }
 
 /// The name that GGUF gives it, such as `Q4_K`.
@@ -65,7 +68,7 @@ impl Dtype {
     pub const fn block_len(self) -> usize {
         match self {
             Self::F32 | Self::F16 | Self::Bf16 => 1,
-            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 => 32,
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Mxfp4 => 32,
             Self::Q2K | Self::Q3K | Self::Q4K | Self::Q5K | Self::Q6K => 256,
         }
     }
@@ -86,13 +89,16 @@ impl Dtype {
             Self::Q4K => 144,
             Self::Q5K => 176,
             Self::Q6K => 210,
+            Self::Mxfp4 => 16,
         }
     }
 
-    /// The size of a tensor, unless its last axis is not whole blocks or no memory could hold it.
+    /// The size of a tensor, unless its last axis is not whole blocks, no memory could hold it, or the
+    /// type needs a second tensor.
     pub fn bytes_for(self, shape: &[usize]) -> Option<usize> {
         let count = shape.iter().try_fold(1, |count: usize, &axis| count.checked_mul(axis))?;
-        let is_whole = shape.last().unwrap_or(&1).is_multiple_of(self.block_len());
+        let is_whole =
+            shape.last().unwrap_or(&1).is_multiple_of(self.block_len()) && self != Self::Mxfp4;
         (count / self.block_len()).checked_mul(self.block_bytes()).filter(|_| is_whole)
     }
 
@@ -114,14 +120,14 @@ impl Dtype {
             Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
             Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
             Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-            _ => line_of_blocks(self, bytes, index / LANES)[index % LANES],
+            _ => line_of_blocks(self, [bytes, &[]], index / LANES)[index % LANES],
         }
     }
 
     /// Some elements of `bytes`. Neighbours in a block are widened together.
     fn get_all(
         self,
-        bytes: &[u8],
+        [bytes, scales]: [&[u8]; 2],
         indices: impl Iterator<Item = usize>,
     ) -> impl Iterator<Item = f32> {
         let mut latest = (usize::MAX, [0.0; LANES]);
@@ -130,7 +136,7 @@ impl Dtype {
                 return self.get(bytes, index);
             }
             if latest.0 != index / LANES {
-                latest = (index / LANES, line_of_blocks(self, bytes, index / LANES));
+                latest = (index / LANES, line_of_blocks(self, [bytes, scales], index / LANES));
             }
             latest.1[index % LANES]
         })
@@ -210,6 +216,8 @@ pub enum Layout {
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
     bytes: &'a [u8],
+    /// For [`Dtype::Mxfp4`], a byte for each block.
+    pub(super) scales: &'a [u8],
     shape: Shape,
     /// What is added to the stored weights. The loops that read those do not look at it.
     pub(crate) update: Option<Update<'a>>,
@@ -282,7 +290,7 @@ impl Shape {
 
     /// The matrix of this shape in `bytes`.
     pub fn over(self, bytes: &[u8]) -> Weights<'_> {
-        Weights { bytes, shape: self, update: None }
+        Weights { bytes, scales: &[], shape: self, update: None }
     }
 }
 
@@ -332,6 +340,10 @@ impl<'a> Weights<'a> {
         Self { shape, update: self.update.map(view), ..self }
     }
 
+    pub(crate) fn with_scales(self, scales: &'a [u8]) -> Self {
+        Self { scales, ..self }
+    }
+
     /// These weights with another update, or with none.
     pub(crate) fn with_update(self, update: Option<Update<'a>>) -> Self {
         Self { update, ..self }
@@ -360,12 +372,12 @@ impl<'a> Weights<'a> {
 
     /// The weights from every input to one output.
     pub(crate) fn column(&self, output: usize) -> impl Iterator<Item = f32> + use<'a> {
-        let Self { bytes, shape, update } = *self;
+        let Self { bytes, scales, shape, update } = *self;
         let index = move |input| match shape.layout {
             Layout::InOut => shape.row_start(input) + output,
             Layout::OutIn => shape.row_start(output) + input,
         };
-        let stored = shape.dtype.get_all(bytes, (0..shape.inputs).map(index)).enumerate();
+        let stored = shape.dtype.get_all([bytes, scales], (0..shape.inputs).map(index)).enumerate();
         stored.map(move |(input, weight)| update.map_or(weight, |it| weight + it.at(input, output)))
     }
 

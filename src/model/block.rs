@@ -51,6 +51,9 @@ impl Block {
         match kind {
             SiteKind::MlpIn if self.parallel => Kinds::of(&[SiteKind::ResidPre]),
             SiteKind::Routing if self.lacks(kind).is_some() => Kinds::default(),
+            SiteKind::MlpRaw if self.mlp().and_then(Mlp::biases_of_experts).is_some() => {
+                Kinds::of(&[SiteKind::MlpPost, SiteKind::Routing])
+            }
             _ => kind.inputs(),
         }
     }
@@ -178,6 +181,7 @@ pub struct Attention {
     pub(crate) rotation: Option<Arc<Rotation>>,
     pub(crate) scale: f64,
     pub(crate) score_cap: Option<f64>,
+    pub(crate) sinks: Option<Vec<f32>>,
     /// A query sees this many keys, its own included.
     pub(crate) window: usize,
     pub(crate) output: Linear,
@@ -208,6 +212,7 @@ impl Attention {
             norms_across_heads: None,
             rotation: None,
             score_cap: None,
+            sinks: None,
             scale: 1.0 / (dims.d_head as f64).sqrt(),
             window: usize::MAX,
             output,
@@ -251,6 +256,12 @@ impl Attention {
         self.score_cap
     }
 
+    /// Each head's sink, if it has one: a score that joins its softmax and has no value. The head's
+    /// weights on the keys then sum to less than 1.
+    pub fn sinks(&self) -> Option<&[f32]> {
+        self.sinks.as_deref()
+    }
+
     /// How many keys a query sees, its own included, if that is limited.
     pub fn window(&self) -> Option<usize> {
         (self.window != usize::MAX).then_some(self.window)
@@ -274,6 +285,7 @@ impl Attention {
             d_head: dims.d_head,
             scale: self.scale as f32,
             cap: self.score_cap.map(|cap| cap as f32),
+            sinks: self.sinks(),
             window: self.window,
             norms: self.qk_norms.as_ref(),
             rotary: self.rotation.as_ref().map(|rotation| &rotation.table),

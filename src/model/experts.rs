@@ -10,9 +10,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{linear::Linear, projections::Projections};
-use crate::kernels::{Kernels, Matrix};
+use crate::kernels::{Activation, Kernels, Matrix};
 
-/// The experts of one layer. They have no biases.
+/// The experts of one layer.
 #[derive(Clone, Debug)]
 pub(crate) struct Experts {
     /// A dense layer among layers of experts has none. It is one expert, whose weight is always 1.
@@ -20,6 +20,29 @@ pub(crate) struct Experts {
     pub each: Vec<Projections>,
     /// The width of a row of neurons, which is the same in every layer, and so may end in padding.
     pub neurons: usize,
+    pub clamp: Option<Clamp>,
+    /// From the experts' weights to the stream: each expert's output has a bias, which is weighted
+    /// with the rest of it.
+    pub output_biases: Option<Linear>,
+}
+
+/// gpt-oss's neurons. With `x = min(pre, limit)`, one is
+/// `activation(steepness · x) / steepness · (clamp(linear, ±limit) + 1)`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clamp {
+    pub limit: f32,
+    pub steepness: f32,
+}
+
+impl Clamp {
+    /// Adding `x · 0` turns an infinite value into NaN, which the limit would otherwise hide.
+    fn within(self, least: f32, x: f32) -> f32 {
+        x.max(least).min(self.limit) + x * 0.0
+    }
+
+    fn steepen(self, pre: &mut [f32]) {
+        pre.iter_mut().for_each(|x| *x = self.within(f32::MIN, *x) * self.steepness);
+    }
 }
 
 /// Chooses the experts with the highest logits, and weights them by a softmax.
@@ -36,6 +59,43 @@ impl Experts {
     /// Where an expert's block lies in a row of neurons.
     pub fn block(&self, expert: usize) -> Range<usize> {
         self.each[expert].neurons_at(expert)
+    }
+
+    /// Turns the first projection of some neurons into their first factor.
+    pub fn activate(&self, kernels: &Kernels, activation: Activation, pre: &mut [f32]) {
+        self.clamp.iter().for_each(|clamp| clamp.steepen(pre));
+        kernels.activate(activation, pre);
+        self.clamp.iter().for_each(|clamp| pre.iter_mut().for_each(|x| *x /= clamp.steepness));
+    }
+
+    /// Turns the gradient of that factor into the projection's.
+    pub fn activate_back(
+        &self,
+        kernels: &Kernels,
+        activation: Activation,
+        pre: &[f32],
+        gradient: &mut [f32],
+    ) {
+        let Some(clamp) = self.clamp else {
+            return kernels.activate_back(activation, pre, gradient);
+        };
+        let mut steep = pre.to_vec();
+        clamp.steepen(&mut steep);
+        kernels.activate_back(activation, &steep, gradient);
+        gradient
+            .iter_mut()
+            .zip(pre)
+            .for_each(|(gradient, &x)| *gradient *= f32::from(x <= clamp.limit));
+    }
+
+    /// A neuron's second factor, from its second projection.
+    pub fn gate(&self, linear: f32) -> f32 {
+        self.clamp.map_or(linear, |clamp| clamp.within(-clamp.limit, linear) + 1.0)
+    }
+
+    /// The derivative of [`gate`](Self::gate).
+    pub fn slope_of_gate(&self, linear: f32) -> f32 {
+        f32::from(self.clamp.is_none_or(|clamp| linear.abs() <= clamp.limit))
     }
 
     /// Runs each expert on the rows that need it, and sets `out` to the sum of the results.

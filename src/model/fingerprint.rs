@@ -29,6 +29,8 @@ enum Later {
     Interleaved,
     ChosenExperts,
     Renormalizes,
+    Sink,
+    Clamp,
 }
 
 impl Model {
@@ -103,6 +105,15 @@ impl<'a> Recipe<'a> {
             self.add_later(Later::Amplitude, (rope.amplitude != 1.0).then_some(rope.amplitude));
             self.add_later(Later::Interleaved, flag(rope.interleaved));
         }
+        for &sink in attention.sinks().unwrap_or_default() {
+            self.add_later(Later::Sink, Some(sink.into()));
+        }
+        if let Some(experts) = block.mlp().and_then(|mlp| mlp.network.experts()) {
+            self.linears.extend(&experts.output_biases);
+            for setting in experts.clamp.iter().flat_map(|clamp| [clamp.limit, clamp.steepness]) {
+                self.add_later(Later::Clamp, Some(setting.into()));
+            }
+        }
         if let Some(router) = block.mlp().and_then(|mlp| mlp.network.router()) {
             self.linears.push(&router.logits);
             self.add_later(Later::ChosenExperts, Some(router.chosen as f64));
@@ -135,6 +146,7 @@ impl<'a> Recipe<'a> {
             hash.update(bytemuck::cast_slice(bias));
         }
         for (index, linear) in (0u64..).zip(&self.linears) {
+            linear.scales.iter().for_each(|scales| hash.update(scales.get()));
             if let Some(update) = &linear.update {
                 hash.update(&index.to_le_bytes());
                 hash.update(bytemuck::cast_slice(&update.of_inputs));

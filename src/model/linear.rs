@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::ledger::Reservation;
-use crate::kernels::{Kernels, Matrix, RoundedWeights, Shape, Update, Weights};
+use crate::kernels::{Kernels, Layout, Matrix, RoundedWeights, Shape, Update, Weights};
 
 /// Part of a shared buffer, usually a mapped file.
 #[derive(Clone)]
@@ -65,6 +65,8 @@ pub struct Linear {
     /// The tensor that holds the weights, as its file names it.
     pub(crate) name: Arc<str>,
     pub(crate) bytes: Bytes,
+    /// The scales of a type that keeps them in a tensor of their own.
+    pub(crate) scales: Option<Bytes>,
     pub(crate) shape: Shape,
     pub(crate) bias: Option<Vec<f32>>,
     pub(crate) update: Option<LowRank>,
@@ -82,6 +84,7 @@ impl Linear {
         Self {
             name,
             bytes,
+            scales: None,
             shape,
             bias,
             update: None,
@@ -99,7 +102,8 @@ impl Linear {
             of_inputs,
             of_outputs,
         });
-        self.shape.over(self.bytes.get()).with_update(update)
+        let scales = self.scales.as_ref().map_or(&[][..], Bytes::get);
+        self.shape.over(self.bytes.get()).with_scales(scales).with_update(update)
     }
 
     /// `b`, if there is one.
@@ -130,7 +134,11 @@ impl Linear {
                 outputs.flat_map(|output| &whole.of_outputs[output * whole.rank..][..whole.rank]);
             LowRank { of_outputs: rows.copied().collect(), ..whole.clone() }
         });
-        Self { update, ..Self::new(self.name.clone(), bytes, shape, bias) }
+        Self {
+            update,
+            scales: self.scales.clone(),
+            ..Self::new(self.name.clone(), bytes, shape, bias)
+        }
     }
 
     pub(crate) fn apply(&self, kernels: &Kernels, input: &Matrix) -> Matrix {
@@ -141,6 +149,22 @@ impl Linear {
     pub(crate) fn thirds(&self) -> [Self; 3] {
         let len = self.shape.outputs / 3;
         [0, len, 2 * len].map(|start| self.outputs(start..start + len))
+    }
+
+    /// Splits a fused projection into its even outputs and its odd ones. If it is stored by input, a
+    /// product cannot take every other value of a stored row, so the two are copied.
+    pub(crate) fn alternate_outputs(&self) -> [Self; 2] {
+        let Shape { dtype, layout, inputs, outputs, .. } = self.shape;
+        [0, 1].map(|which| {
+            let (bytes, shape) = if layout == Layout::OutIn {
+                (self.bytes.clone(), self.shape.interleaved(1, which, 2))
+            } else {
+                let own = self.bytes.get().chunks(dtype.block_bytes()).skip(which).step_by(2);
+                let bytes = Vec::from_iter(own.flatten().copied());
+                (bytes.into(), Shape::new(dtype, layout, inputs, outputs / 2))
+            };
+            self.gathered(bytes, shape, (which..outputs).step_by(2))
+        })
     }
 
     /// Splits a fused projection whose outputs are a query, a key and a value for each head in turn.

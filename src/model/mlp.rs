@@ -43,11 +43,12 @@ impl Network {
         }
     }
 
+    pub fn experts(&self) -> Option<&Experts> {
+        if let Self::Experts(experts) = self { Some(experts) } else { None }
+    }
+
     pub fn router(&self) -> Option<&Router> {
-        match self {
-            Self::Dense(_) => None,
-            Self::Experts(experts) => experts.router.as_ref(),
-        }
+        self.experts()?.router.as_ref()
     }
 
     /// The projections of each expert, or the only ones. All have the same shape.
@@ -170,6 +171,17 @@ impl Mlp {
     /// What the output has beside the neurons' values, if anything.
     pub fn output_bias(&self) -> Option<&[f32]> {
         self.network.dense()?.output.bias()
+    }
+
+    /// If each expert's output has a bias: the projection from the [routing](crate::SiteKind::Routing)
+    /// to what those add together.
+    pub fn biases_of_experts(&self) -> Option<&Linear> {
+        self.network.experts()?.output_biases.as_ref()
+    }
+
+    /// What is added to the projection that multiplies the activations: 1 in gpt-oss, and else 0.
+    pub fn linear_offset(&self) -> f32 {
+        self.network.experts().map_or(0.0, |experts| experts.gate(0.0))
     }
 
     fn d_model(&self) -> usize {

@@ -34,7 +34,7 @@ pub use cancel::Cancel;
 pub use changes::{At, Example, Indices, Place, Selection, Target, Verb};
 pub(crate) use changes::{Part, Standing, absolute, resolve_position};
 pub use dims::Dims;
-pub(crate) use experts::{Experts, Router};
+pub(crate) use experts::{Clamp, Experts, Router};
 pub use ledger::Reservation;
 pub use linear::Linear;
 pub(crate) use linear::{Bytes, LowRank};

@@ -12,9 +12,14 @@ use super::{
 use crate::{Result, error::ensure, kernels::Norm};
 
 impl Block {
-    /// The number of experts, and of the neurons in each.
-    fn mlp_shape(&self) -> Option<(usize, usize)> {
-        self.mlp().map(|mlp| (mlp.network.parts().len(), mlp.network.neurons_of(0).len()))
+    /// The number of experts, that of the neurons in each, and whether their outputs have biases.
+    fn mlp_shape(&self) -> Option<(usize, usize, bool)> {
+        let (mlp, network) = (self.mlp()?, &self.mlp()?.network);
+        Some((
+            network.parts().len(),
+            network.neurons_of(0).len(),
+            mlp.biases_of_experts().is_some(),
+        ))
     }
 
     fn norms(&self) -> impl Iterator<Item = &Norm> {
@@ -125,10 +130,12 @@ impl Model {
         }
         let both = [&*self.parts, &*other.parts];
         let same_norm = |a: &Norm, b: &Norm| a.gain == b.gain && a.bias == b.bias;
+        let same_sinks = |a: &Block, b: &Block| a.attention.sinks == b.attention.sinks;
         let same = [
             ("embedding", all_same(both, |parts| [&parts.embed], same_weights)),
             ("position embedding", all_same(both, |parts| &parts.positions, same_weights)),
             ("norms", all_same(both, norms, same_norm)),
+            ("sinks", all_same(both, |parts| &parts.blocks, same_sinks)),
             ("routers", all_same(both, routers, same_weights)),
             ("unembedding", all_same(both, |parts| [&parts.unembed], same_weights)),
         ];

@@ -185,13 +185,21 @@ fn mlp(layer: usize, weights: &Mlp, stream: Table, visit: Visit) -> Table {
 
     let experts = network.parts().iter();
     let mut neurons = visit(at(MlpPre), of_chosen(experts.clone().map(|one| &one.input).collect()));
-    neurons.iter_mut().flatten().for_each(|x| *x = activate(weights.activation(), *x));
+    let clamp = network.experts().and_then(|experts| experts.clamp);
+    let (limit, steepness) =
+        clamp.map_or((f64::INFINITY, 1.0), |it| (it.limit.into(), it.steepness.into()));
+    for x in neurons.iter_mut().flatten() {
+        *x = activate(weights.activation(), x.clamp(f64::NEG_INFINITY, limit) * steepness)
+            / steepness;
+    }
     if network.is_gated() {
         let gate = of_chosen(experts.clone().flat_map(|one| &one.linear).collect());
-        neurons = combine(neurons, &visit(at(MlpLinear), gate), |a, b| a * b);
+        let gated = |a: f64, b: f64| a * (b.clamp(-limit, limit) + f64::from(clamp.is_some()));
+        neurons = combine(neurons, &visit(at(MlpLinear), gate), gated);
     }
     let neurons = visit(at(MlpPost), combine(neurons, &expert_weights, |a, b| a * b));
-    let mut sum = vec![vec![0.0; d_model]; rows];
+    let biases = weights.biases_of_experts().map(|biases| linear(biases, &routing));
+    let mut sum = biases.unwrap_or_else(|| vec![vec![0.0; d_model]; rows]);
     for (index, expert) in experts.enumerate() {
         sum = add(sum, &linear(&expert.output, &columns(&neurons, network.neurons_of(index))));
     }
@@ -204,7 +212,7 @@ fn route(router: &Router, mut table: Table) -> Table {
     for row in &mut table {
         let mut ranked: Vec<usize> = (0..row.len()).collect();
         ranked.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
-        softmax(row);
+        softmax(row, None);
         ranked[router.chosen..].iter().for_each(|&expert| row[expert] = 0.0);
         if router.renormalizes {
             let total: f64 = row.iter().sum();
@@ -280,23 +288,23 @@ fn attention_scores(
 fn attention_pattern(attention: &Attention, first: usize, len: usize, mut table: Table) -> Table {
     for (query, row) in (first..).zip(&mut table) {
         let keys = visible(attention, query);
-        for by_key in row.chunks_mut(len) {
+        for (head, by_key) in row.chunks_mut(len).enumerate() {
             by_key[..keys.start].fill(0.0);
-            softmax(&mut by_key[keys.clone()]);
+            softmax(&mut by_key[keys.clone()], attention.sinks().map(|sinks| sinks[head].into()));
             by_key[keys.end..].fill(0.0);
         }
     }
     table
 }
 
-/// If every value is minus infinity, the result is zeros.
-fn softmax(values: &mut [f64]) {
+/// If every value is minus infinity, the result is zeros. A sink takes its share, and is dropped.
+fn softmax(values: &mut [f64], sink: Option<f64>) {
     if values.iter().all(|&x| x == f64::NEG_INFINITY) {
         return values.fill(0.0);
     }
     let top = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     values.iter_mut().for_each(|x| *x = libm::exp(*x - top));
-    let total: f64 = values.iter().sum();
+    let total = values.iter().sum::<f64>() + sink.map_or(0.0, |sink| libm::exp(sink - top));
     values.iter_mut().for_each(|x| *x /= total);
 }
 

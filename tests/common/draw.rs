@@ -255,6 +255,33 @@ pub fn smollm3(draw: &mut Draw) {
     llama(draw);
 }
 
+/// The limit is low enough for many neurons to reach it.
+pub fn gpt_oss(draw: &mut Draw) {
+    let Spec { layers, heads, d_model, d_mlp, window, variant, .. } = *draw.spec;
+    let (experts, width) = (4, d_mlp.div_ceil(4));
+    draw.llama_outside(Norm::Rms);
+    draw.set(json!({
+        "num_local_experts": experts, "num_experts_per_tok": 2, "intermediate_size": width,
+        "sliding_window": window, "swiglu_limit": 1.5, "attention_bias": variant,
+    }));
+    for layer in 0..layers {
+        let name = |part: &str| format!("layers.{layer}.{part}");
+        draw.stream_norms(Norm::Rms, layer, &["input", "post_attention"]);
+        draw.attention(layer, variant, variant);
+        draw.around(0.0, 2.0, name("self_attn.sinks"), &[heads]);
+        draw.linear(&name("mlp.router"), d_model, experts, true);
+        for (part, inputs, outputs) in [("gate_up", d_model, 2 * width), ("down", width, d_model)] {
+            draw.matrix(name(&format!("mlp.experts.{part}_proj")), &[experts, inputs, outputs]);
+            draw.around(
+                0.0,
+                0.3,
+                name(&format!("mlp.experts.{part}_proj_bias")),
+                &[experts, outputs],
+            );
+        }
+    }
+}
+
 /// In the variant, layer 1 is dense, and the chosen experts' weights sum to 1.
 pub fn qwen3_moe(draw: &mut Draw) {
     let Spec { layers, d_model, d_head, d_mlp, variant, .. } = *draw.spec;

@@ -38,6 +38,7 @@ pub const EVERY_FAMILY: &[Family] = &[
     Family::stored("toy_with_mlps", "toy-gelu"),
     Family::drawn("olmo3", draw::olmo3, Heads::Grouped),
     Family::drawn("smollm3", draw::smollm3, Heads::Grouped),
+    Family::drawn("gpt_oss", draw::gpt_oss, Heads::Grouped),
 ];
 
 /// The families of the first release. All have dense MLPs, and norms only before a branch.

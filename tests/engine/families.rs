@@ -3,14 +3,14 @@
 use std::{fs, path::PathBuf};
 
 use residuum::{
-    At, Error, Example, Experiment, Intervention, Logits, Model, Run, SiteKind::*, Source,
+    At, Error, Example, Experiment, Intervention, Logits, Metric, Model, Run, SiteKind::*, Source,
     reference, top_tokens,
 };
 use serde_json::{Value, json};
 
 use crate::common::{
-    Checkpoint, Random, Spec, assert_mentions, back_ends, distance, ids, numbers, read_json,
-    refusal,
+    Checkpoint, Random, Spec, Tensor, assert_mentions, back_ends, distance, ids, numbers,
+    read_json, refusal,
 };
 
 const TOKENS: [u32; 12] = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8];
@@ -344,4 +344,54 @@ fn a_toy_model_takes_the_tokenizer_that_its_config_names_unless_it_has_its_own()
     );
     fs::copy(format!("{named}/tokenizer.json"), toy.path().join("tokenizer.json")).unwrap();
     assert_eq!(encode(residuum::Repo::open(toy.path()).unwrap()).unwrap(), expected);
+}
+
+#[test]
+fn gpt_oss_in_mxfp4_has_the_bits_of_the_same_weights_in_floats() {
+    const VALUES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    // The rows that go into the stream are longer than a few rows' product takes at a time.
+    let (experts, d_model, width) = (4, 96, 1088);
+    let spec = Spec { layers: 2, d_model, d_mlp: experts * width, ..Spec::tiny("gpt_oss") };
+    let (mut floats, mut packed, mut random) =
+        (spec.checkpoint(), spec.checkpoint(), Random::new(2));
+    packed.config["quantization_config"] =
+        json!({"quant_method": "mxfp4", "modules_to_not_convert": []});
+    for layer in 0..2 {
+        for (part, inputs, outputs) in [("gate_up", d_model, 2 * width), ("down", width, d_model)] {
+            let (name, count) =
+                (format!("layers.{layer}.mlp.experts.{part}_proj"), experts * outputs * inputs);
+            let blocks = Vec::from_iter((0..count / 2).map(|_| random.below(256) as u8));
+            let scales =
+                Vec::from_iter((0..count / 32).map(|_| random.pick(&[0, 119, 120, 121, 122u8])));
+            let value = |index: usize| {
+                let (expert, input, output) =
+                    (index / outputs / inputs, index / outputs % inputs, index % outputs);
+                let stored = (expert * outputs + output) * inputs + input;
+                let bits = usize::from(blocks[stored / 2] >> (stored % 2 * 4) & 15);
+                let size =
+                    f64::from(VALUES[bits % 8]) * 2f64.powi(i32::from(scales[stored / 32]) - 127);
+                (if bits < 8 { size } else { -size }) as f32
+            };
+            let widened = Tensor::new("F32", vec![experts, inputs, outputs], (0..count).map(value));
+            floats.tensors.insert(name.clone(), widened);
+            packed.tensors.remove(&name);
+            for (end, last, bytes) in [("blocks", &[16][..], blocks), ("scales", &[], scales)] {
+                let shape = [&[experts, outputs, inputs / 32], last].concat();
+                packed
+                    .tensors
+                    .insert(format!("{name}_{end}"), Tensor { dtype: "U8".into(), shape, bytes });
+            }
+        }
+    }
+    let example = Example::new(random.tokens(40, 45)).answer([1]).foil([2]);
+    let results = |model: &Model| {
+        let gradients = model.gradients(&example, &Metric::LogitDiff, &[], &[Embed.at(0)]).unwrap();
+        let mlp = model.mlp(1).unwrap();
+        let read =
+            [mlp.keys([3, 2000]), mlp.linear_keys([3]).map(Option::unwrap), mlp.values([70])];
+        let logits = [1, 40].map(|len| model.logits(&example.clean[..len]).unwrap());
+        (logits, gradients.tables[0].as_slice().to_vec(), read.map(|rows| rows.unwrap().to_vec()))
+    };
+    let expected = results(&floats.load().unwrap());
+    assert!(back_ends(&packed.load().unwrap()).all(|model| results(&model) == expected));
 }

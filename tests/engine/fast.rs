@@ -59,7 +59,7 @@ fn most_changes_come_out_near_the_exact_ones_with_the_same_bits_in_a_batch_and_i
 
 #[test]
 fn the_error_shrinks_with_the_change_and_has_the_same_bits_on_every_kernel() {
-    for family in all_families().filter(|&family| family != "qwen3_moe") {
+    for family in approximable_families() {
         let exact = Spec::tiny(family).model();
         let model = exact.with_arithmetic(Arithmetic::Int8);
         let trace = model.trace(&Random::new(1).tokens(20, model.dims().vocab)).unwrap();
@@ -94,6 +94,11 @@ fn a_mixture_of_experts_gives_exact_figures_whatever_arithmetic_is_asked_for() {
     assert_eq!(each_position(&experiment.fast(&fast), Z).cells, exact.cells);
     let report = fast.report();
     assert_eq!((report.arithmetic, report.widened), (Arithmetic::F32, Some(Widened::Experts)));
+}
+
+/// Mixtures of experts always stay exact.
+fn approximable_families() -> impl Iterator<Item = &'static str> {
+    all_families().filter(|family| Spec::tiny(family).model().runs_in_int8())
 }
 
 fn task(model: &Model, count: usize) -> Vec<Example> {
@@ -190,7 +195,7 @@ fn what_is_skipped_does_not_depend_on_the_threads_the_batch_or_the_budget() {
 #[test]
 fn no_cell_is_off_by_more_than_a_fiftieth_of_the_largest_effect() {
     let count = std::env::var("FAST_SWEEPS").map_or(150, |count| count.parse().unwrap());
-    let families: Vec<_> = all_families().collect();
+    let families: Vec<_> = approximable_families().collect();
     let mut errors = Vec::new();
     for seed in 0..count {
         let mut random = Random::new(seed);

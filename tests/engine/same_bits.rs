@@ -91,6 +91,9 @@ const LATER_DIGESTS: &[(&str, &str)] = &[
     ("phi", "1a2b14d51f87d73d"),
     ("phi3", "adb87b8ca1c7083c"),
     ("toy_with_mlps", "7135a42e863746f1"),
+    ("olmo3", "316a7644e4e07fa7"),
+    ("smollm3", "0c7ff2586685c7bf"),
+    ("gpt_oss", "9e34e9222d80bd95"),
 ];
 
 /// FNV-1a, because the standard library's hash may differ between the compilers that CI uses.

@@ -66,7 +66,9 @@ impl Reading {
         };
         let mut parts = vec![(mlp.keys([index]).unwrap().to_vec(), at(MlpPre)[index])];
         parts.extend(
-            mlp.linear_keys([index]).unwrap().map(|key| (key.to_vec(), at(MlpLinear)[index])),
+            mlp.linear_keys([index])
+                .unwrap()
+                .map(|key| (key.to_vec(), at(MlpLinear)[index] + mlp.linear_offset())),
         );
         let mut reading = Self { table: layer, direction: vec![0.0; parts[0].0.len()], bias: 0.0 };
         for (key, projection) in &parts {

@@ -152,7 +152,10 @@ fn reading<'a>(model: &Model, example: &'a Example, details: &[Detail]) -> Run<'
                 sites.push(Pattern.at(layer));
                 run = run.read(V.at(layer));
             }
-            Detail::Neurons(layer) => sites.push(MlpPost.at(layer)),
+            Detail::Neurons(layer) => {
+                let both = [MlpPost.at(layer), Routing.at(layer)];
+                sites.extend(both.into_iter().filter(|&site| model.has_site(site)));
+            }
         }
     }
     sites.into_iter().fold(run, |run, site| run.read_at(site, tokens.len() - 1..tokens.len()))
@@ -286,7 +289,14 @@ impl Batch<'_> {
             for (neuron, &activation) in activations.iter().enumerate() {
                 add(neuron, activation, self.share * f64::from(effects[prompt][neuron]));
             }
-            let output_bias = self.dot(&of_output[prompt], mlp.output_bias().unwrap_or_default());
+            let mut output_bias =
+                self.dot(&of_output[prompt], mlp.output_bias().unwrap_or_default());
+            if let Some(biases) = mlp.biases_of_experts() {
+                let routing = [self.last_row(prompt, Routing.at(layer))];
+                let weighted =
+                    self.model.kernels().multiply_rows(routing, biases.weights(), None)?;
+                output_bias += self.dot(&of_output[prompt], &weighted[0]);
+            }
             let norm_bias = self.dot(readout, mlp.norm_after().map(Norm::bias).unwrap_or_default());
             add(activations.len(), 1.0, output_bias + norm_bias);
         }

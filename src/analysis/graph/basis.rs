@@ -122,7 +122,8 @@ impl Basis {
             |kind: SiteKind| trace.activations(kind.at(layer)).map(|t| t[position][index]);
         let half = value_at(MlpPost)? / 2.0;
         let mut direction = vec![0.0; key.columns()];
-        for (projection, key) in [(value_at(MlpPre)?, &key), (value_at(MlpLinear)?, &linear_key)] {
+        let linear = value_at(MlpLinear)? + mlp.linear_offset();
+        for (projection, key) in [(value_at(MlpPre)?, &key), (linear, &linear_key)] {
             if projection != 0.0 {
                 self.model.kernels().add_times(&mut direction, half / projection, &key[0]);
             }

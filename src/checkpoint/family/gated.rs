@@ -1,11 +1,12 @@
 //! Reading the gated MLPs of Llama's relatives, alone or as a mixture of experts.
 
+use super::gpt_oss;
 use crate::{
     Dims, Result,
     checkpoint::{config::Config, tensors::Tensors},
     kernels::Layout::OutIn,
     limits,
-    model::{Experts, Linear, Network, Projections, Router},
+    model::{Clamp, Experts, Linear, Network, Projections, Router},
 };
 
 /// The spellings of the number of experts.
@@ -43,6 +44,8 @@ pub(super) struct Mixture {
     pub module: &'static str,
     /// The names of an expert's input, linear and output projections.
     pub names: [&'static str; 3],
+    /// Only gpt-oss has one, and its tensors are laid out in a way of their own.
+    pub clamp: Option<Clamp>,
 }
 
 impl Mixture {
@@ -61,6 +64,7 @@ impl Mixture {
             dense_layers: Vec::new(),
             module: "mlp",
             names: GATED,
+            clamp: None,
         })
     }
 
@@ -71,6 +75,9 @@ impl Mixture {
     }
 
     pub fn network(&self, tensors: &mut Tensors, layer: usize, dense: &Dims) -> Result<Network> {
+        if self.clamp.is_some() {
+            return Ok(Network::Experts(Box::new(gpt_oss::experts(self, tensors, layer, dense)?)));
+        }
         let d_model = dense.d_model;
         // transformers 5 calls Mixtral's module `mlp` too, unless it saves in the published format.
         let usual = format!("layers.{layer}.mlp");
@@ -84,7 +91,14 @@ impl Mixture {
             let router = Router { logits, chosen: self.chosen, renormalizes: self.renormalizes };
             (Some(router), self.experts(tensors, &format!("{module}.experts"), d_model)?)
         };
-        Ok(Network::Experts(Box::new(Experts { router, each, neurons: self.widen(*dense).d_mlp })))
+        let neurons = self.widen(*dense).d_mlp;
+        Ok(Network::Experts(Box::new(Experts {
+            router,
+            each,
+            neurons,
+            clamp: None,
+            output_biases: None,
+        })))
     }
 
     /// The experts, from tensors of their own or from two tensors whose first axis is the expert.
@@ -103,9 +117,11 @@ impl Mixture {
             return (0..count).map(expert).collect();
         }
         // Each expert has its input projection, and then its linear one.
-        let inputs = tensors.stacked(&fused, &[count, 2 * width, d_model], [d_model, width])?;
+        let inputs =
+            tensors.stacked(&fused, &[count, 2 * width, d_model], OutIn, [d_model, width])?;
         let outputs = format!("{module}.down_proj");
-        let outputs = tensors.stacked(&outputs, &[count, d_model, width], [width, d_model])?;
+        let outputs =
+            tensors.stacked(&outputs, &[count, d_model, width], OutIn, [width, d_model])?;
         let expert = |([input, linear], output): (&[Linear; 2], Linear)| Projections {
             input: input.clone(),
             linear: Some(linear.clone()),

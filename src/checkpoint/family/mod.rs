@@ -5,6 +5,7 @@ mod gated;
 mod gemma;
 mod gpt2;
 mod gpt_neo;
+mod gpt_oss;
 mod gptj;
 mod llama;
 mod llama_like;
@@ -22,7 +23,7 @@ use crate::{Result, model::Parts};
 type Build = fn(&Config, &Origin) -> Result<Parts>;
 
 /// Each `model_type`, and what reads it.
-const FAMILIES: [(&str, Build); 21] = [
+const FAMILIES: [(&str, Build); 22] = [
     ("gemma", gemma::first),
     ("gemma2", gemma::second),
     ("gemma3", gemma::third_with_vision),
@@ -30,6 +31,7 @@ const FAMILIES: [(&str, Build); 21] = [
     ("gpt2", gpt2::build),
     ("gpt_neo", gpt_neo::build),
     ("gpt_neox", neox::build),
+    ("gpt_oss", gpt_oss::build),
     ("gptj", gptj::build),
     ("llama", llama::llama),
     ("mistral", llama::mistral),

@@ -10,7 +10,7 @@ use crate::{
     Dims, Result, Site,
     SiteKind::{AttnResult, K, KNormed, Pattern, Q, QNormed, Scores, V},
     engine::run::{Activations, Intervention},
-    kernels::{Matrix, ScoreChanges},
+    kernels::{CausalAttention, Matrix, ScoreChanges},
     model::{Attention, Qkv},
 };
 
@@ -146,8 +146,9 @@ impl Backward<'_> {
                 first_head: dims.heads_of(kv_head).start,
                 is_wanted: self.is_wanted(scores),
             };
+            let sinks = settings.sinks.map(|all| &all[dims.heads_of(kv_head)]);
             self.kernels.attend_back(
-                &settings,
+                &CausalAttention { sinks, ..settings },
                 [&seen(keys.tables[objective]), &seen(values.tables[objective])],
                 dims.heads_of(kv_head).map(query_and_gradient),
                 &changes,

@@ -41,6 +41,8 @@ impl Backward<'_> {
             self.through_inputs(layer, experts, Projections::gate, linear)?,
         );
         if let Some(router) = &experts.router {
+            let biases = experts.output_biases.as_ref();
+            let weights = sum(weights, biases.and_then(|it| self.through_linear(it, output)));
             let weights = self.visit(Routing.at(layer), weights);
             normed = sum(normed, self.through_router(layer, router, weights)?);
         }
@@ -76,7 +78,7 @@ impl Backward<'_> {
         Ok(Some(neurons))
     }
 
-    /// A neuron is `activation(pre) · linear · weight`. These are the gradients of the three.
+    /// A neuron is `activation(pre) · gate(linear) · weight`. These are the gradients of the three.
     fn through_neurons(
         &self,
         layer: usize,
@@ -98,19 +100,22 @@ impl Backward<'_> {
                 let gradient = &neurons.row(row)[block.clone()];
                 let pre = &pre.row(row)[block.clone()];
                 let linear = &linear.row(row)[block.clone()];
+                let gates = Vec::from_iter(linear.iter().map(|&linear| experts.gate(linear)));
 
                 let of_linear = &mut of_linear.row_mut(row)[block.clone()];
                 of_linear.copy_from_slice(pre);
-                self.kernels.activate(activation, of_linear);
+                experts.activate(self.kernels, activation, of_linear);
                 of_linear.iter_mut().zip(gradient).for_each(|(x, gradient)| *x *= gradient);
-                of_weights.row_mut(row)[expert] = self.kernels.sum_products(of_linear, linear);
-                of_linear.iter_mut().for_each(|x| *x *= weight);
+                of_weights.row_mut(row)[expert] = self.kernels.sum_products(of_linear, &gates);
+                for (x, &linear) in of_linear.iter_mut().zip(linear) {
+                    *x *= weight * experts.slope_of_gate(linear);
+                }
 
                 let of_pre = &mut of_pre.row_mut(row)[block];
-                for ((x, gradient), linear) in of_pre.iter_mut().zip(gradient).zip(linear) {
-                    *x = gradient * linear * weight;
+                for ((x, gradient), gate) in of_pre.iter_mut().zip(gradient).zip(gates) {
+                    *x = gradient * gate * weight;
                 }
-                self.kernels.activate_back(activation, pre, of_pre);
+                experts.activate_back(self.kernels, activation, pre, of_pre);
             }
         }
         Ok([of_pre, of_linear, of_weights].map(Some))
@@ -150,8 +155,12 @@ impl Backward<'_> {
         let Some(rows) = &mut gradient else { return Ok(None) };
         // The recorded weights may have been intervened on, so the router's own are found again.
         let normed = self.recorded(MlpNormed.at(layer))?;
-        let logits =
-            self.kernels.affine(rows.rows(), |row| normed.row(row), router.logits.weights(), None);
+        let logits = self.kernels.affine(
+            rows.rows(),
+            |row| normed.row(row),
+            router.logits.weights(),
+            router.logits.bias(),
+        );
         rows.for_each_row(|row, gradient| {
             router.route_back(self.kernels, logits.row(row), gradient)
         });

@@ -39,8 +39,8 @@ impl Prediction {
 }
 
 /// A random direction of the logits, along which a change's mean square is twice its divergence from
-/// them.
-pub(super) fn probe(kernels: &Kernels, logits: &[f32], seed: u64) -> Vec<f32> {
+/// them. It is multiplied by `scale`.
+pub(super) fn probe(kernels: &Kernels, logits: &[f32], seed: u64, scale: f64) -> Vec<f32> {
     let weights = kernels.distribution(logits).1;
     let total: f64 = weights.iter().copied().map(f64::from).sum();
     let probabilities = weights.iter().map(|&weight| f64::from(weight) / total);
@@ -49,5 +49,5 @@ pub(super) fn probe(kernels: &Kernels, logits: &[f32], seed: u64) -> Vec<f32> {
     let draws: Vec<f64> = probabilities.clone().map(signed).collect();
     // A shift of all the logits changes nothing, so the direction must not see one.
     let sum: f64 = draws.iter().sum();
-    draws.iter().zip(probabilities).map(|(draw, p)| (draw - p * sum) as f32).collect()
+    draws.iter().zip(probabilities).map(|(draw, p)| (scale * (draw - p * sum)) as f32).collect()
 }

@@ -325,7 +325,11 @@ impl<'a> Scorer<'a> {
                 let pairs = probabilities_times(share).into_iter().zip(clean);
                 pairs.map(|(changed, clean)| changed - (share * clean) as f32).collect()
             }
-            Formula::Probe(seed) => probe(kernels, row, *seed),
+            Formula::Probe(seed) => {
+                // The positions draw on their own, so the mean square of the sum is the sum of theirs.
+                let seed = seed + ((self.index_of(position) as u64) << 32);
+                probe(kernels, row, seed, (self.positions.len() as f64).sqrt().recip())
+            }
             Formula::Loss => {
                 let share = 1.0 / self.positions.len() as f64;
                 let mut gradient = probabilities_times(share);

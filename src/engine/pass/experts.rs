@@ -6,13 +6,14 @@ use super::{rows::Rows, state::Pass};
 use crate::{
     Site,
     SiteKind::{MlpLinear, MlpPost, MlpPre, Routing},
-    kernels::{Activation, Epilogue, Matrix},
-    model::{Block, Experts, Linear, Router},
+    kernels::{Activation, Epilogue, Kernels, Matrix},
+    model::{Block, Experts, Linear, Mlp, Router},
 };
 
 /// A layer's experts, and their weights in each slot.
 struct Routed<'a> {
     experts: &'a Experts,
+    activation: Activation,
     routing: Option<&'a Rows<'a>>,
 }
 
@@ -36,39 +37,54 @@ impl Routed<'_> {
         );
     }
 
-    /// Multiplies an expert's neurons in some slots by its weights there.
-    fn weigh(&self, expert: usize, slots: &[usize], mut neurons: Matrix) -> Matrix {
-        neurons.for_each_row(|row, neurons| {
+    /// Turns an expert's first projection in some slots into its neurons, times its weights there.
+    /// `linear` gives the second projection for the index of a slot.
+    fn neurons<'l>(
+        &self,
+        kernels: &Kernels,
+        (expert, slots): (usize, &[usize]),
+        mut pre: Matrix,
+        linear: impl Fn(usize) -> &'l [f32] + Sync,
+    ) -> Matrix {
+        pre.for_each_row(|row, neurons| {
+            self.experts.activate(kernels, self.activation, neurons);
             let weight = self.weight(slots[row], expert);
-            neurons.iter_mut().for_each(|neuron| *neuron *= weight);
+            for (neuron, &linear) in neurons.iter_mut().zip(linear(row)) {
+                *neuron = *neuron * self.experts.gate(linear) * weight;
+            }
         });
-        neurons
+        pre
     }
 }
 
 impl<'p> Pass<'p> {
-    /// The neurons of the chosen experts, each times its expert's weight.
-    pub fn neurons_of_experts(
+    /// What a layer's experts add up to at `site`, from their normalised input.
+    pub fn mix_experts(
         &mut self,
-        layer: usize,
+        site: Site,
         activation: Activation,
         experts: &Experts,
         normed: &Rows,
     ) -> Rows<'p> {
+        let layer = site.layer;
         let routing = experts.router.as_ref().map(|router| self.route(layer, router, normed));
-        let routed = Routed { experts, routing: routing.as_ref() };
+        let routed = Routed { experts, activation, routing: routing.as_ref() };
         let neurons = if self.can_fuse(layer, true) {
-            self.fused_experts(layer, activation, &routed, normed)
+            self.fused_experts(layer, &routed, normed)
         } else {
-            self.experts_step_by_step(layer, activation, &routed, normed)
+            self.experts_step_by_step(layer, &routed, normed)
         };
-        self.intervene_and_read(neurons)
+        let neurons = self.intervene_and_read(neurons);
+        self.sum_experts(site, &routed, &neurons)
     }
 
     /// The sum of the experts' outputs. Any expert that has a neuron which is not zero takes part,
     /// so an intervention on the neurons of one that was not chosen has its effect too.
-    pub fn sum_experts(&mut self, site: Site, experts: &Experts, neurons: &Rows) -> Rows<'p> {
-        let mut out = self.rows_to_compute(site, |slot| neurons.dirty[slot]);
+    fn sum_experts(&mut self, site: Site, routed: &Routed, neurons: &Rows) -> Rows<'p> {
+        let experts = routed.experts;
+        let mut out = self.rows_to_compute(site, |slot| {
+            neurons.dirty[slot] || experts.output_biases.is_some() && routed.is_dirty(slot)
+        });
         let sum = |weights: &Block, out: &mut Rows| {
             let block = |row: usize, expert| &neurons.get(out.slots[row])[experts.block(expert)];
             experts.sum_into(
@@ -85,6 +101,11 @@ impl<'p> Pass<'p> {
                     )
                 },
             );
+            let biases = weights.mlp().and_then(Mlp::biases_of_experts);
+            if let Some((biases, routing)) = biases.zip(routed.routing) {
+                let weighted = self.product_at(&out.slots, routing, biases);
+                out.matrix.add(&weighted);
+            }
         };
         sum(&self.model.blocks()[site.layer], &mut out);
         self.redo_swapped(&mut out, sum);
@@ -94,7 +115,7 @@ impl<'p> Pass<'p> {
 
     fn route(&mut self, layer: usize, router: &Router, normed: &Rows) -> Rows<'p> {
         let mut out = self.rows_to_compute(Routing.at(layer), |slot| normed.dirty[slot]);
-        let logits = self.product_at(&out.slots, normed, &router.logits, Epilogue::default());
+        let logits = self.product_at(&out.slots, normed, &router.logits);
         out.matrix.for_each_row(|row, weights| {
             weights.copy_from_slice(logits.row(row));
             router.route(self.kernels, weights);
@@ -102,13 +123,7 @@ impl<'p> Pass<'p> {
         self.intervene_and_read(out)
     }
 
-    fn experts_step_by_step(
-        &mut self,
-        layer: usize,
-        activation: Activation,
-        routed: &Routed,
-        normed: &Rows,
-    ) -> Rows<'p> {
+    fn experts_step_by_step(&mut self, layer: usize, routed: &Routed, normed: &Rows) -> Rows<'p> {
         let pre = self.project_experts(MlpPre.at(layer), routed, normed);
         let linear = self.project_experts(MlpLinear.at(layer), routed, normed);
         let mut out = self.rows_to_compute(MlpPost.at(layer), |slot| {
@@ -116,33 +131,27 @@ impl<'p> Pass<'p> {
         });
         routed.fill(&mut out, |expert, slots| {
             let block = routed.experts.block(expert);
-            let neurons = Matrix::from_fn(slots.len(), block.len(), |row, neurons| {
-                neurons.copy_from_slice(&pre.get(slots[row])[block.clone()]);
-                self.kernels.activate(activation, neurons);
-                let gates = &linear.get(slots[row])[block.clone()];
-                neurons.iter_mut().zip(gates).for_each(|(neuron, gate)| *neuron *= gate);
-            });
-            routed.weigh(expert, slots, neurons)
+            let of_slots = slots.iter().map(|&slot| &pre.get(slot)[block.clone()]);
+            let linear = |row: usize| &linear.get(slots[row])[block.clone()];
+            routed.neurons(
+                self.kernels,
+                (expert, slots),
+                Matrix::from_rows(block.len(), of_slots),
+                linear,
+            )
         });
         out
     }
 
     /// The same bits, without the two wide rows on the way.
-    fn fused_experts(
-        &mut self,
-        layer: usize,
-        activation: Activation,
-        routed: &Routed,
-        normed: &Rows,
-    ) -> Rows<'p> {
+    fn fused_experts(&mut self, layer: usize, routed: &Routed, normed: &Rows) -> Rows<'p> {
         let has_dirty_input = |slot| normed.dirty[slot] || routed.is_dirty(slot);
         let mut out = self.rows_to_compute(MlpPost.at(layer), has_dirty_input);
         routed.fill(&mut out, |expert, slots| {
             let projections = &routed.experts.each[expert];
-            let activate = Epilogue { activation: Some(activation), ..Epilogue::default() };
-            let activations = self.product_at(slots, normed, &projections.input, activate);
-            let gate = Epilogue { gate: Some(activations.as_gate()), ..Epilogue::default() };
-            routed.weigh(expert, slots, self.product_at(slots, normed, projections.gate(), gate))
+            let [pre, linear] = [&projections.input, projections.gate()]
+                .map(|projection| self.product_at(slots, normed, projection));
+            routed.neurons(self.kernels, (expert, slots), pre, |row| linear.row(row))
         });
         self.count_work(&out);
         out
@@ -155,7 +164,7 @@ impl<'p> Pass<'p> {
         let project = |weights: &Block, out: &mut Rows| {
             routed.fill(out, |expert, slots| {
                 let linear = weights.matrix(site.kind, expert);
-                self.product_at(slots, normed, linear, Epilogue::default())
+                self.product_at(slots, normed, linear)
             });
         };
         project(&self.model.blocks()[site.layer], &mut out);
@@ -165,21 +174,10 @@ impl<'p> Pass<'p> {
     }
 
     /// A projection of some slots, gathered into one tall product.
-    fn product_at(
-        &self,
-        slots: &[usize],
-        input: &Rows,
-        linear: &Linear,
-        epilogue: Epilogue,
-    ) -> Matrix {
-        let mut out = Matrix::default();
-        self.kernels.product(
-            slots.len(),
-            |row| input.get(slots[row]),
-            linear.weights(),
-            epilogue,
-            &mut out,
-        );
+    fn product_at(&self, slots: &[usize], input: &Rows, linear: &Linear) -> Matrix {
+        let (mut out, row) = (Matrix::default(), |row: usize| input.get(slots[row]));
+        let epilogue = Epilogue { bias: linear.bias(), ..Epilogue::default() };
+        self.kernels.product(slots.len(), row, linear.weights(), epilogue, &mut out);
         out
     }
 }

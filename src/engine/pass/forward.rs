@@ -55,8 +55,7 @@ fn mlp<'p>(pass: &mut Pass<'p>, layer: usize, weights: &Mlp, stream: &Rows) -> R
             pass.project(sum.at(layer), &dense.output, &neurons) // [d_model]
         }
         Network::Experts(experts) => {
-            let neurons = pass.neurons_of_experts(layer, weights.activation, experts, &normed);
-            pass.sum_experts(sum.at(layer), experts, &neurons)
+            pass.mix_experts(sum.at(layer), weights.activation, experts, &normed)
         }
     };
     pass.normalize_if_any(MlpOut.at(layer), weights.norm_after(), sum)

@@ -28,6 +28,7 @@ impl Kernels {
     /// ```
     ///
     /// A cap or a change to the scores lies between the product and the softmax, in both directions.
+    /// The layer has the sinks of these heads alone. A sink has no value, so it changes only the pattern.
     ///
     /// The queries go a block at a time, with only the keys that the block's last one sees, which spares
     /// most of the masked half. The blocks are those of a product's sum, so they change no bit.
@@ -66,7 +67,13 @@ impl Kernels {
                 for row in 0..rows.len() {
                     let edit = |scores: &mut [f32]| changes.forward(head, scores);
                     let edit = changes.any().then_some(&edit as &dyn Fn(&mut [f32]));
-                    self.backend.run(Softmax(layer, pattern.lines_mut(row), visible(row), edit));
+                    self.backend.run(Softmax(
+                        layer,
+                        head,
+                        pattern.lines_mut(row),
+                        visible(row),
+                        edit,
+                    ));
                     pattern.row_mut(row)[..visible(row).start].fill(0.0);
                     pattern.row_mut(row)[visible(row).end..].fill(0.0);
                 }
@@ -192,14 +199,14 @@ pub(crate) trait ScoreChanges: Sync {
     fn wants_gradient(&self) -> bool;
 }
 
-struct Softmax<'a>(&'a CausalAttention<'a>, &'a mut [Line], Range<usize>, EditScores<'a>);
+struct Softmax<'a>(&'a CausalAttention<'a>, usize, &'a mut [Line], Range<usize>, EditScores<'a>);
 
 impl Job for Softmax<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self(layer, products, visible, edit) = self;
-        attention_weights(simd, layer.scale, layer.cap, products, visible, edit);
+        let Self(layer, head, products, visible, edit) = self;
+        attention_weights(simd, layer, head, products, visible, edit);
     }
 }

@@ -33,6 +33,8 @@ pub struct CausalAttention<'a> {
     pub(crate) d_head: usize,
     pub(crate) scale: f32,
     pub(crate) cap: Option<f32>,
+    /// For each head, a score that joins its softmax and has no value.
+    pub(crate) sinks: Option<&'a [f32]>,
     pub(crate) window: usize,
     pub(crate) norms: Option<&'a [Norm; 2]>,
     pub(crate) rotary: Option<&'a Rotary>,
@@ -54,7 +56,17 @@ impl<'a> CausalAttention<'a> {
         limits::check("the width of a head", d_head, limits::WIDTH)?;
         let scale = (1.0 / (d_head as f64).sqrt()) as f32;
         let window = usize::MAX;
-        Ok(Self { heads, kv_heads, d_head, scale, cap: None, window, norms: None, rotary: None })
+        Ok(Self {
+            heads,
+            kv_heads,
+            d_head,
+            scale,
+            cap: None,
+            sinks: None,
+            window,
+            norms: None,
+            rotary: None,
+        })
     }
 
     /// Multiplies the product of a query and a key by this factor instead.

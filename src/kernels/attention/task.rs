@@ -257,8 +257,7 @@ impl<'a> Task<'a> {
         let is_watched =
             self.inputs.edits_scores(row) || self.score_copies.rows.binary_search(&row).is_ok();
         let edit_scores = is_watched.then_some(&edit_scores as &dyn Fn(&mut [f32]));
-        let CausalAttention { scale, cap, .. } = *self.layer;
-        attention_weights(simd, scale, cap, scores, visible.clone(), edit_scores);
+        attention_weights(simd, self.layer, head, scores, visible.clone(), edit_scores);
         let weights = &mut scores.as_flattened_mut()[..visible.end];
         weights[..visible.start].fill(0.0);
         self.inputs.edit_pattern(row, head, weights);

@@ -1,12 +1,13 @@
-//! GGUF's quantised types. A stored row is a run of blocks, each of 32 or 256 weights.
+//! GGUF's quantised types, and MXFP4 (`mxfp4.rs`). A stored row is a run of blocks, each of 32 or 256 weights.
 //!
-//! In every type, 16 neighbouring weights are small integers with one scale and perhaps one offset.
+//! In each of GGUF's, 16 neighbouring weights are small integers with one scale and perhaps one offset.
 //! Only where those lie in the block differs, and [`Sixteen::of`] is the one place that knows. It works
 //! on 32-bit words, four weights at a time. A word is a `u32` for one stored row. For a product it is a
 //! vector, with a lane for each row of a panel: the blocks are transposed while they are still small.
 //!
 //! Each weight is rounded to `f32` as llama.cpp's own widening rounds it.
 
+mod mxfp4;
 mod panels;
 
 use std::ops::{BitAnd, BitXor, Shl, Shr};
@@ -150,7 +151,7 @@ impl<W: Word> Sixteen<W> {
                 let scale = (block.word(208), Some((block.byte(192 + part) ^ SIGNS, 128)));
                 (join(low, block.bits(128 + two_bits, two_shift, 2), 4), 32, scale, None)
             }
-            Dtype::F32 | Dtype::F16 | Dtype::Bf16 => unreachable!("{dtype} has no blocks"),
+            _ => unreachable!("{dtype} has no blocks of integers"),
         };
         Self { steps, zero, scale, offset }
     }
@@ -171,8 +172,11 @@ impl Block for &[u8] {
     }
 }
 
-/// Weights `16 · index` onward of a run of blocks.
-pub(super) fn line_of_blocks(dtype: Dtype, blocks: &[u8], index: usize) -> Line {
+/// Weights `16 · index` onward of a run of blocks, which may have their scales apart.
+pub(super) fn line_of_blocks(dtype: Dtype, [blocks, scales]: [&[u8]; 2], index: usize) -> Line {
+    if dtype == Dtype::Mxfp4 {
+        return mxfp4::line(blocks, scales, index);
+    }
     let block = &blocks[dtype.bytes_before(index * LANES)..];
     let found = Sixteen::of(dtype, block, index % (dtype.block_len() / LANES));
     let whole = |byte: u8, zero: u8| f32::from(byte) - f32::from(zero);

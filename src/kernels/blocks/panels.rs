@@ -2,7 +2,7 @@
 
 use std::ops::{BitAnd, BitXor, Range, Shl, Shr};
 
-use super::{Block, Scaled, Sixteen, Word};
+use super::{Block, Scaled, Sixteen, Word, mxfp4};
 use crate::kernels::{
     Dtype, Layout, Weights,
     simd::{Aligned, Job, LANES, Line, Simd, Square, Vector},
@@ -12,7 +12,7 @@ use crate::kernels::{
 /// Evaluates `$body` with `$dtype` as a constant, so that each quantised type gets a loop of its own.
 macro_rules! for_each_type {
     ($dtype:ident, $body:expr) => {
-        for_each_type!($dtype, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K)
+        for_each_type!($dtype, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Mxfp4)
     };
     ($dtype:ident, $body:expr, $($name:ident)*) => {
         match $dtype {
@@ -171,7 +171,7 @@ impl Job for Widen<'_> {
 }
 
 /// Sets `words[k][i]` to word `k` of the `i`th of some stored rows, for at least `size` bytes from the
-/// block that holds element `first`. Spare lanes repeat the last row.
+/// block that holds element `first`. Spare lanes repeat the last row. Any scales that lie apart come first.
 #[inline(always)]
 pub(in crate::kernels) fn transpose_rows<S: Simd>(
     simd: S,
@@ -181,13 +181,27 @@ pub(in crate::kernels) fn transpose_rows<S: Simd>(
     size: usize,
     words: &mut [Line],
 ) {
-    let squares = size.div_ceil(size_of::<Line>());
-    let mut rows = [&[][..]; LANES];
-    for (lane, row) in rows.iter_mut().enumerate() {
+    let (dtype, mut rows) = (weights.shape().dtype, [[&[][..]; LANES]; 2]);
+    let has_scales = dtype == Dtype::Mxfp4;
+    for lane in 0..LANES {
         let stored_row = (stored_rows.start + lane).min(stored_rows.end - 1);
         let (bytes, start) = weights.in_bytes(stored_row, first);
-        *row = &bytes[weights.shape().dtype.bytes_before(start)..];
+        rows[0][lane] = &bytes[dtype.bytes_before(start)..];
+        if has_scales {
+            rows[1][lane] = &weights.scales[start / Dtype::Mxfp4.block_len()..];
+        }
     }
+    let (of_scales, words) = words.split_at_mut(if has_scales { mxfp4::SCALE_WORDS } else { 0 });
+    transpose_bytes(simd, rows[0], size, words);
+    if has_scales {
+        transpose_bytes(simd, rows[1], size / dtype.block_bytes(), of_scales);
+    }
+}
+
+/// Sets `words[k][i]` to word `k` of `rows[i]`, for at least `size` bytes.
+#[inline(always)]
+fn transpose_bytes<S: Simd>(simd: S, rows: [&[u8]; LANES], size: usize, words: &mut [Line]) {
+    let (squares, mut rows) = (size.div_ceil(size_of::<Line>()), rows);
     let padded;
     if rows.iter().any(|row| row.len() < squares * size_of::<Line>()) {
         padded = padded_rows(&rows, squares * size_of::<Line>());
@@ -249,6 +263,9 @@ pub(in crate::kernels) fn sixteen_weights<S: Simd>(
     words: &[Line],
     start: usize,
 ) -> [Line; LANES] {
+    if dtype == Dtype::Mxfp4 {
+        return mxfp4::sixteen_weights(simd, words, start);
+    }
     let (byte, part) = (dtype.bytes_before(start), start % dtype.block_len() / LANES);
     let words = words[byte / 4..].first_chunk().expect("there is room for a block");
     // Every block has an even size. With the start as a constant, no word has to ask where it lies.

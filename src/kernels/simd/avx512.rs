@@ -5,7 +5,7 @@ use std::arch::x86_64::{__m512, _CMP_LT_OQ};
 use bytemuck::cast;
 pub(in crate::kernels) use pulp::x86::V4 as Avx512;
 
-use super::{Job, LANES, Simd, Square, transpose_by_zips};
+use super::{FOUR_BIT_FLOATS, Job, LANES, Simd, Square, transpose_by_zips};
 
 /// Methods that are one intrinsic.
 macro_rules! direct {
@@ -71,6 +71,11 @@ unsafe impl Simd for Avx512 {
     #[inline(always)]
     fn shr(self, a: __m512, bits: i32) -> __m512 {
         cast(self.avx512f._mm512_srl_epi32(cast(a), self.sse2._mm_cvtsi32_si128(bits)))
+    }
+
+    #[inline(always)]
+    fn widen_four_bits(self, a: __m512) -> __m512 {
+        self.avx512f._mm512_permutexvar_ps(cast(a), cast(FOUR_BIT_FLOATS))
     }
 
     #[inline(always)]

@@ -20,6 +20,10 @@ pub(super) const LANES: usize = 16;
 /// A vector's lanes in memory: one cache line.
 pub(super) type Line = [f32; LANES];
 
+/// The values of MXFP4's floats, by their bits.
+pub(super) const FOUR_BIT_FLOATS: Line =
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
 /// Lines on the stack, none of which straddles two cache lines.
 #[repr(align(64))]
 pub(super) struct Aligned<T>(pub T);
@@ -87,6 +91,16 @@ pub(super) unsafe trait Simd: Copy {
             *word = (*word as f32).to_bits().cast_signed();
         }
         bytemuck::cast(words)
+    }
+
+    /// The entry of [`FOUR_BIT_FLOATS`] that each lane's lowest four bits choose.
+    #[inline(always)]
+    fn widen_four_bits(self, a: Self::Reg) -> Self::Reg {
+        // The sizes lie on three straight lines, of which the highest counts.
+        let bits = Vector(self, a);
+        let index = Vector(self, self.to_float((bits & f32::from_bits(7)).1));
+        let size = (index * 0.5).at_least(index - 2.0).at_least((index - 4.0) * 2.0);
+        (size ^ (bits.shl(28) & -0.0)).1
     }
 
     /// The lowest byte of each lane's bit pattern.

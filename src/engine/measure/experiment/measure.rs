@@ -145,6 +145,12 @@ impl Experiment<'_> {
             true => fast.choose(self.model, &size, needs.can_skip && self.has_gradient()?),
             false => Err(Widened::MetricInSteps),
         };
+        // A divergence has one random probe to skip by, whose error does not shrink as its mean takes
+        // in more positions. There the gradients only tell how much each cell's rounding matters.
+        let only_rounds = matches!(self.chosen_metric(), Some(Metric::KlAt(_)));
+        if only_rounds && method.is_ok_and(|method| !method.has_int8) {
+            method = Err(Widened::SlowKernel);
+        }
         let mut reach = None;
         if let Ok(method) = &mut method {
             method.top = top;
@@ -156,6 +162,7 @@ impl Experiment<'_> {
             needs.keep = needs.keep.and_for_approximating();
             reach =
                 method.skips.then(|| Reach::of(self.model, needs.parts.iter().map(|part| part.0)));
+            method.skips &= !only_rounds;
         }
         if let Some(reach) = &reach {
             needs.keep = reach.keep().and(needs.keep.sites);
@@ -166,10 +173,8 @@ impl Experiment<'_> {
 
     /// Whether the backward pass can take the metric's gradient, or a stand-in for it.
     fn has_gradient(&self) -> Result<bool> {
-        if let Some(metric) = self.chosen_metric() {
-            // A divergence has one random probe to skip by, whose error does not shrink as its mean
-            // takes in more positions. So nearly every cell would have to be run again.
-            return Ok(!matches!(metric, Metric::KlAt(_)));
+        if self.chosen_metric().is_some() {
+            return Ok(true);
         }
         let example = &self.task[0];
         let logits = vec![0.0; self.model.dims().vocab];
