@@ -28,7 +28,12 @@ class Model(Passes, Weights, Edits, Autoencoders):
 
     @classmethod
     def load(
-        cls, name: Path = "openai-community/gpt2", *, adapter: Path | None = None, default_prepend_bos: bool = False, memory: int | None = None
+        cls,
+        name: Path = "openai-community/gpt2",
+        *,
+        adapter: Path | None = None,
+        default_prepend_bos: bool = False,
+        memory: int | None = None,
     ) -> Self:
         """Open a folder, or a model on the Hugging Face hub. The weights are mapped, not read.
 

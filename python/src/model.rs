@@ -98,8 +98,12 @@ pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle>
     let memory: Option<usize> = options.get("memory")?;
     let start = if options.get("default_prepend_bos")? { Start::BeforeText } else { Start::Usual };
     let adapter = options.get::<Option<PathBuf>>("adapter")?.map(InputFile);
-    let opening =
-        Opening { model: Some(InputFile(name)), adapter, memory: memory.map(Bytes), ..Opening::default() };
+    let opening = Opening {
+        model: Some(InputFile(name)),
+        adapter,
+        memory: memory.map(Bytes),
+        ..Opening::default()
+    };
     job::run(py, move |link| {
         link.report("loading", 0, 0);
         let workspace = Workspace::open(&opening, &link.feedback)?.starting(start);
@@ -114,7 +118,7 @@ pub fn load(py: Python<'_>, name: PathBuf, options: Options) -> PyResult<Handle>
 pub fn as_other(handle: &Handle) -> PyResult<Held> {
     if !handle.workspace.changes().is_empty() {
         return Err(InputError::new_err(
-            "only the weights of `other` are used, and this one is under changes; put the first \
+            "`other` runs under the first model's changes, and cannot have its own; put the first \
              model under them, and they hold in both",
         ));
     }

@@ -63,20 +63,6 @@ impl Repo {
         Ok(base.with_adapter(self.clone()))
     }
 
-    /// Refuses a model that [`Model::save`](crate::Model::save) could not write.
-    #[cfg(feature = "analysis")]
-    pub(crate) fn check_can_be_saved(&self) -> Result<()> {
-        let problem = if self.is_gguf() {
-            "a new checkpoint cannot be made from a GGUF file; give the model's folder or id"
-        } else if self.base_and_adapter()?.1.is_some() {
-            "a new checkpoint cannot be made under an adapter; merge that first, with peft's \
-             `merge_and_unload`"
-        } else {
-            return Ok(());
-        };
-        Err(Error::file(self.location(), problem))
-    }
-
     /// The repository of the weights, and that of any adapter.
     pub(super) fn base_and_adapter(&self) -> Result<(Self, Option<Self>)> {
         let own = self.find_optional(CONFIG)?;

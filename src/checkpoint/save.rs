@@ -70,6 +70,23 @@ pub(crate) fn save(
     })
 }
 
+impl Repo {
+    /// Refuses a model that [`Model::save`] could not write.
+    pub(crate) fn check_can_be_saved(&self) -> Result<()> {
+        let problem = if self.is_gguf() {
+            "a new checkpoint cannot be made from a GGUF file; give the model's folder or id"
+        } else if self.base_and_adapter()?.1.is_some() {
+            "a new checkpoint cannot be made under an adapter; merge that first, with peft's \
+             `merge_and_unload`"
+        } else if read_config(self)?.has("quantization_config") {
+            "a new checkpoint cannot be made from quantised weights"
+        } else {
+            return Ok(());
+        };
+        Err(Error::file(self.location(), problem))
+    }
+}
+
 impl Model {
     /// Writes this model into a new folder as a complete checkpoint, with its tokenizer. `source` is
     /// where it was loaded from. Matrices that [`with_mlp_update`](Self::with_mlp_update) changed are

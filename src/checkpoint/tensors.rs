@@ -307,21 +307,21 @@ impl Tensors {
             matches!(parts.next(), Some("h" | "layers" | "blocks"))
                 && parts.next().and_then(|n| n.parse::<usize>().ok()).is_some_and(|n| n >= layers)
         };
-        match self
-            .left
-            .iter()
-            .chain(&self.of_adapter)
-            .find(|(name, _)| !BUFFERS.iter().any(|end| name.ends_with(end)) && !cut(name))
-        {
-            Some((_, tensor)) => Err(Error::file(
-                &tensor.path,
-                format!(
-                    "tensor `{}` has no place in the model that {} describes; correct the config or remove it",
-                    tensor.name,
-                    self.config_name()
-                ),
-            )),
-            None => Ok(()),
+        let is_idle = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end)) || cut(name);
+        for (left, advice) in [
+            (&self.left, "correct the config or remove it"),
+            (&self.of_adapter, "the adapter may be another model's"),
+        ] {
+            if let Some((_, Stored { path, name, .. })) =
+                left.iter().find(|(name, _)| !is_idle(name))
+            {
+                let config = self.config_name();
+                let problem = format!(
+                    "tensor `{name}` has no place in the model that {config} describes; {advice}"
+                );
+                return Err(Error::file(path, problem));
+            }
         }
+        Ok(())
     }
 }

@@ -193,8 +193,8 @@ fn describe(
     let mut view = View::default();
     let line = workspace.frontend().command_line();
     line.iter().for_each(|line| view.about("command", line));
-    const INPUTS: [&str; 7] =
-        ["model", "prompt", "prompt_file", "tokens", "task", "facts", "corpus"];
+    const INPUTS: [&str; 9] =
+        ["model", "adapter", "other", "prompt", "prompt_file", "tokens", "task", "facts", "corpus"];
     for name in INPUTS {
         match settings.get(name) {
             Some(Value::String(text)) => view.about(&name.replace('_', " "), text),

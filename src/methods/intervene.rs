@@ -74,7 +74,7 @@ fn changes(
     if measuring.source() != Source::Corrupt {
         ensure!(
             changing.names_parts(),
-            "--with goes with --heads, --layers or --neurons; in --do, the verb says what is put in"
+            "--with and --other go with --heads, --layers or --neurons; in --do, the verb says what is put in"
         );
         ensure!(
             !changing.r#do.iter().any(Instruction::needs_corrupt),

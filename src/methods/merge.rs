@@ -50,6 +50,7 @@ fn run(workspace: &Workspace, request: &MergeRequest) -> Result<Outcome> {
             "The shares were computed under --fast, and each was checked on a sample of its own.",
         );
     }
+    super::sweep::show_other_differences(&mut outcome, note.also_differs.as_deref());
     grid::show_work(&mut outcome.view, workspace, &sweep, None);
     Ok(outcome)
 }

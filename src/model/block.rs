@@ -179,6 +179,8 @@ pub struct Attention {
     /// Applied to the queries of all the heads as one vector, and likewise to the keys.
     pub(crate) norms_across_heads: Option<[Norm; 2]>,
     pub(crate) rotation: Option<Arc<Rotation>>,
+    /// Whether the two halves of each query and key were interleaved when the file was converted.
+    pub(crate) is_reordered: bool,
     pub(crate) scale: f64,
     pub(crate) score_cap: Option<f64>,
     pub(crate) sinks: Option<Vec<f32>>,
@@ -211,6 +213,7 @@ impl Attention {
             qk_norms: None,
             norms_across_heads: None,
             rotation: None,
+            is_reordered: false,
             score_cap: None,
             sinks: None,
             scale: 1.0 / (dims.d_head as f64).sqrt(),

@@ -5,7 +5,6 @@ use super::{
     block::Block,
     dims::Dims,
     linear::Linear,
-    rope::Rope,
     site::{Site, SiteKind},
     transformer::{Model, Parts},
 };
@@ -68,41 +67,58 @@ impl Parts {
         Ok(())
     }
 
-    /// A layer's rotary embedding, if a site of it has its columns in another order in another model.
-    /// A GGUF of Llama has the two dimensions that rotary turns together side by side, and a
-    /// checkpoint has them half a head apart, so the same query or key lies in other columns.
-    fn other_pairing(&self, other: &Self, site: Site) -> Option<&Rope> {
-        use SiteKind::{K, KNormed, Q, QNormed};
-        let own = &self.blocks.get(site.layer)?.attention.rotation.as_ref()?.rope;
-        let theirs = &other.blocks.get(site.layer)?.attention.rotation.as_ref()?.rope;
-        let is_turned = matches!(site.kind, Q | K | QNormed | KNormed);
-        Some(own).filter(|own| is_turned && own.interleaved != theirs.interleaved)
-    }
-
-    /// Whether [`reorder_from`](Self::reorder_from) changes anything.
+    /// Whether a site has its columns in another order in another model. A GGUF of Llama has the two
+    /// dimensions that rotary turns together side by side, and a checkpoint has them half a head apart.
     pub fn orders_differently(&self, other: &Self, site: Site) -> bool {
-        self.other_pairing(other, site).is_some()
+        use SiteKind::{K, KNormed, Q, QNormed};
+        let is_reordered = |parts: &Self| parts.blocks[site.layer].attention.is_reordered;
+        matches!(site.kind, Q | K | QNormed | KNormed) && is_reordered(self) != is_reordered(other)
     }
 
     /// Puts rows of another model's values at a site into this model's order.
     pub fn reorder_from(&self, other: &Self, site: Site, rows: &mut [f32]) {
-        let Some(own) = self.other_pairing(other, site) else { return };
-        let pairs = own.dims / 2;
-        let mut old = vec![0.0; own.dims];
-        for head in rows.chunks_mut(self.dims.d_head) {
-            old.copy_from_slice(&head[..own.dims]);
-            for apart in 0..own.dims {
-                let together = 2 * (apart % pairs) + apart / pairs;
-                let (to, from) =
-                    if own.interleaved { (together, apart) } else { (apart, together) };
+        if !self.orders_differently(other, site) {
+            return;
+        }
+        let (d_head, is_reordered) =
+            (self.dims.d_head, self.blocks[site.layer].attention.is_reordered);
+        let mut old = vec![0.0; d_head];
+        for head in rows.chunks_mut(d_head) {
+            old.copy_from_slice(head);
+            for apart in 0..d_head {
+                let together = 2 * (apart % (d_head / 2)) + apart / (d_head / 2);
+                let (to, from) = if is_reordered { (together, apart) } else { (apart, together) };
                 head[to] = old[from];
             }
         }
     }
+
+    /// The numbers of a config that change the arithmetic, in some order.
+    fn settings(&self, context: usize) -> Vec<f64> {
+        let mut all =
+            vec![self.embed_scale, self.logit_cap.unwrap_or(0.0), self.final_norm.epsilon];
+        for Block { attention, mlp, parallel } in &self.blocks {
+            let window = attention.window.min(context) as f64;
+            all.extend([
+                f64::from(*parallel),
+                attention.scale,
+                attention.score_cap.unwrap_or(0.0),
+                window,
+            ]);
+            all.extend(mlp.iter().map(|mlp| f64::from(mlp.activation as u8)));
+            all.extend(mlp.iter().filter_map(|mlp| Some(mlp.network.router()?.chosen as f64)));
+            if let Some(rotation) = &attention.rotation {
+                all.extend(
+                    rotation.rope.frequencies().into_iter().chain([rotation.rope.amplitude]),
+                );
+            }
+        }
+        all
+    }
 }
 
 impl Model {
-    /// Another model's weights, under this one's settings, changes and budget.
+    /// Another model, under this one's changes and budget and on its kernels.
     ///
     /// # Errors
     /// If its layers have other shapes. Its context and its vocabulary may differ.
@@ -111,8 +127,8 @@ impl Model {
         Ok(Self { parts: other.parts.clone(), ..self.clone() })
     }
 
-    /// Names the weights outside the layers' [matrices](Block::matrices) in which another model
-    /// differs from this one. A sweep of the matrices has no cell for these.
+    /// Names what differs in another model outside the layers' [matrices](Block::matrices): other
+    /// weights, or the settings. A sweep of the matrices has no cell for these.
     pub fn differs_outside_matrices(&self, other: &Self) -> Vec<&'static str> {
         fn all_same<'a, T: 'a, I: IntoIterator<Item = &'a T>>(
             [a, b]: [&'a Parts; 2],
@@ -131,7 +147,12 @@ impl Model {
         let both = [&*self.parts, &*other.parts];
         let same_norm = |a: &Norm, b: &Norm| a.gain == b.gain && a.bias == b.bias;
         let same_sinks = |a: &Block, b: &Block| a.attention.sinks == b.attention.sinks;
+        // A GGUF has its settings in `f32`.
+        let context = self.dims().context.min(other.dims().context);
+        let [own, theirs] = both.map(|parts| parts.settings(context));
+        let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-5 * a.abs();
         let same = [
+            ("settings", own.len() == theirs.len() && own.iter().zip(&theirs).all(is_close)),
             ("embedding", all_same(both, |parts| [&parts.embed], same_weights)),
             ("position embedding", all_same(both, |parts| &parts.positions, same_weights)),
             ("norms", all_same(both, norms, same_norm)),

@@ -315,7 +315,10 @@ impl Argument for Scoring {
     const CHOICES: &'static [(&'static str, &'static str)] = &[
         ("logit-diff", "The answer's logit minus the foil's, at the last token"),
         ("logprob", "The log probability of the whole answer"),
-        ("kl", "KL(clean ‖ changed) of the last token's prediction, in nats"),
+        (
+            "kl",
+            "KL(clean ‖ changed) of the last token's prediction in nats, or its mean over --loss-at or a corpus",
+        ),
         ("loss", "The mean next-token loss"),
         ("prob", "The answers' total probability"),
         ("prob-diff", "The answers' total probability minus the foils'"),

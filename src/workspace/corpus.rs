@@ -6,7 +6,7 @@ use crate::{
     analysis::Progress,
     error::ensure,
     limits,
-    request::{Argument, Given, PromptText, Records, Scoring, request},
+    request::{Argument, Given, PromptText, Records, request},
     text::TextCorpus,
 };
 
@@ -85,13 +85,12 @@ impl Workspace {
         Ok(Sequences::File(text.tokens(0..max_tokens.unwrap_or(usize::MAX)).on_progress(progress)))
     }
 
-    /// Each sequence of a corpus as a prompt. Where a file or a passage ends, a sequence may be too
-    /// short to have any position that the metric scores, and is then left out.
+    /// Each sequence of a corpus as a prompt. An experiment counts its prompts alike, so a short one
+    /// would weigh too much. Those that the end of a file or of a passage cut short are left out.
     pub(super) fn corpus_as_task(
         &self,
         corpus: &Records,
         cutting: &Cutting,
-        metric: &Scoring,
     ) -> Result<Vec<Example>> {
         let sequences = self.corpus(corpus, cutting, &|_, _| ())?;
         let (mut task, mut tokens) = (Vec::new(), 0);
@@ -107,13 +106,17 @@ impl Workspace {
             task.push(example);
         }
         ensure!(!task.is_empty(), "the corpus has no tokens");
-        if let (Sequences::File(_), Scoring::Named(metric)) = (&sequences, metric) {
-            let model = self.weights()?;
-            let is_scored = |example: &Example| metric.check(model, example).is_ok();
-            // If none is, the experiment says why.
-            if task.iter().any(is_scored) {
-                task.retain(is_scored);
-            }
+        if let Sequences::File(_) = sequences {
+            let (count, whole) =
+                (task.len(), task.iter().map(|one| one.clean.len()).max().unwrap_or(0));
+            task.retain(|example| example.clean.len() == whole);
+            let short = count - task.len();
+            let warning = || {
+                format!(
+                    "{short} of the corpus's {count} sequences have under {whole} tokens, and are left out"
+                )
+            };
+            self.warn((short > 1).then(warning));
         }
         Ok(task)
     }

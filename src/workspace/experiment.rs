@@ -108,9 +108,9 @@ impl Workspace {
             Some(corpus) => {
                 ensure!(
                     needs.corrupt == Need::Unused,
-                    "a corpus has no corrupt prompts; give --with zero or --with mean, or an --other"
+                    "a corpus has no corrupt prompts; take zeros, a mean or the values of an --other instead"
                 );
-                self.corpus_as_task(corpus, &measuring.cutting, &metric)?.into()
+                self.corpus_as_task(corpus, &measuring.cutting)?.into()
             }
             None => self.examples(&measuring.prompts, &measuring.answers, needs)?,
         };

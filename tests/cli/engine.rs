@@ -303,9 +303,12 @@ fn a_sweep_of_weights_finds_the_one_tensor_in_which_a_second_model_differs() {
     let on_text = "--other tuned --corpus text.txt --context 16 --max-tokens 70 --metric kl";
     let found = folder.json(&format!("sweep --site weights {on_text}"));
     assert_eq!(found["ticks"]["tensor"], json!(["q", "k", "v", "o", "up", "down"]));
-    assert_eq!((&found["prompts"], &found["also_differs"]), (&json!(5), &json!([])));
+    assert_eq!((&found["prompts"], &found["also_differs"]), (&json!(4), &json!([])));
     let cells = numbers(&found["metric"]);
     assert!(cells.iter().enumerate().all(|(cell, &kl)| (kl > 0.0) == (cell == 10)), "{cells:?}");
+    folder.run(&format!("sweep --site weights {on_text} --shard 1/1 --out share.json"), 0);
+    let merged = folder.json("merge share.json");
+    assert_eq!([&merged["metric"], &merged["also_differs"]], [&found["metric"], &json!([])]);
     // That tensor's MLP is all that differs, so its output carries the whole difference.
     let by_layer = numbers(&folder.json(&format!("sweep --site mlp {on_text}"))["metric"]);
     assert_eq!(by_layer, [0.0, cells[10]]);
@@ -316,7 +319,7 @@ fn a_sweep_of_weights_finds_the_one_tensor_in_which_a_second_model_differs() {
         ("sweep --task ids.jsonl --other tuned --with zero", "nothing here"),
         ("sweep --task ids.jsonl --other tuned --site weights --estimate", "only be measured"),
         ("sweep --corpus text.txt --other tuned", "--metric kl"),
-        ("sweep --corpus text.txt --metric loss", "--with zero"),
+        ("sweep --corpus text.txt --metric loss", "no corrupt prompts"),
         ("sweep --corpus text.txt --task ids.jsonl", "cannot be used with"),
     ] {
         assert_mentions(&folder.run(line, 2).1, &[expected]);

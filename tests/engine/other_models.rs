@@ -129,6 +129,39 @@ fn the_other_models_last_stream_gives_the_divergence_between_the_two_at_each_pos
 }
 
 #[test]
+fn a_layer_without_rotary_is_reordered_too() {
+    let file = Model::load("tests/fixtures/gguf/smollm3.gguf").unwrap();
+    let residuum::Dims { layers, heads, kv_heads, d_head, d_model, d_mlp, vocab, .. } =
+        *file.dims();
+    let spec = Spec {
+        layers,
+        heads,
+        kv_heads,
+        d_head,
+        d_model,
+        d_mlp,
+        vocab,
+        variant: false,
+        ..Spec::tiny("smollm3")
+    };
+    let (checkpoint, site) = (spec.model(), K.at(3));
+    assert!(!file.block(3).unwrap().attention().is_rotary());
+    let run = Run::new(&[3]).with(Intervention::swap_weights(site, &file));
+    let output = checkpoint.run(run.read(AttnNormed.at(3)).read(site)).unwrap();
+    let w_k = file.block(3).unwrap().attention().projection(Qkv::Key).weights();
+    let stored = file.kernels().multiply_rows(output.reads()[0].rows(), w_k, None).unwrap();
+    assert_eq!(output.reads()[1][0], [0, 2, 4, 6, 1, 3, 5, 7].map(|column| stored[0][column]));
+}
+
+#[test]
+fn another_rotary_base_is_named_among_the_differences() {
+    let mut checkpoint = Spec::tiny("llama").checkpoint();
+    let model = checkpoint.load().unwrap();
+    checkpoint.config["rope_theta"] = 20_000.into();
+    assert_eq!(model.differs_outside_matrices(&checkpoint.load().unwrap()), ["settings"]);
+}
+
+#[test]
 fn queries_and_keys_of_a_gguf_are_put_into_the_checkpoints_order_and_back() {
     let file = Model::load("tests/fixtures/gguf/llama.gguf").unwrap();
     let (dims, attention) = (*file.dims(), file.block(0).unwrap().attention());

@@ -173,7 +173,7 @@ impl<'a> Splice<'a> {
         self.coder.sae.site_in(experiment.model())?;
         ensure!(
             matches!(experiment.chosen_source(), Source::Zero | Source::Corrupt | Source::Clean),
-            "a feature takes the source `zero`, `corrupt` or `clean`"
+            "a feature takes the source `zero`, `corrupt` or `clean`, and no mean or other model"
         );
         Ok([Target::new(self.site).at(positions.clone())])
     }

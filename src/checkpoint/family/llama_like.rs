@@ -166,6 +166,7 @@ impl Design {
             qk_norms,
             norms_across_heads,
             rotation: self.rotations[layer].clone(),
+            is_reordered: false,
             scale: self.scale,
             score_cap: self.score_cap,
             sinks: self.has_sinks.then(|| tensors.vector(&name("sinks"), heads)).transpose()?,

@@ -20,6 +20,7 @@ pub(super) fn build(mut gguf: Gguf) -> Result<Parts> {
     if matches!(architecture, "llama" | "smollm3") {
         // The rows of Q and K are stored so that rotary turns neighbours. They stay in the map, so
         // a head's dimensions are in that order here too.
+        parts.blocks.iter_mut().for_each(|block| block.attention.is_reordered = true);
         let mut shared = None;
         for rotation in parts.blocks.iter_mut().flat_map(|block| &mut block.attention.rotation) {
             let turning_neighbours =

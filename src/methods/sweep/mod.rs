@@ -140,6 +140,20 @@ impl<'a> Plan<'a> {
         Ok(Self { request, layout, source, title, resolved })
     }
 
+    /// For a sweep of weights, what differs between the models and has no cell.
+    fn also_differs(&self, experiment: &Experiment) -> Option<Vec<String>> {
+        let other =
+            experiment.chosen_other().filter(|_| self.request.site == Some(Swept::Weights))?;
+        Some(
+            experiment
+                .model()
+                .differs_outside_matrices(other)
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+        )
+    }
+
     fn grid(&self, experiment: &Experiment) -> Result<Grid> {
         // A knockout that can change nothing is refused. Among several columns, the early ones may be such.
         if let (Some(keys), Columns::Together(queries)) = (&self.request.knockout, &self.request.at)
@@ -163,11 +177,9 @@ fn run(workspace: &Workspace, request: &SweepRequest) -> Result<Outcome> {
 fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
     let request = plan.request;
     let mut top = None;
-    let mut left_out = Vec::new();
+    let mut also_differs = None;
     let measured = workspace.experiment(&request.measuring, plan.source, |experiment| {
-        if let (Some(Swept::Weights), Some(other)) = (request.site, experiment.chosen_other()) {
-            left_out = experiment.model().differs_outside_matrices(other);
-        }
+        also_differs = plan.also_differs(experiment);
         plan.grid(experiment)?.fill(|cells| {
             // `--fast` adds nothing to an estimate or a top, so their progress does not suggest it.
             let progress = workspace.progress("running");
@@ -190,17 +202,18 @@ fn whole(workspace: &Workspace, plan: &Plan) -> Result<Outcome> {
     grid::fill(&mut outcome, workspace, &report, measured.task.len())?;
     outcome.set("estimate", request.estimate);
     top.iter().for_each(|top| describe_top(&mut outcome, top, &sweep.shape));
-    if request.site == Some(Swept::Weights) {
-        outcome.set("also_differs", json!(left_out));
-    }
-    if !left_out.is_empty() {
-        outcome.view.text(format!(
-            "No cell has these, in which the models differ too: {}",
-            left_out.join(", ")
-        ));
-    }
+    show_other_differences(&mut outcome, also_differs.as_deref());
     grid::show_work(&mut outcome.view, workspace, sweep, Some(measured.seconds));
     Ok(outcome)
+}
+
+pub(super) fn show_other_differences(outcome: &mut Outcome, also_differs: Option<&[String]>) {
+    let Some(names) = also_differs else { return };
+    outcome.set("also_differs", json!(names));
+    if !names.is_empty() {
+        let names = names.join(", ");
+        outcome.view.text(format!("No cell has these, in which the models differ too: {names}"));
+    }
 }
 
 /// Says which cells are the largest, and which are exact.

@@ -53,6 +53,9 @@ pub struct Note {
     pub fast: bool,
     /// Shares of version 0.1 lack this and the settings.
     pub labels: Option<PromptLabels>,
+    /// In a sweep of weights, what else differs between the two models.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub also_differs: Option<Vec<String>>,
     /// What was asked of the command that computed the figures.
     #[serde(default)]
     pub settings: Map<String, Value>,
@@ -82,6 +85,7 @@ pub(super) fn compute(
             prompts: task.len(),
             fast: workspace.fast().is_some(),
             labels: labels.or_else(|| Some(PromptLabels::new(task, tokenizer))),
+            also_differs: plan.also_differs(experiment),
             settings,
         };
         shards::compute(experiment, &grid, (index, count), &json!(note).to_string(), path)

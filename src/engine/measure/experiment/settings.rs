@@ -64,7 +64,7 @@ impl<'a> Experiment<'a> {
 
     /// Gives a second model of the same shape, such as a fine-tuned copy or a quantised file, and makes
     /// it the [source](Source::Other). Cells may also [swap](crate::Target::swap_weights) its weights
-    /// in. Only its weights are used: it runs the same token ids, under the first model's changes.
+    /// in. It runs the same token ids, under the first model's changes and not its own.
     ///
     /// ```
     /// use residuum::{Example, Experiment, Metric, Model, experiments::GridLayout};
