@@ -181,20 +181,20 @@ pub(in crate::kernels) fn transpose_rows<S: Simd>(
     size: usize,
     words: &mut [Line],
 ) {
-    let (dtype, mut rows) = (weights.shape().dtype, [[&[][..]; LANES]; 2]);
+    let (dtype, [mut rows, mut scales]) = (weights.shape().dtype, [[&[][..]; LANES]; 2]);
     let has_scales = dtype == Dtype::Mxfp4;
-    for lane in 0..LANES {
+    for (lane, (row, scales)) in rows.iter_mut().zip(&mut scales).enumerate() {
         let stored_row = (stored_rows.start + lane).min(stored_rows.end - 1);
         let (bytes, start) = weights.in_bytes(stored_row, first);
-        rows[0][lane] = &bytes[dtype.bytes_before(start)..];
+        *row = &bytes[dtype.bytes_before(start)..];
         if has_scales {
-            rows[1][lane] = &weights.scales[start / Dtype::Mxfp4.block_len()..];
+            *scales = &weights.scales[start / Dtype::Mxfp4.block_len()..];
         }
     }
     let (of_scales, words) = words.split_at_mut(if has_scales { mxfp4::SCALE_WORDS } else { 0 });
-    transpose_bytes(simd, rows[0], size, words);
+    transpose_bytes(simd, rows, size, words);
     if has_scales {
-        transpose_bytes(simd, rows[1], size / dtype.block_bytes(), of_scales);
+        transpose_bytes(simd, scales, size / dtype.block_bytes(), of_scales);
     }
 }
 
