@@ -15,9 +15,10 @@ use crate::{Error, Result};
 
 /// Any process takes this much, so work that needs no more is never refused.
 const LEAST_BYTES: usize = 4 << 20;
-/// What a program takes before any work, and each of its threads for a stack and packed weights.
-const PROGRAM_BYTES: usize = 6 << 20;
-const THREAD_BYTES: usize = 1 << 20;
+/// What a program takes before any work, and each of its threads for a stack, packed weights, and the
+/// freed blocks that the allocator keeps for it.
+const PROGRAM_BYTES: usize = 7 << 20;
+const THREAD_BYTES: usize = 2 << 20;
 
 impl Model {
     /// Like [`with_memory`](Self::with_memory), for a budget that the whole process has to keep.
