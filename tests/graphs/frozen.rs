@@ -87,9 +87,18 @@ impl Frozen<'_> {
             Some(skip) => skip.iter().map(|weights| dot(weights, row) as f32).collect(),
             None => vec![0.0; row.len()],
         };
-        let of_mlp = self.model.mlp(layer).unwrap().output_bias().unwrap_or_default();
+        let mlp = self.model.mlp(layer).unwrap();
+        let of_mlp = mlp.output_bias().unwrap_or_default();
         let mut rows: Rows = input.iter().map(|row| skip(row)).collect();
         rows[1..].iter_mut().for_each(|row| add(row, own.map_or(of_mlp, |own| &own.decoder_bias)));
+        // The experts' weights are held, so what their biases add is constant too.
+        if let (None, Some(biases)) = (own, mlp.biases_of_experts()) {
+            let by_dimension = biases.weights().gather_outputs(0..input[0].len()).unwrap();
+            for (row, weights) in rows.iter_mut().zip(self.recorded(Routing.at(layer))).skip(1) {
+                let sums = by_dimension.iter().map(|biases| dot(biases, &weights) as f32);
+                add(row, &sums.collect::<Vec<_>>());
+            }
+        }
         let skipped = skip(&self.recorded(self.input().at(layer))[0]);
         add(&mut rows[0], &self.recorded(self.output().at(layer))[0]);
         add(&mut rows[0], &skipped.iter().map(|x| -x).collect::<Vec<_>>());
