@@ -228,10 +228,10 @@ def test_autoencoders(model, command, folder, tmp_path):
 def test_the_other_model_may_be_a_loaded_one_with_an_adapter(model, folder):
     adapter = REFERENCE.parent / "fixtures/adapters/fan-in-fan-out"
     tuned = residuum.Model.load(folder, adapter=adapter)
-    found = model.sweep(site="weights", other=tuned, corpus=[TOKENS], metric="kl")
+    found = model.sweep(site="weights", other=tuned, corpus=TOKENS, metric="kl")
     # The adapter has the embedding and every bias, so each matrix differs.
     assert found.metric.shape == (2, 6) and (found.metric > 0).all()
     assert "embedding" in found.also_differs
-    assert not model.sweep(site="weights", other=folder, corpus=[TOKENS], metric="kl").metric.any()
+    assert not model.sweep(site="weights", other=folder, corpus=TOKENS, metric="kl").metric.any()
     with pytest.raises(residuum.InputError, match="cannot have its own"):
-        model.sweep(site="weights", other=tuned.under("zero mlp 0"), corpus=[TOKENS], metric="kl")
+        model.sweep(site="weights", other=tuned.under("zero mlp 0"), corpus=TOKENS, metric="kl")
