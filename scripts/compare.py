@@ -194,6 +194,21 @@ def llama(runner: Runner) -> None:
             runner.compare(workload, {"residuum": ours}, {"llama.cpp": theirs})
 
 
+def families(runner: Runner) -> None:
+    """The same in the shapes of the newer families, on random weights. It needs --llama-cpp as well."""
+    source = runner.args.llama_cpp or sys.exit("this part needs --llama-cpp")
+    names = ["Qwen3.5-0.8B", "Gemma-4-E2B", "SmolLM3-3B", "OLMo-3-7B", "gpt-oss-20b"]
+    for name, part in itertools.product(names, ("prompts", "step")):
+        folder = (runner.args.checkpoints or runner.scratch).resolve() / name
+        if not runner.wants(workload := f"{name}, 1 × 512, {part}"):
+            continue
+        if not Path(file := f"{folder}.gguf").exists():
+            runner.python("families.write", name, folder, source.resolve()).run()
+        ours = runner.benchmark(f"llama/{part}/1x512", str(folder), flags=["--quick"] if part == "prompts" else [])
+        theirs = runner.python(f"gguf_engine.{part}", file, 1, 512, runner.args.threads)
+        runner.compare(workload, {"residuum": ours}, {"llama.cpp": theirs})
+
+
 def matmul(runner: Runner) -> None:
     """The matrix product against the `gemm` crate, and tall ones against oneDNN and the peak."""
     for shape, (inputs, outputs) in SHAPES.items():
@@ -393,7 +408,7 @@ def plot(runner: Runner) -> None:
 
 
 USUAL = [sweeps, fast, scaling, passes, matmul, neurons, python]
-PARTS = {part.__name__: part for part in [*USUAL, llama, graph, methods, sizes, memory, plot]}
+PARTS = {part.__name__: part for part in [*USUAL, llama, families, graph, methods, sizes, memory, plot]}
 
 
 def main() -> None:
@@ -410,6 +425,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, help="the command to time, in place of a new release build")
     parser.add_argument("--before", type=Path, metavar="BINARY", help="time the sweeps of an earlier build too")
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="where to keep large files of weights")
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="llama.cpp's source, for its converter")
     files = "counterfact-10.json, wikitext-2-valid.txt and en_ewt-ud-{dev,test}.conllu"
     parser.add_argument("--data", type=Path, metavar="FOLDER", help=f"it holds {files}")
     args = parser.parse_args()

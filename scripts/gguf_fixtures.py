@@ -40,11 +40,23 @@ BY_LAYER = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
 }
 OLMO3 = BY_LAYER | {"full_attention": SCALED | {"rope_type": "yarn", "attention_factor": 1.3, "beta_fast": 16}}
+GEMMA4 = GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"num_hidden_layers": 4, "vocab_size_per_layer_input": 11, "hidden_size_per_layer_input": 0}
+BY_TURNS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARING = {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+BESIDE = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}
+BESIDE |= {"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
+QWEN35 = GROUPED | {"head_dim": 16, "num_hidden_layers": 4, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SHARED = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 4}
 # Each file's `model_type`, and its settings.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma": ("gemma", GROUPED | {"head_dim": 12}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6, "rope_parameters": BY_LAYER}),
+    "gemma4": ("gemma4_text", GEMMA4 | BY_TURNS | SHARING),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | BY_TURNS | BESIDE),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 3, "head_dim": 8, "sliding_window": 5}),
     "gpt2": ("gpt2", {"n_ctx": 32}),
     "gptneox": ("gpt_neox", {"intermediate_size": 12, "rotary_pct": 0.5}),
     "llama": ("llama", GROUPED | {"rope_parameters": LLAMA3, "attention_bias": True}),
@@ -56,6 +68,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "phi3": ("phi3", GROUPED | {"rope_parameters": LONG, "original_max_position_embeddings": 16, "sliding_window": 7}),
     "qwen2": ("qwen2", GROUPED | {"rope_parameters": SCALED | {"rope_type": "yarn"}, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", GROUPED | {"head_dim": 12}),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35moe": ("qwen3_5_moe_text", QWEN35 | SHARED),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"num_experts": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}),
     "smollm3": ("smollm3", GROUPED | {"num_hidden_layers": 4}),
 }
@@ -70,8 +84,12 @@ def convert(name: str, out: Path, **options: Any) -> list[float]:
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     torch.manual_seed(0)
     for own_name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and own_name.endswith("weight") and "gemma" not in name
+        starts_at_one = name in ("gemma", "gemma2", "gemma3") or ("qwen35" in name and "linear_attn" not in own_name)
+        is_gain = parameter.ndim == 1 and own_name.endswith(("weight", "scale")) and not starts_at_one
         parameter.normal_(float(is_gain), 0.3)
+    for own_name, buffer in model.named_buffers():
+        if own_name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.0)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         # Gemma 3's converter counts the tokens there, and nothing else of a tokenizer is read.
@@ -79,6 +97,7 @@ def convert(name: str, out: Path, **options: Any) -> list[float]:
         Path(folder, "tokenizer.json").write_text(json.dumps(counted))
         converter = conversion.get_model_class(type(model).__name__)
         converter.set_vocab = converter._set_vocab_none
+        converter.no_mtp = True
         # GPT-NeoX's converter knows only the older spelling of a setting.
         stated = settings | config.to_dict()
         converter(Path(folder), gguf.LlamaFileType.ALL_F32, out, eager=True, hparams=stated, **options).write()
@@ -97,7 +116,7 @@ def blocks() -> None:
     """Random bits, of which those blocks are kept whose weights are of a trained model's size."""
     random = np.random.default_rng(0)
     tensors: dict[str, Any] = {}
-    for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K".split():
+    for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4".split():
         kind = gguf.GGMLQuantizationType[name]
         length, size = gguf.GGML_QUANT_SIZES[kind]
         stored = random.integers(256, size=(4000, size), dtype=np.uint8)
@@ -143,6 +162,12 @@ def tokenizers() -> None:
         OUT / name, "llama", tokens, "phi3", token_types=[*kinds, 3], token_scores=[*scores, 0.0]
     )
 
+    # Gemma 4 has such pieces, with their merges listed.
+    name, known = "gemma4-pieces.gguf", set(tokens)
+    cuts = [(token[:at], token[at:]) for token in tokens for at in range(1, len(token))]
+    merges = [f"{start} {end}" for start, end in cuts if start in known and end in known]
+    found[name] = tokenizer_file(OUT / name, "gemma4", tokens, token_types=[*kinds, 3], token_merges=merges, add_bos_token=True)
+
     # Merges that cross every kind of boundary show where a pattern splits.
     bytewise = ByteLevelBPETokenizer()
     bytewise.pre_tokenizer.use_regex = False
@@ -150,7 +175,7 @@ def tokenizers() -> None:
     model = json.loads(bytewise.to_str())["model"]
     tokens, merges = sorted(model["vocab"], key=model["vocab"].get), [" ".join(pair) for pair in model["merges"]]
     kinds = [3, 3] + [1] * (len(tokens) - 2)
-    for pre in ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o"]:
+    for pre in ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"]:
         name = f"bpe-{pre}.gguf"
         found[name] = tokenizer_file(
             OUT / name, "gpt2", tokens, token_types=kinds, token_merges=merges, tokenizer_pre=pre

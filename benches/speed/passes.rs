@@ -13,15 +13,15 @@ use crate::{
 };
 
 /// The work of running some positions of so many sequences, for the logits of the last. In the last
-/// layer, the others need only their keys and values. An MLP of experts is not counted.
+/// layer, the others need only their keys and values. Experts, gates and recurrences are not counted.
 fn work_of(model: &Model, sequences: usize, positions: Range<usize>) -> Work {
     let size = |linear: &Linear| linear.weights().input_count() * linear.weights().output_count();
     let bytes_of = |linear: &Linear| linear.weights().dtype().bytes_for(&[size(linear)]).unwrap();
-    let (dims, unembedding) = (model.dims(), model.unembedding());
+    let unembedding = model.unembedding();
     let mut multiplications = size(unembedding);
     let mut bytes = bytes_of(unembedding);
     for (layer, block) in model.blocks().iter().enumerate() {
-        let attention = block.attention();
+        let (attention, dims) = (block.attention(), model.dims().of_layer(layer));
         let first = if layer + 1 == dims.layers { positions.end - 1 } else { positions.start };
         let mlp = block.mlp().into_iter().flat_map(|mlp| [mlp.input(), mlp.linear(), mlp.output()]);
         let others = [attention.projection(Qkv::Query), attention.output()].into_iter();
@@ -30,6 +30,9 @@ fn work_of(model: &Model, sequences: usize, positions: Range<usize>) -> Work {
         for (linear, rows) in others.chain(cached) {
             multiplications += rows * size(linear);
             bytes += bytes_of(linear);
+        }
+        if attention.is_recurrent() {
+            continue;
         }
         let visible = |position: usize| attention.window().unwrap_or(usize::MAX).min(position + 1);
         let keys: usize = (first..positions.end).map(visible).sum();
@@ -54,14 +57,18 @@ fn prompts(model: &Lazy, count: usize, len: usize) -> (Work, impl FnMut() + Send
     (work_of(model, count, 0..len), move || drop(started(copies.next().unwrap(), count, len)))
 }
 
-/// One more token for each sequence, which is then cut off again.
+/// One more token for each sequence, which is then cut off again. A cut makes a DeltaNet compute its
+/// state anew, so a model that has one goes on for a while first.
 fn step(model: &Lazy, count: usize, len: usize) -> (Work, impl FnMut() + Send) {
     let mut copies: Vec<_> = model.0.iter().map(|own| (own, started(own, count, len))).collect();
+    let is_recurrent = model.blocks().iter().any(|block| block.attention().is_recurrent());
+    let longest = if is_recurrent { len + 200 } else { len };
     (work_of(model, count, len..len + 1), move || {
         copies.rotate_left(1);
         let (model, sequences) = &mut copies[0];
         model.step(sequences, &vec![&[7][..]; count], &[]).unwrap();
-        sequences.iter_mut().for_each(|sequence| sequence.truncate(len));
+        let too_long = sequences.iter_mut().filter(|sequence| sequence.tokens().len() > longest);
+        too_long.for_each(|sequence| sequence.truncate(len));
     })
 }
 

@@ -11,7 +11,7 @@ from ._sites import Sites
 
 @dataclass(frozen=True)
 class Config:
-    """A model's sizes, under TransformerLens's names."""
+    """A model's sizes, under TransformerLens's names. Where the layers differ, each is the largest."""
 
     model_name: str
     n_layers: int

@@ -58,8 +58,11 @@ class Norm(_ReadOnly):
 class Attention(_Reader):
     """One layer's attention. Keys and values have `cfg.n_key_value_heads` heads. A missing bias reads as zeros."""
 
+    def _width(self, name: str) -> int:
+        return _native.head_width(self._handle, name, self._layer)
+
     def _to_heads(self, name: str) -> Floats:
-        return self._matrix(name, -1, self._cfg.d_head, self._cfg.d_model).swapaxes(1, 2)
+        return self._matrix(name, -1, self._width(name), self._cfg.d_model).swapaxes(1, 2)
 
     @cached_property
     def W_Q(self) -> Floats:
@@ -79,22 +82,22 @@ class Attention(_Reader):
     @cached_property
     def W_O(self) -> Floats:
         """`[head, d_head, d_model]`"""
-        return self._matrix("O", self._cfg.d_model, -1, self._cfg.d_head).transpose(1, 2, 0)
+        return self._matrix("O", self._cfg.d_model, -1, self._width("O")).transpose(1, 2, 0)
 
     @cached_property
     def b_Q(self) -> Floats:
         """`[head, d_head]`"""
-        return self._bias("Q", -1, self._cfg.d_head)
+        return self._bias("Q", -1, self._width("Q"))
 
     @cached_property
     def b_K(self) -> Floats:
         """`[head, d_head]`"""
-        return self._bias("K", -1, self._cfg.d_head)
+        return self._bias("K", -1, self._width("K"))
 
     @cached_property
     def b_V(self) -> Floats:
         """`[head, d_head]`"""
-        return self._bias("V", -1, self._cfg.d_head)
+        return self._bias("V", -1, self._width("V"))
 
     @cached_property
     def b_O(self) -> Floats:
@@ -156,6 +159,8 @@ def _stacked(part: type[Attention] | type[Mlp], name: str) -> "cached_property[F
         layers = [getattr(part(model._handle, model.cfg, layer), name) for layer in range(model.cfg.n_layers)]
         if not layers:
             raise AttributeError(f"this model has no layers, and so no {name}")
+        if len({layer.shape for layer in layers}) > 1:
+            raise AttributeError(f"{name} differs in shape from layer to layer; read it from `blocks`")
         return read_only(np.stack(layers)).view()
 
     stack.__doc__ = f"For each layer, {getattr(part, name).__doc__}"

@@ -28,7 +28,7 @@ fn check_room(
     lengths: impl Iterator<Item = usize>,
 ) -> PyResult<()> {
     let dims = handle.model.dims();
-    let of_prompt = |len| sites.iter().map(move |site| len * site.kind().width(dims, len));
+    let of_prompt = |len| sites.iter().map(move |site| len * site.width(dims, len));
     handle.check_room(lengths.flat_map(of_prompt).fold(0, usize::saturating_add))
 }
 
@@ -96,7 +96,7 @@ fn seeds(
         let scorer = Scorer::custom(model, &metric, &example)?;
         return Ok(model.metric_gradients(&[(trace, &scorer)])?.swap_remove(0).seeds);
     };
-    let width = site.kind().width(model.dims(), trace.tokens().len());
+    let width = site.width(model.dims(), trace.tokens().len());
     let rows = Activations::new(gradient, width)?;
     Ok(rows.rows().enumerate().map(|(position, row)| Seed::new(site, position, row)).collect())
 }

@@ -42,7 +42,7 @@ mod _native {
             HeldProbe, HeldSae, load_sae, save_checkpoint, save_graph, with_edit, with_neuron,
         },
         tokens::{decode, encode, encode_chats, encode_continuation, prompt_warnings, token_texts},
-        weights::{bias, matrix, norm},
+        weights::{bias, head_width, matrix, norm},
     };
 
     #[pymodule_init]

@@ -159,8 +159,8 @@ pub fn sites(handle: &Handle) -> Vec<(String, Vec<Option<usize>>)> {
     let dims = handle.model.dims();
     let describe = |site: residuum::Site| {
         let kind = site.kind();
-        let width = kind.width(dims, 1);
-        let shape = match kind.heads(dims) {
+        let width = site.width(dims, 1);
+        let shape = match site.heads(dims) {
             Some(heads) => vec![Some(heads), (!kind.has_keys()).then_some(width / heads)],
             None => vec![Some(width)],
         };

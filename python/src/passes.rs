@@ -50,7 +50,7 @@ impl Wanted {
     /// The most values that are held for a prompt of `len` tokens.
     fn values(&self, handle: &Handle, hooks: &Hooks, len: usize) -> usize {
         let dims = handle.model.dims();
-        let width = |site: &Site| site.kind().width(dims, len);
+        let width = |site: &Site| site.width(dims, len);
         let widest_hooked = hooks.sites.iter().map(width).max();
         let widths = self.sites.iter().map(width).chain(widest_hooked);
         let logits = if self.all_logits { len } else { usize::from(self.last_logits) };
@@ -220,7 +220,7 @@ pub fn generate<'py>(
     let dims = *handle.model.dims();
     let values_read = prompts.iter().map(|prompt| {
         let len = prompt.len().saturating_add(count).min(dims.context);
-        len * reads.iter().map(|site| site.kind().width(&dims, len)).sum::<usize>()
+        len * reads.iter().map(|site| site.width(&dims, len)).sum::<usize>()
     });
     handle.check_room(values_read.fold(0, usize::saturating_add))?;
 

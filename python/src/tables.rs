@@ -40,8 +40,8 @@ pub fn resized(
         return Ok(table);
     }
     // In scores and patterns, each head's part of a row has a value for each position.
-    let parts = if site.kind().has_keys() { dims.heads } else { 1 };
-    let width = site.kind().width(dims, len);
+    let parts = site.heads(dims).filter(|_| site.kind().has_keys()).unwrap_or(1);
+    let width = site.width(dims, len);
     let mut values = vec![0.0; len * width];
     let (old, new) = (table.width() / parts, width / parts);
     for (from, to) in table.as_slice().chunks(old).zip(values.chunks_mut(new)) {

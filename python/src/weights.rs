@@ -3,7 +3,7 @@
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use residuum::{
-    Error, Model, Result,
+    Error, Model, Result, SiteKind,
     kernels::Norm,
     weights::{Linear, Mlp, Qkv},
 };
@@ -27,8 +27,11 @@ fn projection<'a>(model: &'a Model, name: &str, layer: usize) -> Result<Option<&
         "pos" => model.position_embedding(),
         "U" => Some(model.unembedding()),
         "Q" => Some(attention()?.projection(Qkv::Query)),
-        "K" => Some(attention()?.projection(Qkv::Key)),
-        "V" => Some(attention()?.projection(Qkv::Value)),
+        "K" | "V" => {
+            let input = if name == "K" { Qkv::Key } else { Qkv::Value };
+            model.check_site(input.kind().at(layer))?;
+            Some(attention()?.projection(input))
+        }
         "O" => Some(attention()?.output()),
         // In a gated MLP, TransformerLens calls the input of the activation function the gate.
         "gate" => mlp(model, layer)?.linear().and(mlp(model, layer)?.input()),
@@ -97,4 +100,11 @@ pub fn norm<'py>(
         norm.cloned().ok_or_else(|| Error::Input(format!("this model has no {name}")))
     })?;
     Ok((PyArray1::from_vec(py, norm.gain().into()), PyArray1::from_vec(py, norm.bias().into())))
+}
+
+/// The width of one head in a layer's `"Q"`, `"K"`, `"V"` or `"O"`.
+#[pyfunction]
+pub fn head_width(handle: &Handle, name: &str, layer: usize) -> usize {
+    let kind = if matches!(name, "Q" | "K") { SiteKind::Q } else { SiteKind::Z };
+    kind.at(layer).columns(handle.model.dims(), 0).len()
 }

@@ -30,10 +30,14 @@ class Sequences:
         options.n_ctx = options.n_batch = count * (length + SPARE)
         self.context = llama_cpp.llama_init_from_model(model, options)
         self.batch, self.count = llama_cpp.llama_batch_init(count * length, 0, 1), count
+        self.end = 0
 
     def run(self, start: int, end: int) -> None:
         """Cuts every sequence at `start`, and runs it up to `end`, for the last position's logits."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), -1, start, -1)
+        # A recurrent state can only be cleared, so such a model's steps go on from where it is.
+        if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), -1, start, -1):
+            start, end = self.end, self.end + end - start
+        self.end = end
         batch = self.batch
         batch.n_tokens = self.count * (end - start)
         for row, (sequence, position) in enumerate(itertools.product(range(self.count), range(start, end))):

@@ -100,7 +100,7 @@ fn writer(model: &Model, sites: &[Site], rows: usize) -> TensorWriter<'static> {
         file = file.metadata("warnings", &serde_json::json!(model.warnings()).to_string());
     }
     for site in sites {
-        file = file.streamed(&site.to_string(), &[rows, site.kind().width(model.dims(), 0)]);
+        file = file.streamed(&site.to_string(), &[rows, site.width(model.dims(), 0)]);
     }
     file.streamed_integers("tokens", &[rows]).streamed_integers("positions", &[rows])
 }

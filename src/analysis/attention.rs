@@ -98,16 +98,23 @@ pub fn attention_between(
         texts.iter().zip(task).map(|(text, example)| text.len() - example.clean.len()).max();
     from.check_sees(to, task, |_| after.unwrap_or(0))?;
     let dims = model.dims();
-    let mut means = vec![vec![RunningMean::default(); dims.heads]; dims.layers];
+    let mut lacking = RunningMean::default();
+    lacking.add(f64::NAN);
+    let mut means = vec![vec![lacking; dims.heads]; dims.layers];
+    for (layer, head) in super::heads::with_patterns(model) {
+        means[layer][head] = RunningMean::default();
+    }
     let runs = runs(task, &texts).zip(&queries).map(|(run, queries)| {
-        let sites = (0..dims.layers).map(|layer| SiteKind::Pattern.at(layer));
-        sites.fold(run, |run, site| run.read_at(site, covering(queries)))
+        model
+            .sites_of(SiteKind::Pattern)
+            .fold(run, |run, site| run.read_at(site, covering(queries)))
     });
     model.run_each(runs, |prompt, output| {
         let (queries, keys) = (&queries[prompt], &keys[prompt]);
         let len = texts[prompt].len();
-        for (means, table) in means.iter_mut().zip(output.reads()) {
-            for (head, mean) in means.iter_mut().enumerate() {
+        for (site, table) in model.sites_of(SiteKind::Pattern).zip(output.reads()) {
+            let own = means[site.layer().unwrap_or(0)].iter_mut().take(table.width() / len);
+            for (head, mean) in own.enumerate() {
                 let rows = queries.iter().map(|query| &table[query - queries[0]][head * len..]);
                 let weights = rows.flat_map(|row| keys.iter().map(|&key| f64::from(row[key])));
                 mean.add(weights.sum::<f64>() / queries.len() as f64);

@@ -91,7 +91,12 @@ impl Direction {
         let positions = without_the_sink(&task, positions_in_each(&task, &texts, at)?, at)?;
         let rows = positions.iter().map(|own| covering(own).len()).max().unwrap_or(0);
         let longest = texts.iter().map(Vec::len).max();
-        let values = model.dims().layers * site.width(model.dims(), 0);
+        let widths = model.dims().each_layer().map(|dims| site.width(&dims, 0));
+        ensure!(
+            widths.clone().min() == widths.clone().max(),
+            "this site's width differs from layer to layer, and a direction has one for them all"
+        );
+        let values: usize = widths.sum();
         // Each value has a mean in both sets, and then a difference and its error.
         let _means = model.count_memory(values * 2 * (size_of::<RunningMean>() + size_of::<f32>()));
         let pass_bytes =
@@ -218,7 +223,7 @@ impl Direction {
             )));
         }
         let site = stored.site.parse::<SiteName>().map_err(|error| refuse(error.to_string()))?;
-        let (layers, width) = (model.dims().layers, site.kind().width(model.dims(), 0));
+        let (layers, width) = (model.dims().layers, site.kind().at(0).width(model.dims(), 0));
         let fits = |vector: &Vec<f32>| {
             vector.len() == width && width > 0 && vector.iter().all(|x| x.is_finite())
         };
@@ -271,7 +276,7 @@ fn means<'a>(
     progress: Progress,
 ) -> Result<[Vec<Means>; 2]> {
     let dims = model.dims();
-    let values = vec![RunningMean::default(); site.width(dims, 0)];
+    let values = vec![RunningMean::default(); site.at(0).width(dims, 0)];
     let layers = vec![Means { values, norm: RunningMean::default() }; dims.layers];
     let mut sides = [layers.clone(), layers];
     let total = positions.len() as u64;

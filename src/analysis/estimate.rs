@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::analysis::vectors::SameLength;
 use crate::{
-    Activations, At, Chunk, Error, Experiment, Intervention, Keep, Measurements, Metric, Needs,
-    Objective, Result, Rule, Scores, Site, SiteGradients, SiteKind, Source, Target, Trace,
+    Activations, At, Chunk, Error, Experiment, Intervention, Keep, Measurements, Metric, Model,
+    Needs, Objective, Result, Rule, Scores, Site, SiteGradients, SiteKind, Source, Target, Trace,
     TracedPrompt, Verb, error::ensure, limits,
 };
 
@@ -235,7 +235,7 @@ pub(super) fn gradient_needs(
         return Ok(needs);
     }
     // Each later step has traces of its own, which start from a mix of the two embeddings.
-    Ok(needs.holding(Keep::for_gradients()).source_sites([experiment.model().stream(0)]))
+    Ok(needs.holding(Keep::for_gradients()).source_sites(embeddings(experiment.model())))
 }
 
 /// Takes the metric's gradient at `steps` points on the line from each prompt's embeddings towards
@@ -255,7 +255,10 @@ pub(super) fn integrate(
             prompts.iter().map(|prompt| prompt.trace().clone()).collect()
         } else {
             let moved = prompts.iter().map(|prompt| {
-                Ok(prompt.run().with(towards_donor(prompt, step as f32 / steps as f32)?))
+                let towards = |site| towards_donor(prompt, site, step as f32 / steps as f32);
+                Ok(prompt
+                    .run()
+                    .with_all(embeddings(model).map(towards).collect::<Result<Vec<_>>>()?))
             });
             model.record_all(moved.collect::<Result<Vec<_>>>()?, &Keep::for_gradients())?
         };
@@ -274,11 +277,15 @@ pub(super) fn integrate(
     Ok(())
 }
 
+/// The sites through which the tokens enter a model.
+fn embeddings(model: &Model) -> impl Iterator<Item = Site> {
+    [model.stream(0)].into_iter().chain(model.sites_of(SiteKind::PleEmbed))
+}
+
 /// Moves a prompt's embeddings a share of the way to its donor's.
 ///
 /// It adds the step, and does not set the result, so that gradients go on to `Embed` and `PosEmbed`.
-fn towards_donor(prompt: &TracedPrompt, share: f32) -> Result<Intervention<'static>> {
-    let site = prompt.trace().model().stream(0);
+fn towards_donor(prompt: &TracedPrompt, site: Site, share: f32) -> Result<Intervention<'static>> {
     let donor = prompt.donor().ok_or_else(|| Error::Input("there is no other prompt".into()))?;
     let mut step = donor.activations(site)?.clone();
     for (step, start) in

@@ -78,14 +78,18 @@ pub fn promoting(model: &Model, token: u32, count: usize) -> Result<Vec<(Neuron,
     let mut readout = kernels.multiply(&Matrix::of_row(&centred_token), unembedding)?;
     tokens::fold(Some(model.final_norm()), &mut readout[0]);
 
-    let mut scores = Vec::new();
+    let (mut scores, mut starts) = (Vec::new(), Vec::new());
     for layer in 0..dims.layers {
+        starts.push(scores.len());
         let mlp = model.mlp(layer)?;
         let mut readout = readout.clone();
         tokens::fold(mlp.norm_after(), &mut readout[0]);
         scores.extend(mlp.dots_with_values(kernels, &readout)?.to_vec());
     }
-    let neuron_of = |index: u32| (index as usize / dims.d_mlp, index as usize % dims.d_mlp);
+    let neuron_of = |index: u32| {
+        let layer = starts.partition_point(|&start| start <= index as usize) - 1;
+        (layer, index as usize - starts[layer])
+    };
     let top = top_tokens(&scores, count)?;
     Ok(top.into_iter().map(|(index, score)| (neuron_of(index), score)).collect())
 }
@@ -134,12 +138,13 @@ pub fn agreement(
 ) -> Result<Vec<Share>> {
     ensure!(sample > 0 && count > 0, "agreement needs at least one neuron and one trigger");
     let dims = model.dims();
-    let sample = sample.min(dims.d_mlp);
+    let sample = dims.each_layer().map(|dims| dims.d_mlp).fold(sample, usize::min);
     let mut random = Random::new(seed);
     let mut neurons = Vec::new();
     for layer in 0..dims.layers {
         model.mlp(layer)?;
-        neurons.extend(random.choose(dims.d_mlp, sample).into_iter().map(|index| (layer, index)));
+        let chosen = random.choose(dims.of_layer(layer).d_mlp, sample);
+        neurons.extend(chosen.into_iter().map(|index| (layer, index)));
     }
     let triggers = triggers(model, corpus, &neurons, count)?;
     let layers = neurons.chunks(sample.max(1)).zip(triggers.chunks(sample.max(1)));

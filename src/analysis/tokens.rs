@@ -2,7 +2,7 @@
 
 use crate::{
     Intervention, Logits, Model, Result, Run, SiteKind,
-    kernels::{Matrix, Norm},
+    kernels::{Activation, Matrix, Norm},
     top_tokens,
 };
 
@@ -157,4 +157,11 @@ pub(super) fn promoted(model: &Model, directions: Matrix) -> Result<Matrix> {
     let mut logits = model.kernels().multiply(&normed, model.unembedding().weights())?;
     logits.for_each_row(|_, row| centre(row));
     Ok(logits)
+}
+
+/// Multiplies a part of a head's output by its gate, in a layer that has a pattern.
+pub(super) fn through_gate(model: &Model, gate: &[f32], part: &mut [f32]) {
+    let mut factors = gate.to_vec();
+    model.kernels().activate(Activation::Sigmoid, &mut factors);
+    scale_by(part, &factors);
 }

@@ -48,6 +48,9 @@ impl Config {
             d_model,
             d_mlp: self.size(neurons, Some(4 * d_model), limits::NEURONS)?,
             experts: 0,
+            d_ple: 0,
+            delta_keys: None,
+            by_layer: None,
             vocab: self.size(&["vocab_size"], None, limits::VOCAB)?,
             context: self.size(context, None, limits::CONTEXT)?,
         })

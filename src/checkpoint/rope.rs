@@ -57,12 +57,20 @@ pub(super) fn read(config: &Config, dims: &mut Dims, defaults: Defaults) -> Resu
     let share_names = [&*format!("{object}.partial_rotary_factor"), spelling.share];
     let stated_share = config.non_negative(&share_names, default_share.unwrap_or(1.0))?;
     let share_name = config.get(&share_names)?.map_or(spelling.share, |(name, _)| name);
+    if rope_type == Type::Proportional {
+        // The pairs lie across the whole head, and only the first share of them turns.
+        let pairs = (dims.d_head as f64 * stated_share.min(1.0) / 2.0) as usize;
+        let scaling = Scaling::First { pairs, factor: settings.number("factor", Some(1.0))? };
+        config.divides(("a pair", 2), ("head_dim", dims.d_head))?;
+        return Ok(Rotation::new(Rope { scaling, ..Rope::plain(theta, dims.d_head) }, dims));
+    }
     // Where the whole head is rotated, transformers ignores the share. A scaling is the
     // exception: it reads the share, and the model then fails.
     let share =
         if default_share.is_none() && rope_type == Type::Default { 1.0 } else { stated_share };
     if share > 1.0 || (default_share.is_none() && share != 1.0) {
-        let supported = "GPT-NeoX, Phi and Phi-3 turn at most the whole head, and others all of it";
+        let supported =
+            "GPT-NeoX, Phi, Phi-3 and Qwen3.5 turn at most the whole head, and others all of it";
         return Err(config.unsupported(share_name, share, supported));
     }
     let rotated = (dims.d_head as f64 * share) as usize;
@@ -80,7 +88,7 @@ pub(super) fn read(config: &Config, dims: &mut Dims, defaults: Defaults) -> Resu
     let plain = Rope::plain(theta, rotated);
     let rope = match rope_type {
         // Dynamic scaling starts only past the context, and no prompt is that long.
-        Type::Default | Type::Dynamic => plain,
+        Type::Default | Type::Dynamic | Type::Proportional => plain,
         Type::Linear => {
             Rope { scaling: Scaling::Linear { factor: settings.number("factor", None)? }, ..plain }
         }
@@ -134,6 +142,7 @@ enum Type {
     Llama3,
     Yarn,
     LongRope,
+    Proportional,
 }
 
 impl Type {
@@ -141,7 +150,7 @@ impl Type {
     fn keys(self) -> &'static str {
         match self {
             Self::Default => "",
-            Self::Linear | Self::Dynamic => "factor",
+            Self::Linear | Self::Dynamic | Self::Proportional => "factor",
             Self::Llama3 => {
                 "factor original_max_position_embeddings low_freq_factor high_freq_factor"
             }
@@ -194,6 +203,7 @@ impl Settings<'_> {
             "llama3" => Type::Llama3,
             "yarn" => Type::Yarn,
             "longrope" => Type::LongRope,
+            "proportional" if family == "gemma4_text" => Type::Proportional,
             other => {
                 let name = config.get(names)?.map_or(names[0], |(name, _)| name);
                 let supported =

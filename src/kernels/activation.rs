@@ -29,6 +29,8 @@ pub enum Activation {
     Silu,
     /// `tanh x`, within 2 ULP.
     Tanh,
+    /// `1 / (1 + e⁻ˣ)`, within 4 ULP.
+    Sigmoid,
 }
 
 impl Activation {
@@ -96,6 +98,7 @@ impl Job for Activate<'_> {
             Activation::GeluTanh => each!(gelu_tanh),
             Activation::Silu => each!(silu),
             Activation::Tanh => each!(tanh),
+            Activation::Sigmoid => each!(sigmoid),
         }
         if !rest.is_empty() {
             let mut line = simd.load_part(rest, 0.0).line();
@@ -108,6 +111,12 @@ impl Job for Activate<'_> {
 #[inline(always)]
 fn relu<S: Simd>(x: Vector<S>) -> Vector<S> {
     x.at_least(x.0.splat(0.0))
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(x: Vector<S>) -> Vector<S> {
+    let e = exp(-x.abs());
+    x.if_less(x.0.splat(0.0), e, x.0.splat(1.0)) / (e + 1.0)
 }
 
 /// `x · σ(t)`, where `t` has the sign of `x`, given `exp(−|t|)` from [`scaled_exp`].

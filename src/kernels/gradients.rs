@@ -85,6 +85,7 @@ fn derivative<S: Simd>(activation: Activation, x: Vector<S>) -> Vector<S> {
         }
         // `tanh x` is `2σ(2x) − 1`.
         Activation::Tanh => sigmoid_and_derivative(x * 2.0).1 * 4.0,
+        Activation::Sigmoid => sigmoid_and_derivative(x).1,
     }
 }
 

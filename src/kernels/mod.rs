@@ -37,12 +37,14 @@
 //   int8/                              products of changes, in 8-bit integers
 //   dense                              whole matrices
 //   attention/                         attention, forward and backward
+//   delta/                             the recurrence of a Gated DeltaNet, likewise
 //   checked                            the public calls on whole matrices
 mod activation;
 mod attention;
 mod blocks;
 mod buffer;
 mod checked;
+mod delta;
 mod dense;
 mod exp;
 mod gradients;
@@ -68,6 +70,7 @@ pub use activation::Activation;
 pub use attention::{CausalAttention, KeyValues};
 pub(crate) use attention::{ScoreChanges, Sequences};
 pub use checked::Exponentials;
+pub(crate) use delta::{DeltaRow, DeltaRule, DeltaState};
 pub use half::{bf16, f16};
 pub use handle::Kernels;
 pub(crate) use int8::ChangedRow;

@@ -3,6 +3,8 @@
 //! A sum over a row keeps 16 running sums, element `i` going to lane `i mod 16`, and then adds the
 //! lanes with [`Vector::sum`](super::simd::Vector::sum).
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use super::{
@@ -88,6 +90,21 @@ impl Kernels {
     ) {
         out.reshape(count, norm.gain.len());
         out.for_each_row(|row, out| self.backend.run(Normalize(norm, input(row), out)));
+    }
+
+    /// Normalises each part of a row that is as wide as the norm: each head, or the whole row.
+    pub(crate) fn normalize_parts(&self, norm: &Norm, row: &[f32], out: &mut [f32]) {
+        let width = norm.gain.len();
+        for (part, out) in row.chunks(width).zip(out.chunks_mut(width)) {
+            self.backend.run(Normalize(norm, part, out));
+        }
+    }
+
+    /// A row after [`normalize_parts`](Self::normalize_parts), or without a norm as it is.
+    pub(crate) fn parts_under<'a>(&self, norm: Option<&Norm>, row: &'a [f32]) -> Cow<'a, [f32]> {
+        let mut out = Cow::Borrowed(row);
+        norm.inspect(|norm| self.normalize_parts(norm, row, out.to_mut()));
+        out
     }
 
     /// [`normalize_rows`](Self::normalize_rows), into a new matrix.

@@ -53,12 +53,14 @@ pub enum Dtype {
     /// Blocks of 32 floats of 4 bits, each with a power of two that lies in a tensor of its own, as
     /// gpt-oss is published. Only a checkpoint can hold it.
     Mxfp4,
+    /// The same as a GGUF holds it, with each block's power of two before its floats.
+    Mxfp4Inline,
 }
 
 /// The name that GGUF gives it, such as `Q4_K`.
 impl std::fmt::Display for Dtype {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_uppercase().replace('K', "_K"))
+        f.pad(&format!("{self:?}").replace("Inline", "").to_uppercase().replace('K', "_K"))
     }
 }
 
@@ -68,7 +70,8 @@ impl Dtype {
     pub const fn block_len(self) -> usize {
         match self {
             Self::F32 | Self::F16 | Self::Bf16 => 1,
-            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Mxfp4 => 32,
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 => 32,
+            Self::Mxfp4 | Self::Mxfp4Inline => 32,
             Self::Q2K | Self::Q3K | Self::Q4K | Self::Q5K | Self::Q6K => 256,
         }
     }
@@ -90,6 +93,7 @@ impl Dtype {
             Self::Q5K => 176,
             Self::Q6K => 210,
             Self::Mxfp4 => 16,
+            Self::Mxfp4Inline => 17,
         }
     }
 

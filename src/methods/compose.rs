@@ -71,7 +71,7 @@ fn show_maps(
     heads: usize,
 ) -> Result<()> {
     for (which, kind) in KINDS.into_iter().enumerate() {
-        let mut excess = vec![0.0; receiver.0 * heads];
+        let mut excess = vec![f64::NAN; receiver.0 * heads];
         for &((layer, from), _, scores) in &found.pairs {
             excess[layer * heads + from] = scores[which] - found.chance;
         }

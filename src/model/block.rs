@@ -1,15 +1,13 @@
 //! What one layer has. Every setting may differ from layer to layer.
 
-use std::sync::Arc;
-
 use super::{
-    dims::Dims,
+    attention::Attention,
+    description::{Description, Setting},
     linear::Linear,
     mlp::Mlp,
-    rope::Rope,
+    ple::PerLayerEmbedding,
     site::{Kinds, SiteKind},
 };
-use crate::kernels::{self, Norm, Rotary};
 
 /// One layer: attention, and usually an MLP.
 ///
@@ -28,9 +26,16 @@ pub struct Block {
     pub(crate) attention: Attention,
     pub(crate) mlp: Option<Mlp>,
     pub(crate) parallel: bool,
+    pub(crate) ple: Option<PerLayerEmbedding>,
+    pub(crate) scale: f32,
 }
 
 impl Block {
+    /// The plainest layer. A family sets what it has beyond this.
+    pub(crate) fn new(attention: Attention, mlp: Option<Mlp>) -> Self {
+        Self { attention, mlp, parallel: false, ple: None, scale: 1.0 }
+    }
+
     /// The layer's attention.
     pub fn attention(&self) -> &Attention {
         &self.attention
@@ -46,14 +51,26 @@ impl Block {
         self.parallel
     }
 
+    /// What the stream is multiplied by at the layer's end: 1, except in Gemma 4.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
     /// The sites of this layer that a site is computed from.
     pub(crate) fn inputs(&self, kind: SiteKind) -> Kinds {
+        use SiteKind::*;
+        let has = |kind| self.lacks(kind).is_none();
         match kind {
-            SiteKind::MlpIn if self.parallel => Kinds::of(&[SiteKind::ResidPre]),
-            SiteKind::Routing if self.lacks(kind).is_some() => Kinds::default(),
-            SiteKind::MlpRaw if self.mlp().and_then(Mlp::biases_of_experts).is_some() => {
-                Kinds::of(&[SiteKind::MlpPost, SiteKind::Routing])
+            Scores if self.attention.lender.is_some() => Kinds::of(&[QNormed]),
+            Ungated if self.attention.is_recurrent() => Kinds::of(&Attention::RECURRENT_INPUTS),
+            Z if has(AttnGate) => Kinds::of(&[Ungated, AttnGate]),
+            MlpIn if self.parallel => Kinds::of(&[ResidPre]),
+            Routing if !has(kind) => Kinds::default(),
+            MlpRaw if has(MlpParts) => Kinds::of(&[MlpParts]),
+            MlpRaw if self.mlp().and_then(Mlp::biases_of_experts).is_some() => {
+                Kinds::of(&[MlpPost, Routing])
             }
+            ResidPost if has(PleOut) => Kinds::of(&[ResidLate, PleOut]),
             _ => kind.inputs(),
         }
     }
@@ -63,16 +80,26 @@ impl Block {
     /// experts, as one tensor of a GGUF does.
     pub fn matrices(&self) -> impl Iterator<Item = (&'static str, SiteKind)> + use<> {
         use SiteKind::*;
-        let o = if self.attention.norm_after.is_some() { AttnRaw } else { AttnOut };
-        let in_mlp = self.mlp.as_ref().map(|mlp| {
-            let into_neurons: &[_] = match mlp.network.is_gated() {
-                true => &[("gate", MlpPre), ("up", MlpLinear)],
-                false => &[("up", MlpPre)],
-            };
-            let down = if mlp.norm_after.is_some() { MlpRaw } else { MlpOut };
-            into_neurons.iter().copied().chain([("down", down)])
-        });
-        [("q", Q), ("k", K), ("v", V), ("o", o)].into_iter().chain(in_mlp.into_iter().flatten())
+        let has = |kind: &SiteKind| self.lacks(*kind).is_none();
+        let is_gated = has(&MlpLinear);
+        // A projection fills the first of its sites that the layer has.
+        let all: [(_, &[SiteKind]); 12] = [
+            ("q", &[Q]),
+            ("k", &[K]),
+            ("v", &[V]),
+            ("attn_gate", &[AttnGate]),
+            ("decay", &[Decay]),
+            ("strength", &[Strength]),
+            ("o", &[AttnRaw, AttnOut]),
+            (if is_gated { "gate" } else { "up" }, &[MlpPre]),
+            ("up", &[MlpLinear]),
+            ("down", &[MlpParts, MlpRaw, MlpOut]),
+            ("ple_gate", &[PlePre]),
+            ("ple_out", &[PleRaw]),
+        ];
+        all.map(|(name, sites)| Some((name, sites.iter().copied().find(has)?)))
+            .into_iter()
+            .flatten()
     }
 
     /// The projection whose output is one of the [`matrices`](Self::matrices)' sites. In an MLP it is
@@ -80,14 +107,17 @@ impl Block {
     pub(crate) fn matrix(&self, kind: SiteKind, expert: usize) -> &Linear {
         use SiteKind::*;
         let part = || &self.mlp.as_ref().expect("the site is an MLP's").network.parts()[expert];
-        match kind {
-            Q => &self.attention.qkv[0],
-            K => &self.attention.qkv[1],
-            V => &self.attention.qkv[2],
-            AttnRaw | AttnOut => &self.attention.output,
-            MlpPre => &part().input,
-            MlpLinear => part().gate(),
-            _ => &part().output,
+        match (kind, &self.ple) {
+            (AttnRaw | AttnOut, _) => &self.attention.output,
+            (MlpPre, _) => &part().input,
+            (MlpLinear, _) => part().gate(),
+            (MlpParts | MlpRaw | MlpOut, _) => &part().output,
+            (PlePre, Some(ple)) => &ple.gate,
+            (PleRaw, Some(ple)) => &ple.output,
+            _ => {
+                let reader = self.attention.readers().find(|reader| reader.kind == kind);
+                reader.expect("the site is a projection's output").projection
+            }
         }
     }
 
@@ -95,7 +125,8 @@ impl Block {
     pub(crate) fn projections(&self) -> impl Iterator<Item = (SiteKind, &Linear)> {
         let is_dense = self.mlp.as_ref().is_some_and(|mlp| mlp.network.dense().is_some());
         let kinds = self.matrices().map(|(_, kind)| kind);
-        let kinds = kinds.filter(move |&kind| is_dense || kind < SiteKind::MlpIn);
+        let is_of_mlp = |kind| (SiteKind::MlpIn..=SiteKind::MlpOut).contains(&kind);
+        let kinds = kinds.filter(move |&kind| is_dense || !is_of_mlp(kind));
         kinds.map(|kind| (kind, self.matrix(kind, 0)))
     }
 
@@ -110,8 +141,22 @@ impl Block {
             (AttnRaw, _) => {
                 (attention.norm_after.is_some(), "this model has no norm after attention")
             }
+            (K | V | KNormed | VNormed, _) if attention.lender.is_some() => {
+                (false, "this layer reads the keys and values of an earlier one")
+            }
             (QNormed | KNormed, _) => {
                 (attention.norms_across_heads.is_some(), "this model has no norm across heads")
+            }
+            (VNormed, _) => (attention.value_norm.is_some(), "this model has no norm on values"),
+            (Scores | Pattern, _) => {
+                (!attention.is_recurrent(), "this layer is a DeltaNet, which has no pattern")
+            }
+            (Decay | Strength, _) => (attention.is_recurrent(), "this layer is no DeltaNet"),
+            (AttnGate | Ungated, _) => {
+                (attention.gate.is_some(), "this model's heads have no gate")
+            }
+            (ResidLate | PleEmbed | PleIn | PlePre | PlePost | PleRaw | PleOut, _) => {
+                (self.ple.is_some(), "this model has no per-layer embeddings")
             }
             (_, None) => (!(MlpIn..=MlpOut).contains(&kind), "this model has no MLPs"),
             (ResidMid, _) => (!self.parallel, "this model runs attention and the MLP in parallel"),
@@ -120,6 +165,9 @@ impl Block {
             }
             (Routing, Some(mlp)) => (mlp.network.router().is_some(), "this layer has no experts"),
             (MlpLinear, Some(mlp)) => (mlp.network.is_gated(), "this model's MLPs are not gated"),
+            (MlpParts, Some(mlp)) => {
+                (mlp.network.branches().is_some(), "this model has no norms inside its MLPs")
+            }
             (MlpRaw, Some(mlp)) => {
                 (mlp.norm_after.is_some(), "this model has no norm after the MLP")
             }
@@ -127,171 +175,49 @@ impl Block {
         };
         (!has_it).then_some(reason)
     }
-}
 
-/// One of the three inputs of an attention head.
-///
-/// ```
-/// use residuum::{SiteKind, weights::Qkv};
-///
-/// assert_eq!(Qkv::ALL.map(Qkv::kind), [SiteKind::Q, SiteKind::K, SiteKind::V]);
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Qkv {
-    /// What a position looks for.
-    Query,
-    /// What a position is found by.
-    Key,
-    /// What a position hands over when it is found.
-    Value,
-}
+    /// Lists the layer's weights and settings. Stored fingerprints depend on the order, so whatever is
+    /// new goes last, and is listed only by the layers that have it.
+    pub(super) fn describe(&self) -> Description<'_> {
+        let (attention, mut all) = (&self.attention, Description::default());
+        let flag = |is_set: bool| is_set.then_some(1.0);
+        let rope = attention.rotation.as_ref().map(|rotation| &rotation.rope);
+        all.usual.push(f64::from(self.parallel));
+        all.usual.extend(self.mlp.iter().map(|mlp| f64::from(mlp.activation as u8)));
+        all.usual.extend(rope.iter().flat_map(|rope| rope.frequencies()));
 
-impl Qkv {
-    /// The three, in their usual order.
-    pub const ALL: [Self; 3] = [Self::Query, Self::Key, Self::Value];
-
-    /// The kind of site that holds this input.
-    pub fn kind(self) -> SiteKind {
-        match self {
-            Self::Query => SiteKind::Q,
-            Self::Key => SiteKind::K,
-            Self::Value => SiteKind::V,
+        all.matrices(attention.qkv.iter().chain([&attention.output]));
+        all.norms.extend(&attention.norm_before);
+        if let Some(mlp) = &self.mlp {
+            for part in mlp.network.parts() {
+                all.matrices([&part.input, &part.output].into_iter().chain(&part.linear));
+            }
+            all.norms.extend(mlp.norm_before.iter().chain(&mlp.norm_after));
         }
-    }
-}
-
-/// A layer's attention: its norms, projections and settings.
-///
-/// ```
-/// # let model = residuum::Model::load("tests/reference/tiny/gpt2-relu")?;
-/// let attention = model.block(1)?.attention();
-/// assert_eq!(attention.scale(), 1.0 / (model.dims().d_head as f64).sqrt());
-/// assert_eq!(attention.window(), None);
-/// # Ok::<(), residuum::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct Attention {
-    pub(crate) norm_before: Option<Norm>,
-    /// In the order of [`Qkv`].
-    pub(crate) qkv: [Linear; 3],
-    /// Applied to each head's query and key, before any rotation.
-    pub(crate) qk_norms: Option<[Norm; 2]>,
-    /// Applied to the queries of all the heads as one vector, and likewise to the keys.
-    pub(crate) norms_across_heads: Option<[Norm; 2]>,
-    pub(crate) rotation: Option<Arc<Rotation>>,
-    /// Whether the two halves of each query and key were interleaved when the file was converted.
-    pub(crate) is_reordered: bool,
-    pub(crate) scale: f64,
-    pub(crate) score_cap: Option<f64>,
-    pub(crate) sinks: Option<Vec<f32>>,
-    /// A query sees this many keys, its own included.
-    pub(crate) window: usize,
-    pub(crate) output: Linear,
-    pub(crate) norm_after: Option<Norm>,
-}
-
-/// A rotary position embedding, with its table of sines and cosines. Layers share one.
-#[derive(Debug)]
-pub(crate) struct Rotation {
-    pub rope: Rope,
-    pub table: Rotary,
-}
-
-impl Rotation {
-    pub fn new(rope: Rope, dims: &Dims) -> Arc<Self> {
-        let table = Rotary::of(rope.frequencies(), rope.amplitude, rope.interleaved, dims.context);
-        Arc::new(Self { rope, table })
-    }
-}
-
-impl Attention {
-    /// The plainest attention. A family sets what it has beyond this.
-    pub(crate) fn new(dims: &Dims, qkv: [Linear; 3], output: Linear) -> Self {
-        Self {
-            norm_before: None,
-            qkv,
-            qk_norms: None,
-            norms_across_heads: None,
-            rotation: None,
-            is_reordered: false,
-            score_cap: None,
-            sinks: None,
-            scale: 1.0 / (dims.d_head as f64).sqrt(),
-            window: usize::MAX,
-            output,
-            norm_after: None,
+        all.norms.extend(attention.qk_norms.iter().flatten().chain(&attention.norm_after));
+        all.norms.extend(attention.norms_across_heads.iter().flatten());
+        all.set(Setting::ScoreCap, attention.score_cap);
+        all.set(Setting::NoNormBefore, flag(attention.norm_before.is_none()));
+        all.set(Setting::NormsAcrossHeads, flag(attention.norms_across_heads.is_some()));
+        all.set(Setting::Amplitude, rope.map(|rope| rope.amplitude).filter(|&it| it != 1.0));
+        all.set(Setting::Interleaved, flag(rope.is_some_and(|rope| rope.interleaved)));
+        all.set(Setting::Sink, attention.sinks.iter().flatten().map(|&sink| sink.into()));
+        if let Some(experts) = self.mlp().and_then(|mlp| mlp.network.experts()) {
+            experts.describe(&mut all);
         }
-    }
 
-    /// The norm between the stream and the projections, if there is one.
-    pub fn norm_before(&self) -> Option<&Norm> {
-        self.norm_before.as_ref()
-    }
-
-    /// `W_Q`, `W_K` or `W_V`, with the heads side by side in its outputs.
-    pub fn projection(&self, input: Qkv) -> &Linear {
-        &self.qkv[input as usize]
-    }
-
-    /// The norm of each head's query or key, if there is one. Values have none.
-    pub fn head_norm(&self, input: Qkv) -> Option<&Norm> {
-        self.qk_norms.as_ref()?.get(input as usize)
-    }
-
-    /// The norm that takes the queries or keys of all the heads as one vector, if there is one.
-    pub fn norm_across_heads(&self, input: Qkv) -> Option<&Norm> {
-        self.norms_across_heads.as_ref()?.get(input as usize)
-    }
-
-    /// Whether queries and keys are turned by their positions, so that a score depends on how far
-    /// apart the two lie.
-    pub fn is_rotary(&self) -> bool {
-        self.rotation.is_some()
-    }
-
-    /// What the product of a query and a key is multiplied by: usually `1 / √d_head`.
-    pub fn scale(&self) -> f64 {
-        self.scale
-    }
-
-    /// The soft cap, if there is one: a scaled score `s` becomes `cap · tanh(s / cap)`.
-    pub fn score_cap(&self) -> Option<f64> {
-        self.score_cap
-    }
-
-    /// Each head's sink, if it has one: a score that joins its softmax and has no value. The head's
-    /// weights on the keys then sum to less than 1.
-    pub fn sinks(&self) -> Option<&[f32]> {
-        self.sinks.as_deref()
-    }
-
-    /// How many keys a query sees, its own included, if that is limited.
-    pub fn window(&self) -> Option<usize> {
-        (self.window != usize::MAX).then_some(self.window)
-    }
-
-    /// `W_O`, with the heads side by side in its inputs.
-    pub fn output(&self) -> &Linear {
-        &self.output
-    }
-
-    /// The norm between `W_O` and the stream, if there is one.
-    pub fn norm_after(&self) -> Option<&Norm> {
-        self.norm_after.as_ref()
-    }
-
-    /// The settings as the attention kernel takes them.
-    pub(crate) fn for_kernel(&self, dims: &Dims) -> kernels::CausalAttention<'_> {
-        kernels::CausalAttention {
-            heads: dims.heads,
-            kv_heads: dims.kv_heads,
-            d_head: dims.d_head,
-            scale: self.scale as f32,
-            cap: self.score_cap.map(|cap| cap as f32),
-            sinks: self.sinks(),
-            window: self.window,
-            norms: self.qk_norms.as_ref(),
-            rotary: self.rotation.as_ref().map(|rotation| &rotation.table),
+        let readers = attention.readers().filter(|reader| reader.kind > SiteKind::V);
+        all.matrices(readers.map(|reader| reader.projection));
+        all.norms.extend(&attention.value_norm);
+        all.norms.extend(attention.gate.iter().flat_map(|gate| &gate.norm));
+        all.set(Setting::Lender, attention.lender.map(|layer| layer as f64));
+        all.set(Setting::Recurrence, attention.delta.iter().flat_map(|it| it.rule.numbers()));
+        all.set(Setting::LayerScale, (self.scale != 1.0).then_some(self.scale.into()));
+        if let Some(ple) = &self.ple {
+            all.matrices([&ple.gate, &ple.output]);
+            all.others("per-layer embeddings", [&ple.table, &ple.from_embedding]);
+            all.norms.extend([&ple.norm_of_embedding, &ple.norm_after]);
         }
+        all
     }
 }

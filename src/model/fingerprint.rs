@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::{block::Block, dims::Dims, linear::Linear, transformer::Model};
+use super::{block::Block, description::Setting, dims::Dims, linear::Linear, transformer::Model};
 use crate::kernels::Norm;
 
 /// What is hashed, each list in its order.
@@ -14,23 +14,6 @@ struct Recipe<'a> {
     linears: Vec<&'a Linear>,
     norms: Vec<&'a Norm>,
     settings: Vec<f64>,
-}
-
-/// The settings that came after the first release. Their numbers are hashed, so a new one goes last.
-#[derive(Clone, Copy)]
-enum Later {
-    EmbedScale,
-    LogitCap,
-    RmsNorms,
-    ScoreCap,
-    NoNormBefore,
-    NormsAcrossHeads,
-    Amplitude,
-    Interleaved,
-    ChosenExperts,
-    Renormalizes,
-    Sink,
-    Clamp,
 }
 
 impl Model {
@@ -45,84 +28,40 @@ impl Model {
         recipe.linears.extend(&parts.positions);
         recipe.norms.push(&parts.final_norm);
         recipe.settings.extend([dims.heads as f64, dims.d_head as f64]);
-        let first_layer = parts.blocks.first().map(layer_settings).unwrap_or_default();
+        let first_layer =
+            parts.blocks.first().map(|block| block.describe().usual).unwrap_or_default();
         recipe.settings.extend(&first_layer);
         for block in &parts.blocks {
             recipe.add_layer(block, dims, &first_layer);
         }
-        recipe.add_later(Later::EmbedScale, Some(parts.embed_scale).filter(|&scale| scale != 1.0));
-        recipe.add_later(Later::LogitCap, parts.logit_cap);
+        recipe
+            .add_later(Setting::EmbedScale, Some(parts.embed_scale).filter(|&scale| scale != 1.0));
+        recipe.add_later(Setting::LogitCap, parts.logit_cap);
         // Learned positions used to come only with LayerNorm.
         let rms_norms = recipe.norms.iter().filter(|norm| !norm.centred).count();
         let is_new = parts.positions.is_some() && rms_norms > 0;
-        recipe.add_later(Later::RmsNorms, is_new.then_some(rms_norms as f64));
+        recipe.add_later(Setting::RmsNorms, is_new.then_some(rms_norms as f64));
         recipe.hash()
     }
 }
 
-/// The settings that most models have once for all their layers.
-fn layer_settings(block: &Block) -> Vec<f64> {
-    let mut settings = vec![f64::from(block.parallel)];
-    settings.extend(block.mlp.iter().map(|mlp| f64::from(mlp.activation as u8)));
-    if let Some(rotation) = &block.attention.rotation {
-        settings.extend(rotation.rope.frequencies());
-    }
-    settings
-}
-
 impl<'a> Recipe<'a> {
     fn add_layer(&mut self, block: &'a Block, dims: &Dims, first_layer: &[f64]) {
-        let attention = &block.attention;
-        self.linears.extend(&attention.qkv);
-        self.linears.push(&attention.output);
-        self.norms.extend(&attention.norm_before);
-        if let Some(mlp) = &block.mlp {
-            for part in mlp.network.parts() {
-                self.linears.extend([&part.input, &part.output]);
-                self.linears.extend(&part.linear);
-            }
-            self.norms.extend(&mlp.norm_before);
-            self.norms.extend(&mlp.norm_after);
-        }
-        self.norms.extend(attention.qk_norms.iter().flatten());
-        self.norms.extend(&attention.norm_after);
-
+        let (attention, layer) = (&block.attention, block.describe());
+        self.linears.extend(layer.linears.iter().map(|&(_, linear)| linear));
+        self.norms.extend(layer.norms);
         self.settings.push(attention.window.min(dims.context) as f64);
-        let settings = layer_settings(block);
-        if settings != first_layer {
-            self.settings.extend(settings);
+        if layer.usual != first_layer {
+            self.settings.extend(layer.usual);
         }
         if attention.scale != 1.0 / (dims.d_head as f64).sqrt() {
             self.settings.push(attention.scale);
         }
-
-        let flag = |is_set: bool| is_set.then_some(1.0);
-        self.add_later(Later::ScoreCap, attention.score_cap);
-        self.add_later(Later::NoNormBefore, flag(attention.norm_before.is_none()));
-        self.add_later(Later::NormsAcrossHeads, flag(attention.norms_across_heads.is_some()));
-        self.norms.extend(attention.norms_across_heads.iter().flatten());
-        if let Some(rope) = attention.rotation.as_ref().map(|rotation| &rotation.rope) {
-            self.add_later(Later::Amplitude, (rope.amplitude != 1.0).then_some(rope.amplitude));
-            self.add_later(Later::Interleaved, flag(rope.interleaved));
-        }
-        for &sink in attention.sinks().unwrap_or_default() {
-            self.add_later(Later::Sink, Some(sink.into()));
-        }
-        if let Some(experts) = block.mlp().and_then(|mlp| mlp.network.experts()) {
-            self.linears.extend(&experts.output_biases);
-            for setting in experts.clamp.iter().flat_map(|clamp| [clamp.limit, clamp.steepness]) {
-                self.add_later(Later::Clamp, Some(setting.into()));
-            }
-        }
-        if let Some(router) = block.mlp().and_then(|mlp| mlp.network.router()) {
-            self.linears.push(&router.logits);
-            self.add_later(Later::ChosenExperts, Some(router.chosen as f64));
-            self.add_later(Later::Renormalizes, flag(router.renormalizes));
-        }
+        layer.settings.into_iter().for_each(|(which, value)| self.add_later(which, Some(value)));
     }
 
     /// Adds a setting, if the model has it, after a negative number that says which it is.
-    fn add_later(&mut self, setting: Later, value: Option<f64>) {
+    fn add_later(&mut self, setting: Setting, value: Option<f64>) {
         if let Some(value) = value {
             self.settings.extend([-1.0 - f64::from(setting as u8), value]);
         }

@@ -167,11 +167,11 @@ impl Linear {
         })
     }
 
-    /// Splits a fused projection whose outputs are a query, a key and a value for each head in turn.
-    pub(crate) fn thirds_by_head(&self, d_head: usize) -> [Self; 3] {
-        [0, 1, 2].map(|third| {
-            let shape = self.shape.interleaved(d_head, third, 3);
-            let outputs = (0..self.shape.outputs).filter(|output| output / d_head % 3 == third);
+    /// Splits a fused projection that has some parts for each head in turn, such as its query, key and value.
+    pub(crate) fn split_by_head<const PARTS: usize>(&self, d_head: usize) -> [Self; PARTS] {
+        std::array::from_fn(|part| {
+            let shape = self.shape.interleaved(d_head, part, PARTS);
+            let outputs = (0..self.shape.outputs).filter(|output| output / d_head % PARTS == part);
             self.gathered(self.bytes.clone(), shape, outputs)
         })
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    experts::{Experts, Router},
+    experts::{Branch, Experts, Router, gained_product},
     linear::Linear,
     projections::Projections,
 };
@@ -51,7 +51,16 @@ impl Network {
         self.experts()?.router.as_ref()
     }
 
-    /// The projections of each expert, or the only ones. All have the same shape.
+    pub fn branches(&self) -> Option<&[Branch; 2]> {
+        self.experts()?.branches.as_ref()
+    }
+
+    /// The branch that one of the [`parts`](Self::parts) lies in, if there are branches.
+    pub fn branch_of(&self, part: usize) -> Option<&Branch> {
+        self.experts()?.branch_of(part)
+    }
+
+    /// The projections of each expert, or the only ones. All but a shared expert have the same shape.
     pub fn parts(&self) -> &[Projections] {
         match self {
             Self::Dense(projections) => std::slice::from_ref(projections),
@@ -68,7 +77,7 @@ impl Network {
 
     /// Where one of the [`parts`](Self::parts) lies in a row of neurons.
     pub fn neurons_of(&self, part: usize) -> Range<usize> {
-        self.parts()[0].neurons_at(part)
+        Projections::neurons_among(self.parts(), part)
     }
 
     /// The width of a row of neurons.
@@ -111,7 +120,7 @@ impl Mlp {
     /// # Errors
     /// If there is no such neuron.
     pub fn keys(&self, neurons: impl IntoIterator<Item = usize>) -> Result<Matrix> {
-        self.gather(neurons, |part| part.input.weights())
+        self.gather(neurons, |part| part.input.weights(), |branch| &branch.gain)
     }
 
     /// Likewise for the projection that multiplies the activations, if the MLP is gated.
@@ -121,16 +130,17 @@ impl Mlp {
     pub fn linear_keys(&self, neurons: impl IntoIterator<Item = usize>) -> Result<Option<Matrix>> {
         self.network
             .is_gated()
-            .then(|| self.gather(neurons, |part| part.gate().weights()))
+            .then(|| self.gather(neurons, |part| part.gate().weights(), |branch| &branch.gain))
             .transpose()
     }
 
-    /// A row for each of some neurons: its value.
+    /// A row for each of some neurons: its value. It has the gain of any norm among the experts, and
+    /// leaves that norm's scale to [`scale_by_parts`](Self::scale_by_parts).
     ///
     /// # Errors
     /// If there is no such neuron.
     pub fn values(&self, neurons: impl IntoIterator<Item = usize>) -> Result<Matrix> {
-        self.gather(neurons, |part| part.output.weights().transposed())
+        self.gather(neurons, |part| part.output.weights().transposed(), |it| &it.norm_after.gain)
     }
 
     /// For each row of `directions`, its product with every neuron's value: `[rows, d_mlp]`.
@@ -146,11 +156,36 @@ impl Mlp {
         );
         let mut dots = Matrix::zeros(directions.rows(), self.network.neurons());
         for (index, part) in self.network.parts().iter().enumerate() {
-            let of_part = kernels.times(directions, part.output.weights().transposed());
+            let gain = self.network.branch_of(index).map(|branch| &branch.norm_after.gain[..]);
+            let (rows, values) = (directions.rows(), part.output.weights().transposed());
+            let of_part =
+                gained_product(kernels, gain, rows, |row| directions.row(row), values, None);
             let columns = self.network.neurons_of(index);
             dots.for_each_row(|row, out| out[columns.clone()].copy_from_slice(of_part.row(row)));
         }
         Ok(dots)
+    }
+
+    /// Multiplies a number for each neuron by the scale of the norm that its expert's output goes through,
+    /// given a row of [`MlpParts`](crate::SiteKind::MlpParts). Without such norms nothing changes.
+    ///
+    /// # Errors
+    /// If either row has another width than its site.
+    pub fn scale_by_parts(&self, kernels: &Kernels, parts: &[f32], row: &mut [f32]) -> Result<()> {
+        let Some(branches) = self.network.branches() else { return Ok(()) };
+        ensure!(
+            (parts.len(), row.len()) == (2 * self.d_model(), self.network.neurons()),
+            "expected a row of the MLP's parts, and one of its neurons"
+        );
+        let (routed, shared) =
+            row.split_at_mut(self.network.neurons_of(self.network.parts().len() - 1).start);
+        for ((neurons, branch), part) in
+            [routed, shared].into_iter().zip(branches).zip(parts.chunks(self.d_model()))
+        {
+            let scale = kernels.norm_scale(&branch.norm_after, part);
+            neurons.iter_mut().for_each(|x| *x *= scale);
+        }
+        Ok(())
     }
 
     /// The projection into the activation function, unless the MLP is a mixture of experts.
@@ -193,6 +228,7 @@ impl Mlp {
         &self,
         neurons: impl IntoIterator<Item = usize>,
         matrix: fn(&Projections) -> Weights<'_>,
+        gain: fn(&Branch) -> &[f32],
     ) -> Result<Matrix> {
         let count = self.network.neurons();
         let check = |neuron| {
@@ -200,12 +236,16 @@ impl Mlp {
             Ok(neuron)
         };
         let neurons: Vec<usize> = neurons.into_iter().map(check).collect::<Result<_>>()?;
-        let width = self.network.neurons_of(0).len();
+        let (parts, width) = (self.network.parts(), self.network.neurons_of(0).len());
         Ok(Matrix::from_fn(neurons.len(), self.d_model(), |row, out| {
+            let part = (neurons[row] / width).min(parts.len() - 1);
+            let own = self.network.neurons_of(part);
             // A neuron past the last part is padding, and its weights are zeros.
-            if let Some(part) = self.network.parts().get(neurons[row] / width) {
-                let weights = matrix(part).column(neurons[row] % width);
+            if own.contains(&neurons[row]) {
+                let weights = matrix(&parts[part]).column(neurons[row] - own.start);
                 out.iter_mut().zip(weights).for_each(|(out, weight)| *out = weight);
+                let gain = self.network.branch_of(part).map(gain).unwrap_or_default();
+                out.iter_mut().zip(gain).for_each(|(out, gain)| *out *= gain);
             }
         }))
     }

@@ -4,10 +4,12 @@
 //! `site.rs` says which site feeds which.
 
 mod arithmetic;
+mod attention;
 mod block;
 mod budget;
 mod cancel;
 mod changes;
+mod description;
 mod dims;
 mod experts;
 #[cfg(feature = "analysis")]
@@ -18,6 +20,7 @@ mod mlp;
 mod other;
 mod overlay;
 mod planner;
+mod ple;
 mod projections;
 mod rope;
 mod scratch;
@@ -28,19 +31,22 @@ mod ungrouped;
 mod warnings;
 
 pub use arithmetic::Arithmetic;
-pub(crate) use block::Rotation;
-pub use block::{Attention, Block, Qkv};
+pub use attention::{Attention, Qkv};
+pub(crate) use attention::{DeltaNet, Gate, Reader, Rotation};
+pub use block::Block;
 pub use cancel::Cancel;
 pub use changes::{At, Example, Indices, Place, Selection, Target, Verb};
 pub(crate) use changes::{Part, Standing, absolute, resolve_position};
+pub(crate) use dims::DeltaKeys;
 pub use dims::Dims;
-pub(crate) use experts::{Clamp, Experts, Router};
+pub(crate) use experts::{Branch, Clamp, Experts, Router, Shared};
 pub use ledger::Reservation;
 pub use linear::Linear;
 pub(crate) use linear::{Bytes, LowRank};
 pub use mlp::Mlp;
 pub(crate) use mlp::Network;
 pub use planner::Purpose;
+pub(crate) use ple::PerLayerEmbedding;
 pub(crate) use projections::Projections;
 pub(crate) use rope::{Rope, Scaling};
 pub(crate) use scratch::Borrowed;

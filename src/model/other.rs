@@ -1,6 +1,8 @@
 //! A second model of the same shape, such as a fine-tuned copy or a quantised file: which of its
 //! matrices can stand in for this one's, and how its values read here.
 
+use std::collections::HashSet;
+
 use super::{
     block::Block,
     dims::Dims,
@@ -11,7 +13,7 @@ use super::{
 use crate::{Result, error::ensure, kernels::Norm};
 
 impl Block {
-    /// The number of experts, that of the neurons in each, and whether their outputs have biases.
+    /// The number of experts, that of the neurons in the first, and whether their outputs have biases.
     fn mlp_shape(&self) -> Option<(usize, usize, bool)> {
         let (mlp, network) = (self.mlp()?, &self.mlp()?.network);
         Some((
@@ -19,14 +21,6 @@ impl Block {
             network.neurons_of(0).len(),
             mlp.biases_of_experts().is_some(),
         ))
-    }
-
-    fn norms(&self) -> impl Iterator<Item = &Norm> {
-        let attention = &self.attention;
-        let of_heads = [&attention.qk_norms, &attention.norms_across_heads].into_iter().flatten();
-        let of_mlp = self.mlp.iter().flat_map(|mlp| [&mlp.norm_before, &mlp.norm_after]);
-        let around = [&attention.norm_before, &attention.norm_after].into_iter().chain(of_mlp);
-        around.flatten().chain(of_heads.flatten())
     }
 }
 
@@ -47,6 +41,19 @@ impl Parts {
         };
         for ((what, own), (_, theirs)) in sizes(&self.dims).into_iter().zip(sizes(&other.dims)) {
             ensure!(own == theirs, "the other model has {theirs} {what}, and this one has {own}");
+        }
+        let [own, theirs] = [self, other].map(|parts| parts.dims.each_layer());
+        for (layer, (own, theirs)) in own.zip(theirs).enumerate() {
+            let take_turns = |dims: &Dims| dims.delta_keys.map(|keys| keys.take_turns);
+            ensure!(
+                take_turns(&own).zip(take_turns(&theirs)).is_none_or(|(own, theirs)| own == theirs),
+                "a GGUF of this model has its DeltaNets' heads in another order than the checkpoint; \
+                 compare it with a GGUF in floats"
+            );
+            ensure!(
+                own == Dims { vocab: own.vocab, context: own.context, ..theirs },
+                "layer {layer} of the other model has another shape than this one's"
+            );
         }
         Ok(())
     }
@@ -93,28 +100,39 @@ impl Parts {
         }
     }
 
-    /// The numbers of a config that change the arithmetic, in some order.
-    fn settings(&self, context: usize) -> Vec<f64> {
-        let mut all =
+    /// All that lies outside the layers' matrices.
+    fn outside_matrices(&self, context: usize) -> Outside<'_> {
+        let mut all = Outside::default();
+        let mut settings =
             vec![self.embed_scale, self.logit_cap.unwrap_or(0.0), self.final_norm.epsilon];
-        for Block { attention, mlp, parallel } in &self.blocks {
-            let window = attention.window.min(context) as f64;
-            all.extend([
-                f64::from(*parallel),
-                attention.scale,
-                attention.score_cap.unwrap_or(0.0),
-                window,
-            ]);
-            all.extend(mlp.iter().map(|mlp| f64::from(mlp.activation as u8)));
-            all.extend(mlp.iter().filter_map(|mlp| Some(mlp.network.router()?.chosen as f64)));
-            if let Some(rotation) = &attention.rotation {
-                all.extend(
-                    rotation.rope.frequencies().into_iter().chain([rotation.rope.amplitude]),
-                );
-            }
+        all.linears.push(("embedding", &self.embed));
+        all.linears.extend(self.positions.iter().map(|table| ("position embedding", table)));
+        all.norms.push(&self.final_norm);
+        for block in &self.blocks {
+            let (attention, layer) = (&block.attention, block.describe());
+            settings.extend([attention.scale, attention.window.min(context) as f64]);
+            settings.extend(layer.usual);
+            all.linears.extend(layer.linears.iter().filter_map(|&(name, it)| Some((name?, it))));
+            all.norms.extend(layer.norms);
+            all.numbers.extend(layer.settings.iter().filter_map(|&(it, x)| Some((it.name()?, x))));
         }
+        all.linears.push(("unembedding", &self.unembed));
+        // The layers share one table of per-layer embeddings, which is compared once.
+        let mut seen = HashSet::new();
+        all.linears.retain(|&(name, linear)| {
+            !name.starts_with("per-layer") || seen.insert(linear.name.clone())
+        });
+        all.numbers.splice(..0, settings.into_iter().map(|number| ("settings", number)));
         all
     }
+}
+
+/// Numbers and weights, each after what it is called.
+#[derive(Default)]
+struct Outside<'a> {
+    numbers: Vec<(&'static str, f64)>,
+    linears: Vec<(&'static str, &'a Linear)>,
+    norms: Vec<&'a Norm>,
 }
 
 impl Model {
@@ -130,38 +148,37 @@ impl Model {
     /// Names what differs in another model outside the layers' [matrices](Block::matrices): other
     /// weights, or the settings. A sweep of the matrices has no cell for these.
     pub fn differs_outside_matrices(&self, other: &Self) -> Vec<&'static str> {
-        fn all_same<'a, T: 'a, I: IntoIterator<Item = &'a T>>(
-            [a, b]: [&'a Parts; 2],
-            of: impl Fn(&'a Parts) -> I,
-            is_same: impl Fn(&T, &T) -> bool,
-        ) -> bool {
-            let [a, b] = [a, b].map(|parts| Vec::from_iter(of(parts)));
-            a.len() == b.len() && a.into_iter().zip(b).all(|(a, b)| is_same(a, b))
-        }
-        fn routers(parts: &Parts) -> impl Iterator<Item = &Linear> {
-            parts.blocks.iter().filter_map(|block| Some(&block.mlp()?.network.router()?.logits))
-        }
-        fn norms(parts: &Parts) -> impl Iterator<Item = &Norm> {
-            parts.blocks.iter().flat_map(Block::norms).chain([&parts.final_norm])
-        }
-        let both = [&*self.parts, &*other.parts];
-        let same_norm = |a: &Norm, b: &Norm| a.gain == b.gain && a.bias == b.bias;
-        let same_sinks = |a: &Block, b: &Block| a.attention.sinks == b.attention.sinks;
-        // A GGUF has its settings in `f32`.
         let context = self.dims().context.min(other.dims().context);
-        let [own, theirs] = both.map(|parts| parts.settings(context));
-        let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-5 * a.abs();
-        let same = [
-            ("settings", own.len() == theirs.len() && own.iter().zip(&theirs).all(is_close)),
-            ("embedding", all_same(both, |parts| [&parts.embed], same_weights)),
-            ("position embedding", all_same(both, |parts| &parts.positions, same_weights)),
-            ("norms", all_same(both, norms, same_norm)),
-            ("sinks", all_same(both, |parts| &parts.blocks, same_sinks)),
-            ("routers", all_same(both, routers, same_weights)),
-            ("unembedding", all_same(both, |parts| [&parts.unembed], same_weights)),
-        ];
-        same.into_iter().filter(|(_, is_same)| !is_same).map(|(name, _)| name).collect()
+        let [own, theirs] = [self, other].map(|model| model.parts.outside_matrices(context));
+        // A GGUF has its settings in `f32`.
+        let is_close = |a: f64, b: f64| (a - b).abs() <= 1e-5 * a.abs();
+        let same_norm = |a: &Norm, b: &Norm| a.gain == b.gain && a.bias == b.bias;
+        let norms =
+            [&own, &theirs].map(|all| Vec::from_iter(all.norms.iter().map(|&it| ("norms", it))));
+        let mut names = differing([&own.numbers, &theirs.numbers], is_close);
+        let in_weights = differing([&own.linears, &theirs.linears], same_weights);
+        for name in in_weights.into_iter().chain(differing([&norms[0], &norms[1]], same_norm)) {
+            names.extend((!names.contains(&name)).then_some(name));
+        }
+        // The names come in the order of the pass.
+        names.sort_by_key(|&name| name == "unembedding");
+        names
     }
+}
+
+/// The names under which two lists do not hold the same.
+fn differing<T: Copy>(
+    lists: [&[(&'static str, T)]; 2],
+    is_same: impl Fn(T, T) -> bool,
+) -> Vec<&'static str> {
+    let mut seen = HashSet::new();
+    let names =
+        lists.into_iter().flatten().map(|&(name, _)| name).filter(|&name| seen.insert(name));
+    let differs = |name: &&str| {
+        let [a, b] = lists.map(|list| Vec::from_iter(list.iter().filter(|(own, _)| own == name)));
+        a.len() != b.len() || !a.iter().zip(b).all(|(a, b)| is_same(a.1, b.1))
+    };
+    names.filter(differs).collect()
 }
 
 /// Whether two matrices hold the same numbers, however they are stored.

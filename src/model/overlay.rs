@@ -21,7 +21,11 @@ impl Model {
     /// the matrix does not fit the [budget](Self::with_memory).
     pub fn with_mlp_update(&self, layer: usize, keys: &Matrix, values: &Matrix) -> Result<Self> {
         let network = &self.mlp(layer)?.network;
-        let Dims { d_mlp, d_model, .. } = *self.dims();
+        let Dims { d_mlp, d_model, .. } = self.dims().of_layer(layer);
+        ensure!(
+            network.branches().is_none(),
+            "an MLP with norms among its experts cannot be edited"
+        );
         ensure!(
             keys.rows() == values.rows() && keys.columns() == d_mlp && values.columns() == d_model,
             "an update needs as many keys of {d_mlp} values as values of {d_model}"

@@ -13,10 +13,11 @@ pub(crate) struct Projections {
 }
 
 impl Projections {
-    /// Where this network's neurons lie in a row that has such networks side by side.
-    pub fn neurons_at(&self, index: usize) -> Range<usize> {
-        let width = self.output.shape.inputs;
-        index * width..(index + 1) * width
+    /// Where one of some networks lies in a row of all their neurons. Only the last may have another
+    /// width than the first.
+    pub fn neurons_among(all: &[Self], index: usize) -> Range<usize> {
+        let start = index * all[0].output.shape.inputs;
+        start..start + all[index].output.shape.inputs
     }
 
     /// An expert's `linear`.

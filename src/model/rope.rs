@@ -38,6 +38,11 @@ pub(crate) enum Scaling {
         first: f64,
         last: f64,
     },
+    /// The first `pairs` by `factor`, while the others do not turn at all.
+    First {
+        pairs: usize,
+        factor: f64,
+    },
     /// Each pair by a factor of its own, as LongRoPE has it.
     EachPair {
         factors: Vec<f64>,
@@ -66,6 +71,8 @@ impl Rope {
                 Scaling::Yarn { factor, first, last } => {
                     blend((last - pair as f64) / (last - first), factor)
                 }
+                Scaling::First { pairs, .. } if pair >= pairs => 0.0,
+                Scaling::First { factor, .. } => frequency / factor,
                 Scaling::EachPair { ref factors } => frequency / factors[pair],
             }
         };

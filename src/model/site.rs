@@ -3,7 +3,7 @@
 use std::{
     cmp::Ordering,
     fmt,
-    ops::{BitAnd, BitOr, BitOrAssign, Sub},
+    ops::{BitAnd, BitOr, BitOrAssign, Range, Sub},
     str::FromStr,
 };
 
@@ -36,7 +36,7 @@ pub enum SiteKind {
     V,
     /// A query's attention weights after softmax: `[heads, keys]`, with zeros for masked keys.
     Pattern,
-    /// Each head's weighted sum of values: `[heads, d_head]`.
+    /// Each head's weighted sum of values, after any gate: `[heads, d_head]`. It is what `W_O` takes.
     Z,
     /// What attention adds to the stream, its bias included: `[d_model]`.
     AttnOut,
@@ -83,6 +83,33 @@ pub enum SiteKind {
     /// In a mixture of experts, each expert's weight: `[experts]`. An expert runs where its weight
     /// is not zero. A gradient holds that choice fixed, and so is zero for the other experts.
     Routing,
+    /// What each head's output is gated by, before its activation function: `[heads, d_head]`.
+    AttnGate,
+    /// In a DeltaNet, the projection that sets how much of each head's state is kept: `[heads, 1]`.
+    Decay,
+    /// In a DeltaNet, the projection that sets how strongly each head writes, its `β`: `[heads, 1]`.
+    Strength,
+    /// Values after each head's norm, in a model that has one: `[kv_heads, d_head]`.
+    VNormed,
+    /// Each head's output before its gate and any norm, in a layer with a gate: `[heads, d_head]`.
+    Ungated,
+    /// The sum of the routed experts' outputs, and then the shared one's, in a model that gives each
+    /// a norm of its own: `[2 · d_model]`.
+    MlpParts,
+    /// The stream between the MLP and the per-layer embedding: `[d_model]`.
+    ResidLate,
+    /// The token's per-layer embedding, mixed with a projection of its usual one: `[d_ple]`.
+    PleEmbed,
+    /// The copy of the stream that gates the per-layer embedding: `[d_model]`.
+    PleIn,
+    /// That gate, before its activation function: `[d_ple]`.
+    PlePre,
+    /// The gated per-layer embedding: `[d_ple]`.
+    PlePost,
+    /// Its projection to the stream, before the norm that follows: `[d_model]`.
+    PleRaw,
+    /// What the per-layer embedding adds to the stream: `[d_model]`.
+    PleOut,
 }
 
 use SiteKind::*;
@@ -95,7 +122,7 @@ struct Entry {
     width: Width,
     /// The sites of the same layer and position that it is computed from.
     inputs: Kinds,
-    kept: Kept,
+    kept: &'static [Kept],
 }
 
 /// How many values a site has at each position.
@@ -104,66 +131,87 @@ enum Width {
     Stream,
     Heads,
     KvHeads,
+    /// As `Heads` and `KvHeads`, except in a DeltaNet.
+    Queries,
+    HeadKeys,
+    OneForAHead,
     /// One for each head and key.
     Keys,
     /// As many as the stream has, for each head.
     HeadStreams,
     Neurons,
     Experts,
+    TwoStreams,
+    Ple,
 }
 
-/// Whether a trace has to keep a site for passes to resume from it.
+/// What a trace keeps a site for. Any other is recomputed from its inputs when it is wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kept {
-    /// Later rows read it while it is clean, so a resumable trace has it.
-    Always,
-    /// It is recomputed from its inputs when it is wanted, unless a trace was asked to keep it.
-    OnRequest,
+    /// Later rows read it while it is clean.
+    ForResuming,
+    /// It is the input of a step that is not linear.
+    ForGradients,
+    /// It is the input or the output of a projection, and is not kept for resuming.
+    ForInt8,
 }
 
 /// The wiring of a layer, in the order of the forward pass.
 ///
 /// Three things do not fit a row. A layer's `ResidPre` is the `ResidPost` of the layer before, and
 /// only the first is the sum of the embeddings. Scores read the keys and values of earlier
-/// positions too. And where the MLP runs beside attention, `MlpIn` copies `ResidPre`.
+/// positions too. And some layers are wired otherwise, as [`Block::inputs`](super::Block) says.
 ///
 /// A site that a model lacks is passed over: without a norm after it, `AttnOut` comes from `Z`.
 /// Scores do not depend on values, but one kernel computes them, the pattern and `Z` together.
 #[rustfmt::skip]
-const SITES: [Entry; 28] = {
-    use {Kept::*, Width::*};
-    const fn site(kind: SiteKind, name: &'static str, width: Width, inputs: &[SiteKind], kept: Kept) -> Entry {
+const SITES: [Entry; 41] = {
+    use {Kept::{ForGradients as G, ForInt8 as I, ForResuming as R}, Width::*};
+    const fn site(kind: SiteKind, name: &'static str, width: Width, inputs: &[SiteKind], kept: &'static [Kept]) -> Entry {
         Entry { kind, name, width, inputs: Kinds::of(inputs), kept }
     }
     [
-        site(Embed,      "hook_embed",            Stream,      &[],                           Always),
-        site(PosEmbed,   "hook_pos_embed",        Stream,      &[],                           Always),
-        site(ResidPre,   "hook_resid_pre",        Stream,      &[Embed, PosEmbed],            Always),
-        site(AttnUnit,   "ln1.hook_normalized",   Stream,      &[ResidPre],                   OnRequest),
-        site(AttnNormed, "attn.hook_in",          Stream,      &[AttnUnit],                   OnRequest),
-        site(Q,          "attn.hook_q",           Heads,       &[AttnNormed],                 Always),
-        site(K,          "attn.hook_k",           KvHeads,     &[AttnNormed],                 Always),
-        site(V,          "attn.hook_v",           KvHeads,     &[AttnNormed],                 Always),
-        site(QNormed,    "attn.hook_q_normed",    Heads,       &[Q],                          Always),
-        site(KNormed,    "attn.hook_k_normed",    KvHeads,     &[K],                          Always),
-        site(Scores,     "attn.hook_attn_scores", Keys,        &[QNormed, KNormed, V],        OnRequest),
-        site(Pattern,    "attn.hook_pattern",     Keys,        &[Scores],                     OnRequest),
-        site(Z,          "attn.hook_z",           Heads,       &[Pattern],                    Always),
-        site(AttnResult, "attn.hook_result",      HeadStreams, &[Z],                          OnRequest),
-        site(AttnRaw,    "ln1_post.hook_in",      Stream,      &[Z, AttnResult],              Always),
-        site(AttnOut,    "hook_attn_out",         Stream,      &[AttnRaw],                    Always),
-        site(ResidMid,   "hook_resid_mid",        Stream,      &[ResidPre, AttnOut],          Always),
-        site(MlpIn,      "hook_mlp_in",           Stream,      &[ResidMid],                   OnRequest),
-        site(MlpUnit,    "ln2.hook_normalized",   Stream,      &[MlpIn],                      OnRequest),
-        site(MlpNormed,  "mlp.hook_in",           Stream,      &[MlpUnit],                    OnRequest),
-        site(Routing,    "mlp.hook_routing",      Experts,     &[MlpNormed],                  OnRequest),
-        site(MlpPre,     "mlp.hook_pre",          Neurons,     &[MlpNormed, Routing],         OnRequest),
-        site(MlpLinear,  "mlp.hook_pre_linear",   Neurons,     &[MlpNormed, Routing],         OnRequest),
-        site(MlpPost,    "mlp.hook_post",         Neurons,     &[MlpPre, MlpLinear, Routing], OnRequest),
-        site(MlpRaw,     "ln2_post.hook_in",      Stream,      &[MlpPost],                    OnRequest),
-        site(MlpOut,     "hook_mlp_out",          Stream,      &[MlpRaw],                     Always),
-        site(ResidPost,  "hook_resid_post",       Stream,      &[ResidMid, MlpOut],           Always),
-        site(Final,      "ln_final.hook_in",      Stream,      &[],                           Always),
+        site(Embed,      "hook_embed",            Stream,      &[],                            &[R]),
+        site(PosEmbed,   "hook_pos_embed",        Stream,      &[],                            &[R]),
+        site(ResidPre,   "hook_resid_pre",        Stream,      &[Embed, PosEmbed],             &[R, G]),
+        site(AttnUnit,   "ln1.hook_normalized",   Stream,      &[ResidPre],                    &[]),
+        site(AttnNormed, "attn.hook_in",          Stream,      &[AttnUnit],                    &[I]),
+        site(Q,          "attn.hook_q",           Queries,     &[AttnNormed],                  &[R, G]),
+        site(K,          "attn.hook_k",           HeadKeys,    &[AttnNormed],                  &[R, G]),
+        site(V,          "attn.hook_v",           KvHeads,     &[AttnNormed],                  &[R, G]),
+        site(AttnGate,   "attn.hook_gate",        Heads,       &[AttnNormed],                  &[R, G]),
+        site(Decay,      "attn.hook_decay",       OneForAHead, &[AttnNormed],                  &[R, G]),
+        site(Strength,   "attn.hook_strength",    OneForAHead, &[AttnNormed],                  &[R, G]),
+        site(QNormed,    "attn.hook_q_normed",    Heads,       &[Q],                           &[R, G]),
+        site(KNormed,    "attn.hook_k_normed",    KvHeads,     &[K],                           &[R, G]),
+        site(VNormed,    "attn.hook_v_normed",    KvHeads,     &[V],                           &[R, G]),
+        site(Scores,     "attn.hook_attn_scores", Keys,        &[QNormed, KNormed, VNormed],   &[]),
+        site(Pattern,    "attn.hook_pattern",     Keys,        &[Scores],                      &[]),
+        site(Ungated,    "attn.hook_ungated",     Heads,       &[Pattern],                     &[R, G]),
+        site(Z,          "attn.hook_z",           Heads,       &[Pattern],                     &[R]),
+        site(AttnResult, "attn.hook_result",      HeadStreams, &[Z],                           &[]),
+        site(AttnRaw,    "ln1_post.hook_in",      Stream,      &[Z, AttnResult],               &[R, G]),
+        site(AttnOut,    "hook_attn_out",         Stream,      &[AttnRaw],                     &[R]),
+        site(ResidMid,   "hook_resid_mid",        Stream,      &[ResidPre, AttnOut],           &[R]),
+        site(MlpIn,      "hook_mlp_in",           Stream,      &[ResidMid],                    &[G]),
+        site(MlpUnit,    "ln2.hook_normalized",   Stream,      &[MlpIn],                       &[]),
+        site(MlpNormed,  "mlp.hook_in",           Stream,      &[MlpUnit],                     &[I]),
+        site(Routing,    "mlp.hook_routing",      Experts,     &[MlpNormed],                   &[G]),
+        site(MlpPre,     "mlp.hook_pre",          Neurons,     &[MlpNormed, Routing],          &[G, I]),
+        site(MlpLinear,  "mlp.hook_pre_linear",   Neurons,     &[MlpNormed, Routing],          &[G, I]),
+        site(MlpPost,    "mlp.hook_post",         Neurons,     &[MlpPre, MlpLinear, Routing],  &[I]),
+        site(MlpParts,   "mlp.hook_parts",        TwoStreams,  &[MlpPost],                     &[G]),
+        site(MlpRaw,     "ln2_post.hook_in",      Stream,      &[MlpPost],                     &[G, I]),
+        site(MlpOut,     "hook_mlp_out",          Stream,      &[MlpRaw],                      &[R]),
+        site(ResidLate,  "hook_resid_late",       Stream,      &[ResidMid, MlpOut],            &[R]),
+        site(PleEmbed,   "ple.hook_embed",        Ple,         &[],                            &[R, G]),
+        site(PleIn,      "hook_ple_in",           Stream,      &[ResidLate],                   &[I]),
+        site(PlePre,     "ple.hook_pre",          Ple,         &[PleIn],                       &[R, G]),
+        site(PlePost,    "ple.hook_post",         Ple,         &[PleEmbed, PlePre],            &[I]),
+        site(PleRaw,     "ple_post.hook_in",      Stream,      &[PlePost],                     &[G, I]),
+        site(PleOut,     "hook_ple_out",          Stream,      &[PleRaw],                      &[R]),
+        site(ResidPost,  "hook_resid_post",       Stream,      &[ResidMid, MlpOut],            &[R]),
+        site(Final,      "ln_final.hook_in",      Stream,      &[],                            &[R, G]),
     ]
 };
 
@@ -210,16 +258,19 @@ impl SiteKind {
         self.entry().inputs
     }
 
-    pub(crate) fn kept(self) -> Kept {
-        self.entry().kept
+    pub(crate) fn is_kept(self, purpose: Kept) -> bool {
+        self.entry().kept.contains(&purpose)
     }
 
-    /// How many heads a site of this kind has, if it is divided into heads.
+    /// How many heads a site of this kind has, if it is divided into heads. If the layers differ, see
+    /// [`Site::heads`].
     pub fn heads(self, dims: &Dims) -> Option<usize> {
-        match self.entry().width {
-            Width::Heads | Width::Keys | Width::HeadStreams => Some(dims.heads),
-            Width::KvHeads => Some(dims.kv_heads),
-            Width::Stream | Width::Neurons | Width::Experts => None,
+        use Width::*;
+        match (self.entry().width, dims.delta_keys) {
+            (Queries | HeadKeys, Some(keys)) => Some(keys.heads),
+            (Heads | Queries | OneForAHead | Keys | HeadStreams, _) => Some(dims.heads),
+            (KvHeads | HeadKeys, _) => Some(dims.kv_heads),
+            (Stream | Neurons | Experts | TwoStreams | Ple, _) => None,
         }
     }
 
@@ -229,7 +280,7 @@ impl SiteKind {
         matches!(
             self,
             Embed | PosEmbed | ResidPre | AttnOut | ResidMid | MlpIn | MlpOut | ResidPost | Final
-        )
+        ) || matches!(self, ResidLate | PleIn | PleOut)
     }
 
     /// Whether a site of this kind has a value for each neuron.
@@ -242,16 +293,25 @@ impl SiteKind {
         matches!(self.entry().width, Width::Keys)
     }
 
-    /// The number of values for each position, in a prompt of `len` tokens.
+    /// The number of values for each position, in a prompt of `len` tokens. If the layers differ, see
+    /// [`Site::width`].
     pub fn width(self, dims: &Dims, len: usize) -> usize {
+        self.heads(dims).unwrap_or(1).saturating_mul(self.width_of_head(dims, len))
+    }
+
+    /// That of one head, or of the whole site if it has none.
+    fn width_of_head(self, dims: &Dims, len: usize) -> usize {
+        use Width::*;
         match self.entry().width {
-            Width::Stream => dims.d_model,
-            Width::Heads => dims.heads.saturating_mul(dims.d_head),
-            Width::KvHeads => dims.kv_heads.saturating_mul(dims.d_head),
-            Width::Keys => dims.heads.saturating_mul(len),
-            Width::HeadStreams => dims.heads.saturating_mul(dims.d_model),
-            Width::Neurons => dims.d_mlp,
-            Width::Experts => dims.experts,
+            Stream | HeadStreams => dims.d_model,
+            Heads | KvHeads => dims.d_head,
+            Queries | HeadKeys => dims.delta_keys.map_or(dims.d_head, |keys| keys.width),
+            OneForAHead => 1,
+            Keys => len,
+            Neurons => dims.d_mlp,
+            Experts => dims.experts,
+            TwoStreams => dims.d_model.saturating_mul(2),
+            Ple => dims.d_ple,
         }
     }
 }
@@ -270,9 +330,9 @@ impl PartialOrd for SiteKind {
 
 /// A set of kinds of site, a bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Kinds(u32);
+pub(crate) struct Kinds(u64);
 
-const _: () = assert!(SiteKind::COUNT <= u32::BITS as usize, "widen `Kinds`");
+const _: () = assert!(SiteKind::COUNT <= u64::BITS as usize, "widen `Kinds`");
 
 impl Kinds {
     pub const fn of(kinds: &[SiteKind]) -> Self {
@@ -358,6 +418,28 @@ impl Site {
     /// The site's layer, if it lies in one.
     pub fn layer(self) -> Option<usize> {
         self.kind.in_layers().then_some(self.layer)
+    }
+
+    /// The number of values for each position, in a model of these sizes and a prompt of `len` tokens.
+    pub fn width(self, dims: &Dims, len: usize) -> usize {
+        self.kind.width(&dims.of_layer(self.layer), len)
+    }
+
+    /// How many heads the site has, if it is divided into heads.
+    pub fn heads(self, dims: &Dims) -> Option<usize> {
+        self.kind.heads(&dims.of_layer(self.layer))
+    }
+
+    /// How many heads or neurons it is divided into, if it has either.
+    pub fn members(self, dims: &Dims) -> Option<usize> {
+        self.heads(dims).or_else(|| self.kind.has_neurons().then(|| self.width(dims, 0)))
+    }
+
+    /// Where a head lies in a row of any site but scores or a pattern.
+    pub fn columns(self, dims: &Dims, head: usize) -> Range<usize> {
+        let width = self.kind.width_of_head(&dims.of_layer(self.layer), 0);
+        let start = head.saturating_mul(width);
+        start..start.saturating_add(width)
     }
 
     /// Sorts canonical sites in the order of the forward pass.

@@ -1,6 +1,7 @@
 //! Which sites one model has.
 
 use super::{
+    attention::Qkv,
     changes::Part,
     site::{Site, SiteKind, SiteKind::*},
     transformer::Model,
@@ -33,6 +34,21 @@ impl Model {
         if layers < self.dims().layers { ResidPre.at(layers) } else { Final.at(0) }
     }
 
+    /// The site from which a layer's heads take their queries, keys or values. It lies after any norm
+    /// that has a site, and in an earlier layer if this one shares that layer's keys and values.
+    pub fn attended(&self, layer: usize, input: Qkv) -> Site {
+        let lender = self.blocks().get(layer).and_then(|block| block.attention.lender);
+        let layer = lender.filter(|_| input != Qkv::Query).unwrap_or(layer);
+        let normed = [QNormed, KNormed, VNormed][input as usize].at(layer);
+        if self.has_site(normed) { normed } else { input.kind().at(layer) }
+    }
+
+    /// The sites of one kind, in each layer that has one.
+    pub fn sites_of(&self, kind: SiteKind) -> impl Iterator<Item = Site> + Clone {
+        let layers = if kind.in_layers() { self.dims().layers } else { 1 };
+        (0..layers).map(move |layer| kind.at(layer)).filter(|&site| self.has_site(site))
+    }
+
     /// Whether this model has a site.
     pub fn has_site(&self, site: Site) -> bool {
         site.layer().is_none_or(|layer| layer < self.dims().layers) && self.lacks(site).is_none()
@@ -60,7 +76,7 @@ impl Model {
     /// If the model has no such site, or the site no such head.
     pub fn check_head(&self, site: Site, head: usize) -> Result<()> {
         self.check_site(site)?;
-        let Some(heads) = site.kind.heads(self.dims()) else {
+        let Some(heads) = site.heads(self.dims()) else {
             return Err(Error::Input(format!("{site} is not divided into heads")));
         };
         ensure!(head < heads, "there is no head {head}: {site} has {heads} heads");
@@ -74,7 +90,7 @@ impl Model {
     pub fn check_neuron(&self, site: Site, neuron: usize) -> Result<()> {
         self.check_site(site)?;
         ensure!(site.kind.has_neurons(), "{site} has no neurons");
-        let neurons = self.dims().d_mlp;
+        let neurons = site.width(self.dims(), 0);
         ensure!(neuron < neurons, "there is no neuron {neuron}: {site} has {neurons} neurons");
         Ok(())
     }

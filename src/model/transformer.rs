@@ -1,6 +1,6 @@
 //! The whole model: its weights, and the settings that its passes run under.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::RangeBounds, sync::Arc};
 
 use super::{
     arithmetic::Arithmetic, block::Block, cancel::Cancel, changes::Standing, dims::Dims,
@@ -144,6 +144,13 @@ impl Model {
         Ok(&self.parts.blocks[layer])
     }
 
+    /// The product of some layers' [scales](Block::scale): what they multiply a part of the stream by,
+    /// if it is there before the first of them ends.
+    pub fn carried(&self, layers: impl RangeBounds<usize>) -> f64 {
+        let blocks = (0..).zip(self.blocks()).filter(|(layer, _)| layers.contains(layer));
+        blocks.map(|(_, block)| f64::from(block.scale)).product()
+    }
+
     /// One layer's MLP.
     ///
     /// # Errors
@@ -173,7 +180,7 @@ impl Model {
     /// # Errors
     /// If there is no such layer or position, or the vector is not as wide as a head.
     pub fn rotate(&self, layer: usize, position: usize, vector: &mut [f32]) -> Result<()> {
-        let Dims { d_head, context, .. } = *self.dims();
+        let Dims { d_head, context, .. } = self.dims().of_layer(layer);
         ensure!(position < context, "there is no position {position} in a context of {context}");
         ensure!(vector.len() == d_head, "a head has {d_head} values, not {}", vector.len());
         if let Some(rotation) = &self.block(layer)?.attention.rotation {

@@ -10,7 +10,8 @@ use crate::kernels::{Dtype, Layout, Shape};
 impl Model {
     /// This model with as many key-value heads as heads: each head gets a copy of the key and value
     /// weights that it shared. Logits keep their bits, and a head's key or value can then be changed
-    /// without its group's. A model that shares none is returned as it is.
+    /// without its group's. A model that shares none is returned as it is, and a DeltaNet's heads
+    /// go on sharing their queries and keys.
     ///
     /// Under a norm across heads, logits stay the same only up to rounding.
     ///
@@ -30,14 +31,17 @@ impl Model {
     #[must_use]
     pub fn ungrouped(&self) -> Self {
         let dims = self.dims();
-        if dims.kv_heads == dims.heads {
+        if dims.ungrouped() == *dims {
             return self.clone();
         }
-        let outputs: Vec<usize> =
-            (0..dims.heads).flat_map(|head| dims.columns(dims.kv_head(head))).collect();
         let mut parts = (*self.parts).clone();
-        parts.dims.kv_heads = dims.heads;
-        for block in &mut parts.blocks {
+        parts.dims = dims.ungrouped();
+        for (block, dims) in parts.blocks.iter_mut().zip(dims.each_layer()) {
+            if dims.kv_heads == dims.heads {
+                continue;
+            }
+            let outputs: Vec<usize> =
+                (0..dims.heads).flat_map(|head| dims.columns(dims.kv_head(head))).collect();
             let [_, key, value] = &mut block.attention.qkv;
             for linear in [key, value] {
                 *linear = gather_outputs(linear, &outputs);

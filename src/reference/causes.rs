@@ -69,7 +69,7 @@ pub(super) fn explain(measured: &Measurement, point: Point) -> Result<Fault> {
         }));
     }
     let mut others = trial.rearrangements(&plain);
-    let dims = model.dims();
+    let dims = point.dims(model);
     if (2..dims.heads).contains(&dims.kv_heads) {
         let mut pass = trial.pass();
         pass.groups_by_remainder = true;

@@ -111,11 +111,19 @@ impl List<'_> {
         if self.model.blocks().iter().any(|block| block.attention.qk_norms.is_some()) {
             self.in_blocks("Each head's norm is left out", |block| block.attention.qk_norms = None);
         }
+        if self.has(VNormed) && self.model.sites_of(VNormed).next().is_some() {
+            self.in_blocks("The values' norm is left out", |block| {
+                block.attention.value_norm = None
+            });
+        }
     }
 
     fn of_ends(&mut self) {
         if self.step.contains(Embed.at(0)) && self.model.embedding_scale() != 1.0 {
             self.add("The embedding is not scaled", |parts| parts.embed_scale = 1.0);
+        }
+        if self.has(ResidPost) && self.model.blocks().iter().any(|block| block.scale != 1.0) {
+            self.in_blocks("The layer's scale is left out", |block| block.scale = 1.0);
         }
         if self.step.contains(Point::Logits) {
             self.add("The logits are not capped", |parts| parts.logit_cap = None);
@@ -169,7 +177,8 @@ impl List<'_> {
             };
             self.in_rope(words, move |rope| rope.scaling = Scaling::Linear { factor });
         }
-        let d_head = self.model.dims().d_head;
+        // The change is made in every layer, so it has to fit the narrowest heads.
+        let d_head = self.model.dims().each_layer().map(|dims| dims.d_head).min().unwrap_or(0);
         for dims in
             [d_head, d_head / 2].into_iter().filter(|&dims| dims != rope.dims && dims % 2 == 0)
         {
@@ -185,7 +194,8 @@ impl List<'_> {
         if !self.has(Scores) && !self.has(Pattern) {
             return;
         }
-        let (dims, own) = (self.model.dims(), block.attention.scale);
+        let (dims, own) =
+            (self.model.dims().of_layer(self.layers[self.layers.len() - 1]), block.attention.scale);
         let (d_head, d_model) = (dims.d_head as f64, dims.d_model as f64);
         let scales = [
             ("1", 1.0),
@@ -218,6 +228,7 @@ impl List<'_> {
             GeluTanh => "the tanh form of GELU",
             Silu => "SiLU",
             Tanh => "tanh",
+            Sigmoid => "the sigmoid",
         };
         for activation in [Relu, Gelu, GeluTanh, Silu] {
             if self.has(MlpPost) && activation != mlp.activation {

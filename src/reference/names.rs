@@ -30,15 +30,19 @@ pub(super) fn in_llama_cpp(model: &Model, name: &str) -> Option<Point> {
     let up_kind = if block.lacks(MlpLinear).is_some() { MlpPre } else { MlpLinear };
     let is_fused =
         up_kind == MlpLinear && dense.map(|dense| &dense.input.name) == up.map(|up| &up.name);
+    let has_shared_expert =
+        block.mlp().and_then(|it| it.network.router()?.shared.as_ref()).is_some();
     let kind = match node {
         "Qcur" if is_rotated => return Some(Point::RotatedQ(layer)),
         "Kcur" if is_rotated => return Some(Point::RotatedK(layer)),
         "attn_norm" => AttnNormed,
+        "ffn_norm" | "ffn_out" | "ffn_moe_out" if has_shared_expert => return None,
         "Qcur" => Q,
         "Kcur" => K,
         "Vcur" => V,
         "Qcur_normed" => QNormed,
         "Kcur_normed" => KNormed,
+        "kqv_out" if block.lacks(Ungated).is_none() => Ungated,
         "kqv_out" => Z,
         "attn_out" => before_norm(block, AttnRaw, AttnOut),
         "attn_post_norm" => AttnOut,
@@ -112,7 +116,20 @@ pub(super) fn in_transformers(model: &Model, name: &str) -> Option<Point> {
     let (input, output) = match path[number + 1..] {
         [] => (Some(ResidPre), ResidPost),
         ["input_layernorm" | "ln_1" | "self_attn_layer_norm"] => (Some(ResidPre), AttnNormed),
-        [.., "q_proj"] => (None, Q),
+        // Under a gate this module gives the queries and the gates together.
+        [.., "q_proj"] if block.lacks(AttnGate).is_some() => (None, Q),
+        [.., "v_norm"] => (None, VNormed),
+        [.., "in_proj_z"] => (None, AttnGate),
+        [.., "in_proj_a"] => (None, Decay),
+        [.., "in_proj_b"] => (None, Strength),
+        ["linear_attn"] => (None, attn_out),
+        ["per_layer_input_gate"] => (Some(ResidLate), PlePre),
+        ["per_layer_projection"] => (Some(PlePost), PleRaw),
+        ["post_per_layer_input_norm"] => (Some(PleRaw), PleOut),
+        // Beside experts, these modules are those of the shared one alone.
+        ["pre_feedforward_layernorm" | "mlp", ..] if block.lacks(MlpParts).is_none() => {
+            return None;
+        }
         [.., "k_proj"] => (None, K),
         [.., "v_proj"] => (None, V),
         [.., "o_proj" | "out_proj" | "dense"] | ["attn", "c_proj"] => (Some(Z), attn_out),

@@ -15,9 +15,13 @@ use super::{
     Dump,
     point::Point,
     precision::{Format, Precision},
-    step::Step,
+    step::{Step, is_weighted_sum},
 };
-use crate::{Model, SiteKind::*, model::Linear};
+use crate::{
+    Model, Site,
+    SiteKind::*,
+    model::{Linear, Qkv},
+};
 
 /// The size of one rounding's error, in units of its largest. The root mean square is 0.42.
 const TYPICAL: f64 = 0.6;
@@ -74,13 +78,22 @@ pub(super) struct Noise<'a> {
 }
 
 impl Noise<'_> {
+    /// Whether the point is keys or values as an implementation's cache holds them.
+    fn is_cached(&self) -> bool {
+        let are_values = |site: Site| {
+            self.model.has_site(Pattern.at(site.layer))
+                && site == self.model.attended(site.layer, Qkv::Value)
+        };
+        matches!(self.point, Point::RotatedK(_)) || self.point.site().is_some_and(are_values)
+    }
+
     /// The format in which an implementation may hold the point.
     fn format(&self) -> Format {
         let Precision { products, cache, stream } = self.rounding.precision;
         let float = |format| if format == Format::Q8 { Format::F16 } else { format };
         match (self.point, self.point.kind()) {
-            (Point::RotatedK(_), _) | (_, Some(V)) => float(products).max(float(cache)).max(stream),
-            (point, kind) if point.is_stream() || kind == Some(MlpIn) => stream,
+            _ if self.is_cached() => float(products).max(float(cache)).max(stream),
+            (point, kind) if point.is_stream() || matches!(kind, Some(MlpIn | PleIn)) => stream,
             (point, _) if point.is_normed() && self.rounding.has_fine_norms => stream,
             _ => float(products).max(stream),
         }
@@ -89,34 +102,40 @@ impl Noise<'_> {
     /// Adds the error of computing a row: its sums' roundings, which add up as a random walk, and
     /// those of its result.
     pub fn compute(&self, position: usize, row: &mut [f64]) {
-        let dims = self.model.dims();
+        let dims = self.point.dims(self.model);
         let has = |kind: crate::SiteKind| {
             self.point.layer().is_some_and(|layer| self.model.has_site(kind.at(layer)))
         };
+        let is_weighted_sum = self.point.site().is_some_and(|it| is_weighted_sum(self.model, it));
         let (terms, roundings) = match self.point.kind() {
             None if matches!(self.point, Point::Logits | Point::RouterLogits(_)) => {
                 (dims.d_model, 2)
             }
-            Some(Q | K | V | MlpPre | MlpLinear) => (dims.d_model, 2),
-            Some(Z) => (position + 1, 1),
+            Some(Q | K | V | AttnGate | Decay | Strength) => (dims.d_model, 2),
+            Some(MlpPre | MlpLinear | PleEmbed | PlePre) => (dims.d_model, 2),
+            Some(_) if is_weighted_sum => (position + 1, 1),
+            // A recurrence convolves, activates and normalises its inputs, and sums over keys and positions.
+            Some(Ungated) => (position + 1 + 2 * dims.d_head, 4),
+            Some(Z | PlePost | PleOut) => (16, 2),
+            Some(PleRaw) => (dims.d_ple, 2),
             Some(AttnRaw) => (dims.heads * dims.d_head, 2),
-            Some(MlpRaw) => (dims.d_mlp, 2),
+            Some(MlpRaw | MlpParts) => (dims.d_mlp, 2),
             // An exponential, a division and the like: a few roundings each.
             Some(Pattern | MlpPost | Routing) => (16, 2),
             None | Some(AttnNormed | MlpNormed | AttnUnit | MlpUnit) => (16, 1),
             Some(AttnResult) if self.stored.is_some() => (dims.d_head, 1),
             Some(AttnOut) if has(AttnRaw) => (16, 2),
             Some(MlpOut) if has(MlpRaw) => (16, 2),
-            Some(kind @ (QNormed | KNormed)) if has(kind) => (16, 2),
+            Some(kind @ (QNormed | KNormed | VNormed)) if has(kind) => (16, 2),
             Some(Scores | Embed) => (0, 2),
-            Some(PosEmbed | ResidMid | ResidPost) => (0, 1),
+            Some(PosEmbed | ResidMid | ResidLate | ResidPost) => (0, 1),
             Some(ResidPre) if self.point.layer() == Some(0) => (0, 1),
             // The others are copies.
             Some(_) if self.stored.is_some() => (0, 1),
             Some(_) => return,
         };
         let mut walk = Format::F32.unit() * (terms as f64).sqrt() / 2.0;
-        if self.point.kind() == Some(Z) && self.rounding.precision.cache == Format::F16 {
+        if is_weighted_sum && self.rounding.precision.cache == Format::F16 {
             // llama.cpp's fused attention keeps its running sum in the cache's type.
             walk += Format::F16.unit() * (terms as f64).sqrt() / 8.0;
         }
@@ -131,7 +150,7 @@ impl Noise<'_> {
     /// Adds the errors that the next step makes as it reads a row.
     pub fn consume(&self, position: usize, row: &mut [f64]) {
         let Precision { products, cache, .. } = self.rounding.precision;
-        let (dims, weights) = (self.model.dims(), readers(self.model, self.point));
+        let (dims, weights) = (self.point.dims(self.model), readers(self.model, self.point));
         // The dump may have rounded what the implementation went on from.
         let coarser = self.stored.filter(|&stored| stored > self.format());
         let mut always = coarser.map_or(0.0, |stored| TYPICAL * stored.unit());
@@ -150,12 +169,17 @@ impl Noise<'_> {
                 // A head's norm, and the sines and cosines. An angle's error grows with the position.
                 always += self.format().unit() + Format::F32.unit() * position as f64;
             }
-            (Point::RotatedQ(_) | Point::RotatedK(_), _) | (_, Some(V)) => {
+            (point, _) if self.is_cached() || matches!(point, Point::RotatedQ(_)) => {
                 always += Format::F32.unit() * (dims.d_head as f64).sqrt();
                 rounded_to = if cache == Format::Q8 { cache } else { cache.max(self.format()) };
             }
             // An activation function may be looked up in a table of halves.
-            (_, Some(Pattern | MlpPre)) => rounded_to = self.format(),
+            (_, Some(Pattern | MlpPre | PlePre)) => rounded_to = self.format(),
+            // A recurrence rounds each of these a few times before it reads them.
+            (_, Some(Q | K | V | Decay | Strength)) if dims.delta_keys.is_some() => {
+                always +=
+                    2.0 * self.format().unit() + Format::F32.unit() * (dims.d_head as f64).sqrt();
+            }
             _ if always == 0.0 => return,
             _ => {}
         }
@@ -204,7 +228,9 @@ pub(super) fn readers(model: &Model, point: Point) -> Vec<&Linear> {
     };
     let block = &model.blocks()[site.layer];
     match (site.kind, block.mlp().map(|mlp| &mlp.network.parts()[0])) {
-        (AttnNormed, _) => block.attention.qkv.iter().collect(),
+        (AttnNormed, _) => block.attention.readers().map(|reader| reader.projection).collect(),
+        (PleIn, _) => vec![block.matrix(PlePre, 0)],
+        (PlePost, _) => vec![block.matrix(PleRaw, 0)],
         (Z, _) => vec![&block.attention.output],
         (MlpNormed, Some(mlp)) => [&mlp.input].into_iter().chain(&mlp.linear).collect(),
         (MlpPost, Some(mlp)) => vec![&mlp.output],

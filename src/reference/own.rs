@@ -26,7 +26,7 @@ pub(crate) fn verify_own(mut dump: Dump) -> Result<Report> {
     let (fixed, per_row) = footprint(&model, len);
     let room = (model.free_memory().saturating_sub(fixed + per_row) / 3).min(limits::VERIFY_BYTES);
     let fits = |sites: &Vec<Site>| {
-        let widths = sites.iter().map(|site| site.kind.width(dims, len));
+        let widths = sites.iter().map(|site| site.width(dims, len));
         widths.fold(dims.vocab, usize::saturating_add).saturating_mul(len * size_of::<f32>())
             <= room
     };
@@ -74,7 +74,10 @@ impl ResidualSum {
             let added = self.trace.term(term)?;
             self.sum.iter_mut().zip(added.as_slice()).for_each(|(sum, &x)| *sum += f64::from(x));
         }
-        let errors = plain.iter().flatten().zip(&self.sum).map(|(plain, sum)| plain - sum);
+        // Terms are given as they are in the final stream, so nothing is left of any before a scale of 0.
+        let carried = self.trace.model().carried(layers..);
+        let pairs = plain.iter().flatten().zip(&self.sum).filter(|_| carried != 0.0);
+        let errors = pairs.map(|(plain, sum)| plain - sum / carried);
         self.error = largest(errors.chain([self.error]));
         Ok(())
     }

@@ -39,7 +39,7 @@ impl<'a> Pass<'a> {
     pub fn new(dump: &'a Dump, len: usize) -> Self {
         let (model, stream) = (dump.model.clone(), vec![Vec::new(); len]);
         let (ignores, groups_by_remainder, noise) = Default::default();
-        let past = Past::new(dump.tokens.len());
+        let past = Past::new(&dump.tokens);
         Self { dump, model, follows: true, ignores, groups_by_remainder, noise, stream, past }
     }
 
@@ -61,16 +61,13 @@ impl<'a> Pass<'a> {
         mut watch: impl FnMut(Point, usize, &Table),
     ) {
         let (model, first) = (&self.model, rows.start);
-        let mut past = std::mem::replace(&mut self.past, Past::new(0));
-        if first == 0 {
-            past = Past::new(self.dump.tokens.len());
-        }
+        let mut past = std::mem::take(&mut self.past);
         let stream = self.stream[rows.clone()].to_vec();
         let visit = &mut |point, table| self.visit(point, first, table, &mut watch);
         let stream = match stage.checked_sub(1) {
-            None => plain::embed(model, &self.dump.tokens[rows.clone()], first, visit),
+            None => plain::embed(model, rows.clone(), &mut past, visit),
             Some(layer) if layer < model.dims().layers => {
-                plain::layer(model, layer, stream, &mut past, visit)
+                plain::layer(model, layer, first, stream, &mut past, visit)
             }
             Some(_) => {
                 let points = [Final.at(0).into(), Point::FinalNormed, Point::Logits];
@@ -78,6 +75,7 @@ impl<'a> Pass<'a> {
                 if given.any(|given| given.positions.start < rows.end) {
                     plain::unembed(model, stream, visit);
                 }
+                self.past = past;
                 return;
             }
         };
@@ -93,8 +91,10 @@ impl<'a> Pass<'a> {
         watch: &mut dyn FnMut(Point, usize, &Table),
     ) -> Table {
         let given = self.dump.tables.get(&point).filter(|_| self.ignores != Some(point));
-        if matches!(point.kind(), Some(Scores | Pattern | Z)) {
-            self.regroup(&mut table, false);
+        let is_gated = |layer| self.model.has_site(Ungated.at(layer));
+        let output = if point.layer().is_some_and(is_gated) { Ungated } else { Z };
+        if point.kind().is_some_and(|kind| kind.has_keys() || kind == output) {
+            self.regroup(point, &mut table, false);
         }
         let stored = given.map(|given| given.format());
         let noise = (self.noise).map(|(rounding, seed)| Noise {
@@ -120,14 +120,14 @@ impl<'a> Pass<'a> {
             noise.iter().for_each(|noise| noise.consume(position, row));
         }
         if matches!((point, point.kind()), (Point::RotatedQ(_), _) | (_, Some(Scores | Pattern))) {
-            self.regroup(&mut table, true);
+            self.regroup(point, &mut table, true);
         }
         table
     }
 
     /// Moves each head to a place where it meets the key-value head of the mistake, or back.
-    fn regroup(&self, table: &mut Table, there: bool) {
-        let crate::Dims { heads, kv_heads, .. } = *self.model.dims();
+    fn regroup(&self, point: Point, table: &mut Table, there: bool) {
+        let crate::Dims { heads, kv_heads, .. } = point.dims(&self.model);
         let stride = if there { kv_heads } else { heads / kv_heads };
         for row in table.iter_mut().filter(|_| self.groups_by_remainder) {
             let by_head = Vec::from_iter(row.chunks(row.len() / heads));
@@ -147,18 +147,30 @@ fn whole_input(dump: &Dump, stage: usize) -> Option<Point> {
 /// The last stage from which a pass that follows the dump can start, and still compute a point.
 pub(super) fn last_start(dump: &Dump, point: Point) -> usize {
     let stages = 0..=point.stage(&dump.model) - usize::from(point.is_input_of_stage());
-    stages.rev().find(|&stage| whole_input(dump, stage).is_some()).unwrap_or(0)
+    // Per-layer embeddings need the first stage, and shared keys and values the layer that lends them.
+    let blocks = dump.model.blocks().iter().take(*stages.end());
+    let latest =
+        blocks.filter_map(|it| it.ple.as_ref().map(|_| 0).or(Some(it.attention.lender? + 1)));
+    let latest = latest.min().unwrap_or(usize::MAX);
+    stages.rev().find(|&stage| stage <= latest && whole_input(dump, stage).is_some()).unwrap_or(0)
 }
 
 /// The bytes that verifying `len` tokens takes whatever the cut, and those for each row of a part.
 pub(super) fn footprint(model: &Model, len: usize) -> (usize, usize) {
     let dims = model.dims();
-    let kept = len * (dims.d_model + 2 * K.width(dims, len));
-    let in_layer = crate::SiteKind::all().map(|kind| kind.width(dims, len)).sum::<usize>();
+    // Two layers may lend their keys and values, and the embeddings may be read again.
+    let is_lending = model.sites_of(K).count() < dims.layers;
+    let streams = if dims.d_ple > 0 { 2 } else { 1 };
+    let kept = len * (streams * dims.d_model + if is_lending { 6 } else { 2 } * K.width(dims, len));
+    // The plain model passes through the older sites even where they are copies.
+    let is_newer = |kind: crate::SiteKind| kind as usize > Routing as usize;
+    let kinds =
+        crate::SiteKind::all().filter(|&it| !is_newer(it) || model.sites_of(it).count() > 0);
+    let in_layer = kinds.clone().map(|kind| kind.width(dims, len)).sum::<usize>();
     // A pass holds the tables of a stage, and some of them twice.
     let bytes = |values: usize| values.saturating_mul(PASSES * size_of::<f64>());
     // What is known of each site at each position.
-    let evidence = len * dims.layers * crate::SiteKind::COUNT * 12 * size_of::<f64>();
+    let evidence = len * dims.layers * kinds.count() * 12 * size_of::<f64>();
     (bytes(kept) + evidence, bytes(2 * in_layer.max(dims.vocab)))
 }
 

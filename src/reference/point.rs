@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    Model, Site,
+    Dims, Model, Site,
     SiteKind::{self, *},
 };
 
@@ -33,7 +33,9 @@ impl Point {
         let mut points = Vec::new();
         for site in model.all_sites() {
             if site.kind == Scores {
-                points.extend([Self::RotatedQ(site.layer), Self::RotatedK(site.layer)]);
+                points.push(Self::RotatedQ(site.layer));
+                points
+                    .extend(model.has_site(K.at(site.layer)).then_some(Self::RotatedK(site.layer)));
             }
             points.push(site.into());
         }
@@ -83,7 +85,7 @@ impl Point {
 
     /// Whether this is the whole stream.
     pub fn is_stream(self) -> bool {
-        matches!(self.kind(), Some(ResidPre | ResidMid | ResidPost | Final))
+        matches!(self.kind(), Some(ResidPre | ResidMid | ResidLate | ResidPost | Final))
     }
 
     /// Whether this is the stream under a norm, with or without its gain.
@@ -104,12 +106,17 @@ impl Point {
         }
     }
 
+    /// The sizes of its layer.
+    pub fn dims(self, model: &Model) -> Dims {
+        model.dims().of_layer(self.layer().unwrap_or(0))
+    }
+
     pub fn width(self, model: &Model, len: usize) -> usize {
-        self.shaped_as().map_or(model.dims().vocab, |kind| kind.width(model.dims(), len))
+        self.shaped_as().map_or(model.dims().vocab, |kind| kind.width(&self.dims(model), len))
     }
 
     pub fn heads(self, model: &Model) -> Option<usize> {
-        self.shaped_as()?.heads(model.dims())
+        self.shaped_as()?.heads(&self.dims(model))
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Dump, point::Point};
 use crate::{
-    Model,
+    Model, Site,
     SiteKind::{self, *},
     model::{Linear, Qkv},
 };
@@ -74,8 +74,13 @@ fn inputs(model: &Model, point: Point) -> Vec<Point> {
         Embed | PosEmbed => Vec::new(),
         ResidPre | Final if layer > 0 => vec![ResidPost.at(layer - 1).into()],
         ResidPre | Final => vec![Embed.at(0).into(), PosEmbed.at(0).into()],
-        Scores => vec![Point::RotatedQ(layer), Point::RotatedK(layer)],
-        Z => vec![Pattern.at(layer).into(), V.at(layer).into()],
+        PleEmbed => vec![Embed.at(0).into()],
+        Scores => {
+            vec![Point::RotatedQ(layer), Point::RotatedK(model.attended(layer, Qkv::Key).layer)]
+        }
+        kind if is_weighted_sum(model, kind.at(layer)) => {
+            vec![Pattern.at(layer).into(), model.attended(layer, Qkv::Value).into()]
+        }
         AttnRaw => vec![AttnResult.at(layer).into()],
         kind => {
             let inputs = model.blocks()[site.layer].inputs(kind);
@@ -83,6 +88,12 @@ fn inputs(model: &Model, point: Point) -> Vec<Point> {
             kinds.map(|input| input.at(site.layer).into()).collect()
         }
     }
+}
+
+/// Whether a site is the sum of values under a pattern.
+pub(super) fn is_weighted_sum(model: &Model, site: Site) -> bool {
+    let has = |kind: SiteKind| model.has_site(kind.at(site.layer));
+    has(Pattern) && site.kind == if has(Ungated) { Ungated } else { Z }
 }
 
 /// What is done to compute a point from its inputs, unless it is a copy.
@@ -111,12 +122,13 @@ fn operation(model: &Model, point: Point) -> Option<String> {
             (Some(_), false) => "each head's norm",
             (None, is_rotary) => is_rotary.then_some("the rotation")?,
         },
-        Some(Q) => return product(attention.projection(Qkv::Query)),
-        Some(K) => return product(attention.projection(Qkv::Key)),
-        Some(V) => return product(attention.projection(Qkv::Value)),
+        Some(kind @ (Q | K | V | AttnGate | Decay | Strength | PlePre | PleRaw)) => {
+            return product(block.matrix(kind, 0));
+        }
         Some(AttnResult) => return product(attention.output()),
         Some(MlpPre | MlpLinear) if dense.is_none() => "the products into the experts",
-        Some(MlpOut | MlpRaw) if dense.is_none() => "the products out of the experts",
+        Some(MlpRaw) if block.lacks(MlpParts).is_none() => "the norms after the experts",
+        Some(MlpOut | MlpRaw | MlpParts) if dense.is_none() => "the products out of the experts",
         Some(MlpPre) => return product(&dense?.input),
         Some(MlpLinear) => return product(dense?.linear.as_ref()?),
         Some(MlpRaw) => return product(&dense?.output),
@@ -128,12 +140,18 @@ fn operation(model: &Model, point: Point) -> Option<String> {
         Some(QNormed | KNormed) => "the norm across heads",
         Some(Scores) => "the scores and their mask",
         Some(Pattern) => "the softmax",
-        Some(Z) => "the weighted sum of values",
+        Some(kind) if is_weighted_sum(model, kind.at(layer)) => "the weighted sum of values",
+        Some(Ungated) => "the convolution and the recurrence",
+        Some(Z) => "the heads' gate",
+        Some(VNormed) => "each value's norm",
+        Some(PleEmbed) => "the per-layer embedding",
+        Some(PlePost) => "the per-layer embedding's gate",
+        Some(PleOut) => "the norm after the per-layer embedding",
         Some(Routing) => "the choice of experts",
         Some(MlpPost) => {
             if_it_has(MlpLinear, "the activation and the gate").unwrap_or("the activation")
         }
-        Some(ResidMid | ResidPost) => "the addition to the stream",
+        Some(ResidMid | ResidLate | ResidPost) => "the addition to the stream",
         Some(_) => return None,
     };
     Some(words.into())

@@ -86,7 +86,7 @@ pub(super) fn add_weighted<'a>(sum: &mut [f64], terms: impl Iterator<Item = (f64
     }
 }
 
-pub(super) fn columns(table: &Table, columns: Range<usize>) -> Vec<&[f64]> {
+pub(super) fn columns(table: &[Vec<f64>], columns: Range<usize>) -> Vec<&[f64]> {
     table.iter().map(|row| &row[columns.clone()]).collect()
 }
 

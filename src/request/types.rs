@@ -379,7 +379,7 @@ impl Members {
     /// # Errors
     /// If the model lacks one.
     pub fn heads(&self, dims: &Dims) -> Result<Vec<(usize, usize)>> {
-        self.0.members(dims.layers, dims.heads, "head")
+        self.0.members_at(crate::SiteKind::Z, dims)
     }
 
     /// Each as a layer and a neuron.
@@ -387,7 +387,7 @@ impl Members {
     /// # Errors
     /// If the model lacks one.
     pub fn neurons(&self, dims: &Dims) -> Result<Vec<(usize, usize)>> {
-        self.0.members(dims.layers, dims.d_mlp, "neuron")
+        self.0.members_at(crate::SiteKind::MlpPost, dims)
     }
 }
 

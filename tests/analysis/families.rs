@@ -54,6 +54,11 @@ fn attribution_sums_to_the_models_own_logit_difference_and_the_lens_ends_in_its_
 fn a_heads_scores_from_token_to_token_are_those_of_the_first_layer() {
     for model in models() {
         let attention = model.block(0).unwrap().attention();
+        if attention.is_recurrent() {
+            let looks = heads::looks_for(&model, (0, 3), 7, 1, Embedding::Bare, 1);
+            assert_mentions(&refusal(looks), &["DeltaNet"]);
+            continue;
+        }
         // Without positions, the first layer reads bare tokens.
         let positions = model.has_site(PosEmbed.at(0)).then(|| PosEmbed.at(0));
         let runs = [[3, 7], [4, 7]].map(|tokens| {
@@ -81,7 +86,7 @@ fn a_heads_scores_from_token_to_token_are_those_of_the_first_layer() {
 #[test]
 fn the_normed_bigram_path_has_the_unembeddings_bias_and_cap() {
     for model in models() {
-        let kinds = [PosEmbed, AttnOut, MlpOut];
+        let kinds = [PosEmbed, AttnOut, MlpOut, PleOut];
         let dropped = model.sites().into_iter().filter(|site| kinds.contains(&site.kind()));
         let run = Run::new(&[7]).with_all(dropped.map(residuum::Intervention::zero));
         let row = bigram::row(&model, 7, bigram::DirectPath::Normed).unwrap();
@@ -117,7 +122,8 @@ fn an_edges_estimate_is_the_gradient_times_the_change_in_its_senders_term() {
             .map(|tokens| Plain::run(&model, tokens, &[]));
         let changes = corrupt.sites[&AttnOut.at(0)].iter().zip(&clean.sites[&AttnOut.at(0)]);
         let stream = clean.sites[&Final.at(0)].iter().zip(changes);
-        let moved: Vec<f64> = stream.map(|(x, (new, old))| x + 1e-7 * (new - old)).collect();
+        let step = 1e-7 * model.carried(..);
+        let moved: Vec<f64> = stream.map(|(x, (new, old))| x + step * (new - old)).collect();
         let moved = Plain::run(&model, &task[0].clean, &[(Final.at(0), &moved)]);
         let derivative = (moved.logit_diff(&task[0]) - clean.logit_diff(&task[0])) / 1e-7;
         assert_near(&[estimated], &[derivative], 1e-4);

@@ -54,7 +54,7 @@ impl Change {
             Some(positions) => whole.at(positions.clone()),
             None => whole,
         };
-        match (self.part, self.site.kind().heads(donor.model().dims())) {
+        match (self.part, self.site.heads(donor.model().dims())) {
             (Some(head), Some(_)) => placed.head(head),
             (Some(neuron), None) => placed.neuron(neuron),
             (None, _) => placed,
@@ -63,7 +63,7 @@ impl Change {
 
     fn apply(&self, donor: &Trace, rows: &mut [&mut [f64]]) {
         let (len, width) = (rows.len(), rows[0].len());
-        let size = width / self.site.kind().heads(donor.model().dims()).unwrap_or(width);
+        let size = width / self.site.heads(donor.model().dims()).unwrap_or(width);
         let columns: Range<usize> =
             self.part.map_or(0..width, |part| part * size..(part + 1) * size);
         for (position, row) in rows.iter_mut().enumerate() {

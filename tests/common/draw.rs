@@ -307,6 +307,96 @@ pub fn qwen3_moe(draw: &mut Draw) {
     }
 }
 
+/// Layer 0 has a window, unless it is the last. In the variant, layer 2 reads the keys and values of layer 1
+/// and has a wider MLP, and there are per-layer embeddings. Otherwise the layers without a window have one
+/// key-value head, whose key is its value.
+pub fn gemma4(draw: &mut Draw) {
+    let Spec { layers, heads, kv_heads, d_head, d_model, d_mlp, vocab, variant, .. } = *draw.spec;
+    let (d_ple, is_sharing) = (if variant { 5 } else { 0 }, variant && layers > 2);
+    let slides = |layer| layer == 0 && layers > 1;
+    let kind = |layer| if slides(layer) { "sliding_attention" } else { "full_attention" };
+    draw.llama_outside(Norm::Rms);
+    draw.set(json!({
+        "hidden_activation": draw.spec.activation, "sliding_window": draw.spec.window,
+        "layer_types": Vec::from_iter((0..layers).map(kind)), "global_head_dim": d_head + 8,
+        "num_global_key_value_heads": 1, "attention_k_eq_v": !variant, "use_double_wide_mlp": true,
+        "num_kv_shared_layers": if is_sharing { layers - 2 } else { 0 },
+        "hidden_size_per_layer_input": d_ple, "vocab_size_per_layer_input": vocab,
+    }));
+    if variant && layers > 0 {
+        draw.linear("embed_tokens_per_layer", layers * d_ple, vocab, false);
+        draw.linear("per_layer_model_projection", d_model, layers * d_ple, false);
+        draw.norm(Norm::Rms, "per_layer_projection_norm", d_ple);
+    }
+    for layer in 0..layers {
+        let name = |part: &str| format!("layers.{layer}.{part}");
+        let (d_head, is_alone) =
+            if slides(layer) { (d_head, false) } else { (d_head + 8, !variant) };
+        let d_kv = if is_alone { d_head } else { kv_heads * d_head };
+        let norms = ["input", "post_attention", "pre_feedforward", "post_feedforward"];
+        draw.stream_norms(Norm::Rms, layer, &norms);
+        // Scores are not scaled, so the gains are small.
+        for norm in ["q", "k"] {
+            draw.around(0.5, 0.2, name(&format!("self_attn.{norm}_norm.weight")), &[d_head]);
+        }
+        draw.linear(&name("self_attn.q_proj"), d_model, heads * d_head, false);
+        // As in the published files, a layer that shares keys and values has weights for them too.
+        for part in &["k", "v"][..if is_alone { 1 } else { 2 }] {
+            draw.linear(&name(&format!("self_attn.{part}_proj")), d_model, d_kv, false);
+        }
+        draw.linear(&name("self_attn.o_proj"), heads * d_head, d_model, false);
+        draw.gated_mlp(
+            &name("mlp"),
+            if is_sharing && layer > 1 { 2 * d_mlp } else { d_mlp },
+            false,
+        );
+        draw.around(0.8, 0.3, name("layer_scalar"), &[1]);
+        if variant {
+            draw.linear(&name("per_layer_input_gate"), d_model, d_ple, false);
+            draw.linear(&name("per_layer_projection"), d_ple, d_model, false);
+            draw.norm(Norm::Rms, &name("post_per_layer_input_norm"), d_model);
+        }
+    }
+}
+
+/// All layers but layer 1 are DeltaNets, which in the variant have twice as many heads as that one.
+pub fn qwen3_5(draw: &mut Draw) {
+    let Spec { layers, heads, kv_heads, d_head, d_model, window, variant, .. } = *draw.spec;
+    let (value_heads, d_key, d_value) = (heads << usize::from(variant), d_head + 3, 2 * d_head - 1);
+    let (channels, taps) = (2 * kv_heads * d_key + value_heads * d_value, window.min(4));
+    draw.llama_outside(Norm::RmsLessOne);
+    draw.set(json!({
+        "hidden_act": "silu", "full_attention_interval": 2, "partial_rotary_factor": 0.5,
+        "linear_num_key_heads": kv_heads, "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": d_key, "linear_value_head_dim": d_value, "linear_conv_kernel_dim": taps,
+    }));
+    for layer in 0..layers {
+        draw.stream_norms(Norm::RmsLessOne, layer, &["input", "post_attention"]);
+        draw.dense_mlp(layer, false);
+        if layer % 2 == 1 {
+            draw.attention(layer, false, false);
+            let name = |part: &str| format!("layers.{layer}.self_attn.{part}");
+            draw.linear(&name("q_proj"), d_model, 2 * heads * d_head, false);
+            ["q_norm", "k_norm"]
+                .iter()
+                .for_each(|it| draw.norm(Norm::RmsLessOne, &name(it), d_head));
+            continue;
+        }
+        let name = |part: &str| format!("layers.{layer}.linear_attn.{part}");
+        let d_v = value_heads * d_value;
+        for (part, outputs) in
+            [("qkv", channels), ("z", d_v), ("a", value_heads), ("b", value_heads)]
+        {
+            draw.linear(&name(&format!("in_proj_{part}")), d_model, outputs, false);
+        }
+        draw.around(0.0, 0.8, name("conv1d.weight"), &[channels, 1, taps]);
+        draw.around(-1.5, 2.0, name("A_log"), &[value_heads]);
+        draw.around(0.0, 1.0, name("dt_bias"), &[value_heads]);
+        draw.norm(Norm::Rms, &name("norm"), d_value);
+        draw.linear(&name("out_proj"), d_v, d_model, false);
+    }
+}
+
 pub fn gptj(draw: &mut Draw) {
     let Spec { layers, d_model, d_mlp, vocab, .. } = *draw.spec;
     draw.linear("wte", d_model, vocab, false);

@@ -39,6 +39,12 @@ pub const EVERY_FAMILY: &[Family] = &[
     Family::drawn("olmo3", draw::olmo3, Heads::Grouped),
     Family::drawn("smollm3", draw::smollm3, Heads::Grouped),
     Family::drawn("gpt_oss", draw::gpt_oss, Heads::Grouped),
+    Family::drawn("gemma4_text", draw::gemma4, Heads::Grouped),
+    Family::stored("gemma4", "gemma4-multimodal"),
+    Family::stored("gemma4_with_experts", "gemma4-moe"),
+    Family::drawn("qwen3_5_text", draw::qwen3_5, Heads::Grouped),
+    Family::stored("qwen3_5", "qwen3.5-multimodal"),
+    Family::stored("qwen3_5_moe_text", "qwen3.5-moe"),
 ];
 
 /// The families of the first release. All have dense MLPs, and norms only before a branch.

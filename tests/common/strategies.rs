@@ -237,8 +237,7 @@ impl Sketch {
         let (dims, len) = (donor.model().dims(), donor.tokens().len());
         let site = self.site_in(donor.model());
         let width = donor.activations(site).unwrap().width();
-        let neurons = site.kind().has_neurons().then_some(dims.d_mlp);
-        let (part, parts) = match self.part.zip(site.kind().heads(dims).or(neurons)) {
+        let (part, parts) = match self.part.zip(site.members(dims)) {
             Some((part, parts)) => (Some(part.below(parts)), parts),
             None => (None, 1),
         };

@@ -84,7 +84,7 @@ impl Definition<'_> {
         let hook = |site: Site, rows: &mut [&mut [f64]]| {
             for (position, (row, new)) in rows.iter_mut().zip(&values).enumerate() {
                 if site == self.site && (self.at)(position, len) {
-                    let size = row.len() / site.kind().heads(self.model.dims()).unwrap_or(1);
+                    let size = row.len() / site.heads(self.model.dims()).unwrap_or(1);
                     let columns = self.head.map_or(0..size, |head| head * size..(head + 1) * size);
                     row[columns.clone()].copy_from_slice(&new[columns]);
                 }

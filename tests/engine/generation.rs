@@ -30,7 +30,7 @@ fn each_greedy_token_is_the_top_of_a_full_pass_under_the_same_interventions() {
                 steer.clone(),
                 stir.clone(),
                 Intervention::zero(V.at(1)).head(0).at([last]),
-                Intervention::zero(Pattern.at(2)).head(1),
+                Intervention::zero(model.sites_of(Pattern).last().unwrap()).head(1),
             ]
         };
         let mut tokens = random.tokens(5, 45);

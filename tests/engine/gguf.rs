@@ -14,9 +14,9 @@ use crate::common::{
     Random, Spec, assert_mentions, back_ends, distance, ids, numbers, read_json, refusal,
 };
 
-const QUANTIZED: [Dtype; 10] = {
+const QUANTIZED: [Dtype; 11] = {
     use Dtype::*;
-    [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K]
+    [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Mxfp4Inline]
 };
 
 fn fixture(name: &str) -> PathBuf {

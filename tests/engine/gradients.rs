@@ -38,7 +38,7 @@ fn plain(
             rows.iter_mut().zip(shift.chunks(shift.len() / len)).filter(|_| at == site)
         {
             // A pattern's row has a part for each head, which the answer widens.
-            let parts = if site.kind().has_keys() { model.dims().heads } else { 1 };
+            let parts = if site.kind().has_keys() { site.heads(model.dims()).unwrap() } else { 1 };
             for (row, shift) in
                 row.chunks_mut(row.len() / parts).zip(shift.chunks(shift.len() / parts))
             {
@@ -103,7 +103,8 @@ fn every_sites_gradient_is_the_plain_models_derivative_on_every_back_end() {
                     (derivative - exact).abs() < 1e-4 * size + 1e-5,
                     "{metric:?} by {site} is {derivative}, not {exact}"
                 );
-                assert!((found[which].value - above[which]).abs() < 1e-4, "{metric:?}");
+                let value = above[which].midpoint(below[which]);
+                assert!((found[which].value - value).abs() < 1e-4, "{metric:?} is not {value}");
             }
         }
     });

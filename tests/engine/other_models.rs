@@ -27,8 +27,8 @@ fn tuned(checkpoint: &Checkpoint, size: f32, is_changed: impl Fn(&str) -> bool) 
 /// Whether a tensor is a projection's weights or bias, in any family's words.
 fn is_projection(name: &str) -> bool {
     let is_in_layer = name.chars().any(|letter| letter.is_ascii_digit());
-    is_in_layer
-        && !["norm", "ln", "mlp.gate.", "router", "sinks"].iter().any(|part| name.contains(part))
+    let others = ["norm", "ln", "mlp.gate.", "router", "sinks", "scalar", "conv", "A_log", "dt_"];
+    is_in_layer && !others.iter().any(|part| name.contains(part))
 }
 
 fn prompts(count: usize, len: usize) -> Vec<Example> {

@@ -18,7 +18,9 @@ fn every_family_that_loads_is_tested() {
     checkpoint.config["model_type"] = "unknown".into();
     let message = refusal(checkpoint.load());
     for name in message.split_once("the families are ").unwrap().1.split(", ") {
-        let is_listed = EVERY_FAMILY.iter().any(|family| family.name == name);
+        // A multimodal checkpoint is tested by its text model, if no other of its kind has more to show.
+        let names = [name.to_owned(), format!("{name}_text")];
+        let is_listed = EVERY_FAMILY.iter().any(|family| names.iter().any(|it| it == family.name));
         assert!(is_listed, "{name} needs a line in tests/common/families.rs");
     }
 }
@@ -57,6 +59,7 @@ fn the_terms_add_up_to_the_unfused_models_stream_at_every_layer() {
                     .zip(trace.term(term).unwrap().as_slice())
                     .for_each(|(sum, &x)| *sum += f64::from(x));
             }
+            sum.iter_mut().for_each(|sum| *sum /= model.carried(depth..));
             assert_close(&sum, &plain[&site], 1e-5, site);
         }
     });

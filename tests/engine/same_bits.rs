@@ -94,6 +94,12 @@ const LATER_DIGESTS: &[(&str, &str)] = &[
     ("olmo3", "316a7644e4e07fa7"),
     ("smollm3", "0c7ff2586685c7bf"),
     ("gpt_oss", "9e34e9222d80bd95"),
+    ("gemma4_text", "9e0839d157f623d3"),
+    ("gemma4", "e4fbbd2251deb46e"),
+    ("gemma4_with_experts", "964a28bd9208db85"),
+    ("qwen3_5_text", "372eedf2ce1355b9"),
+    ("qwen3_5", "8899f50fdecbd097"),
+    ("qwen3_5_moe_text", "0b64f3206a6f7214"),
 ];
 
 /// FNV-1a, because the standard library's hash may differ between the compilers that CI uses.

@@ -91,13 +91,14 @@ fn gradients_pass_through_changed_scores_and_results() {
         ([pick(), pick(), pick()], seed()),
         |model, trace, _, ([layer, head, key], seed)| {
             let dims = model.dims();
-            if dims.layers == 0 {
+            let layers = Vec::from_iter(model.sites_of(Scores).filter_map(Site::layer));
+            if layers.is_empty() {
                 return;
             }
             let tokens = trace.tokens();
             let len = tokens.len();
-            let layer = layer.below(dims.layers);
-            let head = head.below(dims.heads);
+            let layer = layer.of(&layers);
+            let head = head.below(dims.of_layer(layer).heads);
             let key = key.below(len);
             let mut random = Random::new(seed);
             let changes = [
@@ -165,7 +166,7 @@ fn patched_edges_into_the_logits_swap_the_senders_terms() {
             let mut kept = vec![true; graph.edges()];
             let mut expected = clean.activations(Final.at(0)).unwrap().as_slice().to_vec();
             let in_attention = |term: &Term| {
-                !matches!(term, Term::Mlp(_))
+                !matches!(term, Term::Mlp(_) | Term::Ple(_))
                     && term.layer().is_some_and(|layer| layers.contains(&layer))
             };
             for term in model.terms().into_iter().filter(in_attention) {

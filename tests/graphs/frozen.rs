@@ -13,9 +13,9 @@ use crate::{dictionary::Dictionary, dot};
 /// A row for each position.
 pub type Rows = Vec<Vec<f32>>;
 
-/// A vector that is written at one position: as a token, or where a layer's MLP writes.
+/// A vector that is written at one position: at `Embed`, or at a layer's `MlpOut` or `PleOut`.
 pub struct Write {
-    pub layer: Option<usize>,
+    pub site: Site,
     pub position: usize,
     pub vector: Vec<f32>,
 }
@@ -28,6 +28,10 @@ pub struct Frozen<'a> {
 
 fn add(sums: &mut [f32], terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }
 
 impl Frozen<'_> {
@@ -47,8 +51,8 @@ impl Frozen<'_> {
     /// What each layer's features read and then what the unembedding reads, when the only things in
     /// the stream are the constants and `writes`.
     pub fn run(&self, writes: &[Write]) -> Vec<Rows> {
-        let write = |layer: Option<usize>, rows: &mut Rows| {
-            for write in writes.iter().filter(|write| write.layer == layer) {
+        let write = |site: Site, rows: &mut Rows| {
+            for write in writes.iter().filter(|write| write.site == site) {
                 add(&mut rows[write.position], &write.vector);
             }
         };
@@ -56,11 +60,11 @@ impl Frozen<'_> {
         if self.model.has_site(PosEmbed.at(0)) {
             stream = self.recorded(PosEmbed.at(0));
         }
-        write(None, &mut stream);
-        let mut inputs = Vec::new();
+        write(Embed.at(0), &mut stream);
+        let (mut inputs, mut values) = (Vec::new(), Vec::new());
         for (layer, block) in self.model.blocks().iter().enumerate() {
             let before = stream.clone();
-            let attended = self.attention(layer, &stream);
+            let attended = self.attention(layer, &stream, &mut values);
             stream.iter_mut().zip(&attended).for_each(|(row, term)| add(row, term));
             let Some(mlp) = block.mlp() else { continue };
             let read = if block.is_parallel() { before } else { stream.clone() };
@@ -69,11 +73,13 @@ impl Frozen<'_> {
                 kind => self.norm(mlp.norm_before(), MlpIn.at(layer), &read, kind == MlpNormed),
             };
             let mut output = self.constant_output(layer, &input);
-            write(Some(layer), &mut output);
+            write(MlpOut.at(layer), &mut output);
             if self.output() == MlpRaw {
                 output = self.norm(mlp.norm_after(), MlpRaw.at(layer), &output, true);
             }
             stream.iter_mut().zip(&output).for_each(|(row, term)| add(row, term));
+            write(PleOut.at(layer), &mut stream);
+            stream.iter_mut().flatten().for_each(|x| *x *= block.scale());
             inputs.push(input);
         }
         inputs.push(self.norm(Some(self.model.final_norm()), Final.at(0), &stream, true));
@@ -105,26 +111,82 @@ impl Frozen<'_> {
         rows
     }
 
-    fn attention(&self, layer: usize, stream: &Rows) -> Rows {
-        let dims = self.model.dims();
+    /// `values` has those of each layer before, since a later one may read them.
+    fn attention(&self, layer: usize, stream: &Rows, values: &mut Vec<Rows>) -> Rows {
         let attention = self.model.blocks()[layer].attention();
         let normed = self.norm(attention.norm_before(), ResidPre.at(layer), stream, true);
-        let values = self.project(attention.projection(Qkv::Value), &normed);
-        let mut z = vec![vec![0.0; dims.heads * dims.d_head]; stream.len()];
+        let read = self.model.attended(layer, Qkv::Value).layer().unwrap();
+        values.push(values.get(read).cloned().unwrap_or_else(|| {
+            let projected = self.project(attention.projection(Qkv::Value), &normed);
+            self.norm(attention.head_norm(Qkv::Value), V.at(layer), &projected, true)
+        }));
+        let mut z = match attention.is_recurrent() {
+            true => self.recurrence(layer, &values[layer]),
+            false => self.mix(layer, &values[layer]),
+        };
+        if self.model.has_site(AttnGate.at(layer)) {
+            z = self.norm(attention.norm_before_gate(), Ungated.at(layer), &z, true);
+            for (z, gate) in z.iter_mut().flatten().zip(self.recorded(AttnGate.at(layer)).concat())
+            {
+                *z *= sigmoid(gate) * if attention.is_recurrent() { gate } else { 1.0 };
+            }
+        }
+        let output = self.project(attention.output(), &z);
+        self.norm(attention.norm_after(), AttnRaw.at(layer), &output, true)
+    }
+
+    fn mix(&self, layer: usize, values: &Rows) -> Rows {
+        let dims = self.model.dims().of_layer(layer);
+        let mut z = vec![vec![0.0; dims.heads * dims.d_head]; values.len()];
         for (z, pattern) in z.iter_mut().zip(self.recorded(Pattern.at(layer))) {
-            for (head, weights) in pattern.chunks(stream.len()).enumerate() {
-                for (weight, value) in weights.iter().zip(&values) {
+            for (head, weights) in pattern.chunks(values.len()).enumerate() {
+                for (weight, value) in weights.iter().zip(values) {
                     let value = value[dims.columns(dims.kv_head(head))].iter();
                     add(&mut z[dims.columns(head)], &Vec::from_iter(value.map(|x| weight * x)));
                 }
             }
         }
-        self.norm(
-            attention.norm_after(),
-            AttnRaw.at(layer),
-            &self.project(attention.output(), &z),
-            true,
-        )
+        z
+    }
+
+    /// A DeltaNet in which only the values move, and the sigmoid of their SiLU does not.
+    fn recurrence(&self, layer: usize, values: &Rows) -> Rows {
+        let dims = self.model.dims();
+        let attention = self.model.blocks()[layer].attention();
+        let recorded = |kind: SiteKind| self.recorded(kind.at(layer));
+        let convolve = |input: Qkv, rows: &Rows, at: usize, channel: usize| -> f32 {
+            let taps = attention.convolution(input).unwrap().iter();
+            taps.zip(rows[..=at].iter().rev()).map(|(tap, row)| tap[channel] * row[channel]).sum()
+        };
+        let mut z = vec![Vec::new(); values.len()];
+        for (head, &[rate, offset]) in attention.decays().unwrap().iter().enumerate() {
+            let mut state = Rows::new();
+            for (at, z) in z.iter_mut().enumerate() {
+                let [q, k, v] = Qkv::ALL.map(|input| {
+                    let (held, own) = (recorded(input.kind()), dims.of_layer(layer));
+                    let moving = if input == Qkv::Value { values } else { &held };
+                    let channels =
+                        input.kind().at(layer).columns(dims, own.head_read_by(head, input));
+                    Vec::from_iter(channels.map(|channel| {
+                        convolve(input, moving, at, channel)
+                            * sigmoid(convolve(input, &held, at, channel))
+                    }))
+                });
+                let [q, k] = [q, k].map(|own| {
+                    let length = (dot(&own, &own) + 1e-6).sqrt() as f32;
+                    Vec::from_iter(own.iter().map(|x| x / length))
+                });
+                let alpha = (-rate * (recorded(Decay)[at][head] + offset).exp().ln_1p()).exp();
+                let beta = sigmoid(recorded(Strength)[at][head]);
+                state.resize(v.len(), vec![0.0; k.len()]);
+                for (column, value) in state.iter_mut().zip(v) {
+                    let lacking = beta * (value - alpha * dot(column, &k) as f32);
+                    column.iter_mut().zip(&k).for_each(|(x, key)| *x = alpha * *x + lacking * key);
+                    z.push(dot(column, &q) as f32 / (q.len() as f32).sqrt());
+                }
+            }
+        }
+        z
     }
 
     fn project(&self, linear: &Linear, rows: &Rows) -> Rows {
@@ -133,11 +195,11 @@ impl Frozen<'_> {
         product.unwrap().iter().map(<[f32]>::to_vec).collect()
     }
 
-    /// A norm with the scale that it had on the values at `site`.
+    /// A norm with the scale that it had on the values at `site`. It may be a norm for each head.
     pub fn norm(&self, norm: Option<&Norm>, site: Site, rows: &Rows, has_gain: bool) -> Rows {
         let Some(norm) = norm else { return rows.clone() };
-        let one = |(row, recorded): (&Vec<f32>, Vec<f32>)| {
-            let scale = self.model.kernels().scale_of_norm(norm, &recorded).unwrap();
+        let one = |(row, recorded): (&[f32], &[f32])| -> Vec<f32> {
+            let scale = self.model.kernels().scale_of_norm(norm, recorded).unwrap();
             let mean =
                 if norm.is_centred() { row.iter().sum::<f32>() / row.len() as f32 } else { 0.0 };
             let unit = row.iter().map(|x| (x - mean) * scale);
@@ -148,6 +210,10 @@ impl Frozen<'_> {
                 unit.collect()
             }
         };
-        rows.iter().zip(self.recorded(site)).map(one).collect()
+        let width = norm.gain().len();
+        let by_part = |(row, recorded): (&Vec<f32>, Vec<f32>)| {
+            row.chunks(width).zip(recorded.chunks(width)).flat_map(one).collect()
+        };
+        rows.iter().zip(self.recorded(site)).map(by_part).collect()
     }
 }

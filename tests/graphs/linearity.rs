@@ -10,7 +10,7 @@ use residuum::{
 use crate::{
     TOKENS,
     common::{
-        Random, Spec,
+        Random, Spec, assert_mentions, refusal,
         strategies::{for_each_family, seed},
     },
     dictionary::Dictionary,
@@ -88,11 +88,10 @@ impl Reading {
 fn writes(frozen: &Frozen, node: &Node) -> Vec<Write> {
     let position = node.position;
     let Some(Feature { layer, index, .. }) = node.feature() else {
-        return vec![Write {
-            layer: None,
-            position,
-            vector: frozen.recorded(Embed.at(0))[position].clone(),
-        }];
+        let sites = [Embed.at(0)].into_iter().chain(frozen.model.sites_of(PleOut));
+        let write =
+            |site| Write { site, position, vector: frozen.recorded(site)[position].clone() };
+        return sites.map(write).collect();
     };
     let directions = match frozen.dictionary {
         Some(dictionary) => {
@@ -102,7 +101,7 @@ fn writes(frozen: &Frozen, node: &Node) -> Vec<Write> {
     };
     let write = |(direction, layer): (Vec<f32>, usize)| {
         let vector = direction.iter().map(|x| x * node.activation).collect();
-        Write { layer: Some(layer), position, vector }
+        Write { site: MlpOut.at(layer), position, vector }
     };
     directions.into_iter().zip(layer..).map(write).collect()
 }
@@ -146,7 +145,11 @@ fn check_model(model: &Model, dictionary: Option<&Dictionary>, random: &mut Rand
     let tokens = random.tokens(len, model.dims().vocab);
     let loaded = dictionary.map(|dictionary| dictionary.load(model));
     let transcoders = loaded.as_ref().map(|(_, transcoders)| transcoders);
-    let graph = graph::attribute(model, &tokens, transcoders, &whole(), &|_, _| ()).unwrap();
+    let graph = graph::attribute(model, &tokens, transcoders, &whole(), &|_, _| ());
+    if dictionary.is_none() && model.has_site(MlpParts.at(0)) {
+        return assert_mentions(&refusal(graph), &["give transcoders"]);
+    }
+    let graph = graph.unwrap();
     assert_eq!(graph.nodes().iter().filter_map(Node::feature).count(), graph.active_features());
     check(
         &Frozen { model, trace: &model.trace(&tokens).unwrap(), dictionary },

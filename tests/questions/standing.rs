@@ -29,10 +29,13 @@ fn a_change_holds_in_a_sweeps_baseline_donor_and_cells_on_every_family() {
     for family in all_families() {
         let model = model(family);
         let task = task(&model, 3);
-        let changed = under(&model, "knockout attn 0,2 at=-1 keys=subject");
+        // Only the middle layer of this Qwen3.5 has a pattern.
+        let layers = if family == "qwen3_5_text" { &[1][..] } else { &[0, 2] };
+        let listed = Vec::from_iter(layers.iter().map(usize::to_string)).join(",");
+        let changed = under(&model, &format!("knockout attn {listed} at=-1 keys=subject"));
         let found = sweep(&changed, &task, Source::Corrupt, &GridLayout::sites(Z));
 
-        let standing = |example| vec![knockout(example, 0), knockout(example, 2)];
+        let standing = |example| Vec::from_iter(layers.iter().map(|&at| knockout(example, at)));
         let baseline = |own| logit_diff(own, &logits(&model, &own.clean, standing(own)));
         assert_figure(&found.measurements.baseline, task.iter().map(baseline));
         let cell = |own| {

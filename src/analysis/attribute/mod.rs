@@ -7,13 +7,14 @@ mod sums;
 
 pub use self::sums::AttributionErrors;
 use self::sums::{Mean, Sums};
-use super::tokens::fold;
+use super::tokens::{fold, through_gate};
 use crate::analysis::vectors::SameLength;
 use crate::{
     Activations, Error, Example, Logits, Model, Output, Result, Run, Site,
     SiteKind::*,
     error::ensure,
     kernels::{Matrix, Norm},
+    weights::Qkv,
 };
 
 /// What each term of the residual sum adds to the logit difference, as means over the prompts.
@@ -34,9 +35,9 @@ use crate::{
 pub struct Attribution {
     /// The answers' mean logit minus the foils', or without foils minus that of all tokens.
     pub total: f64,
-    /// The token's and the position's embeddings.
+    /// The token's and the position's embeddings, and any per-layer ones.
     pub embed: f64,
-    /// By layer, then head.
+    /// By layer, then head. It is 0 for a head that only other layers have.
     pub heads: Vec<Vec<f64>>,
     /// By layer, each with its output bias. It is 0 for a layer without an MLP.
     pub mlps: Vec<f64>,
@@ -91,7 +92,7 @@ pub fn attribute(model: &Model, task: &[Example], details: &[Detail]) -> Result<
     let longest = task.iter().map(|example| example.clean.len()).max().unwrap_or(0);
     let part_count = |detail: &Detail| match detail {
         Detail::Sources(..) => longest,
-        Detail::Neurons(_) => dims.d_mlp + 1,
+        Detail::Neurons(layer) => dims.of_layer(*layer).d_mlp + 1,
     };
     let mut parts: Vec<_> = details.iter().map(|detail| vec![0.0; part_count(detail)]).collect();
     let mut weights = parts.clone();
@@ -100,25 +101,28 @@ pub fn attribute(model: &Model, task: &[Example], details: &[Detail]) -> Result<
         mlps: vec![Mean::default(); dims.layers],
         ..Sums::default()
     };
-    // A prompt has up to four rows of each layer, and two of the stream. A detail reads every
+    // A prompt has up to five rows of each layer, and two of the stream. A detail reads every
     // position's values and weights, or a layer's neurons.
     let width = dims.d_model.max(dims.heads * dims.d_head);
     let of_detail = longest * (width + dims.heads) + dims.d_mlp;
     let prompt_bytes =
-        ((4 * dims.layers + 2) * width + details.len() * of_detail) * size_of::<f32>();
+        ((5 * dims.layers + 2) * width + details.len() * of_detail) * size_of::<f32>();
     let what = format_args!("attribution on a prompt of {longest} tokens");
     let at_a_time =
         model.how_many_fit_beside_pass(what, prompt_bytes, PROMPTS_AT_A_TIME, longest)?;
     for examples in task.chunks(at_a_time) {
         let runs = examples.iter().map(|example| reading(model, example, details));
         let batch = Batch { model, outputs: model.run_all(runs)?, share: 1.0 / task.len() as f64 };
-        // Each prompt's biases are summed first, so that the bits do not depend on the batches.
-        let mut biases = vec![0.0; examples.len()];
-        let readouts = batch.readouts(examples, &mut biases, &mut sums)?;
+        // Each prompt's biases and embeddings are summed first, so that the bits do not depend on the batches.
+        let mut shared = vec![Shared::default(); examples.len()];
+        let readouts = batch.readouts(examples, &mut shared, &mut sums)?;
         for layer in 0..dims.layers {
-            batch.add_layer(layer, &readouts, &mut biases, &mut sums)?;
+            batch.add_layer(layer, &batch.readouts_in(layer, &readouts), &mut shared, &mut sums)?;
         }
-        biases.iter().for_each(|&bias| sums.bias.add(bias));
+        for Shared { bias, embed } in shared {
+            sums.bias.add(bias);
+            sums.embed.add(embed);
+        }
         let totals = parts.iter_mut().zip(&mut weights);
         for (&detail, (parts, weights)) in details.iter().zip(totals) {
             let add = |part: usize, weight: f32, effect: f64| {
@@ -126,8 +130,12 @@ pub fn attribute(model: &Model, task: &[Example], details: &[Detail]) -> Result<
                 weights[part] += f64::from(weight) * batch.share;
             };
             match detail {
-                Detail::Sources(layer, head) => batch.split_head(layer, head, &readouts, add)?,
-                Detail::Neurons(layer) => batch.split_mlp(layer, &readouts, add)?,
+                Detail::Sources(layer, head) => {
+                    batch.split_head(layer, head, &batch.readouts_in(layer, &readouts), add)?
+                }
+                Detail::Neurons(layer) => {
+                    batch.split_mlp(layer, &batch.readouts_in(layer, &readouts), add)?
+                }
             }
         }
     }
@@ -142,23 +150,31 @@ fn reading<'a>(model: &Model, example: &'a Example, details: &[Detail]) -> Run<'
     let tokens = &example.clean;
     let mut sites = vec![Final.at(0), model.stream(0)];
     for layer in 0..model.dims().layers {
-        let in_layer = [Z, AttnRaw, MlpRaw, MlpOut].map(|kind| kind.at(layer));
+        let in_layer = [Z, AttnRaw, MlpRaw, MlpOut, PleOut].map(|kind| kind.at(layer));
         sites.extend(in_layer.into_iter().filter(|&site| model.has_site(site)));
     }
     let mut run = Run::of(example).logits(Logits::None);
     for detail in details {
         match *detail {
             Detail::Sources(layer, _) => {
-                sites.push(Pattern.at(layer));
-                run = run.read(V.at(layer));
+                let both = [Pattern.at(layer), AttnGate.at(layer)];
+                sites.extend(both.into_iter().filter(|&site| model.has_site(site)));
+                run = run.read(model.attended(layer, Qkv::Value));
             }
             Detail::Neurons(layer) => {
-                let both = [MlpPost.at(layer), Routing.at(layer)];
-                sites.extend(both.into_iter().filter(|&site| model.has_site(site)));
+                let all = [MlpPost, Routing, MlpParts].map(|kind| kind.at(layer));
+                sites.extend(all.into_iter().filter(|&site| model.has_site(site)));
             }
         }
     }
     sites.into_iter().fold(run, |run, site| run.read_at(site, tokens.len() - 1..tokens.len()))
+}
+
+/// One prompt's figures that several layers add to.
+#[derive(Clone, Copy, Default)]
+struct Shared {
+    bias: f64,
+    embed: f64,
 }
 
 /// What was read from some prompts.
@@ -188,7 +204,7 @@ impl Batch<'_> {
     fn readouts(
         &self,
         examples: &[Example],
-        biases: &mut [f64],
+        shared: &mut [Shared],
         sums: &mut Sums,
     ) -> Result<Matrix> {
         let model = self.model;
@@ -202,13 +218,21 @@ impl Batch<'_> {
             let constant =
                 self.share * logit_direction(model, example, &normed, &mut mean_logit, direction)?;
             sums.total.add(self.dot(direction, &normed) + constant);
-            biases[prompt] += self.dot(direction, norm.bias()) + constant;
+            shared[prompt].bias += self.dot(direction, norm.bias()) + constant;
         }
         let readouts = self.before_norm(Some(norm), Final.at(0), &directions)?;
         for (prompt, readout) in readouts.iter().enumerate() {
-            sums.embed.add(self.dot(readout, self.last_row(prompt, model.stream(0))));
+            let embedding = self.last_row(prompt, model.stream(0));
+            shared[prompt].embed = self.dot(readout, embedding) * model.carried(..);
         }
         Ok(readouts)
+    }
+
+    /// The readouts for what a layer adds, which it and the later ones may go on to scale.
+    fn readouts_in(&self, layer: usize, readouts: &Matrix) -> Matrix {
+        let (mut readouts, factor) = (readouts.clone(), self.model.carried(layer..) as f32);
+        readouts.for_each_row(|_, row| row.iter_mut().for_each(|x| *x *= factor));
+        readouts
     }
 
     /// Takes each prompt's direction back through a norm whose input is the site `input`, with the
@@ -228,7 +252,7 @@ impl Batch<'_> {
         &self,
         layer: usize,
         readouts: &Matrix,
-        biases: &mut [f64],
+        shared: &mut [Shared],
         sums: &mut Sums,
     ) -> Result<()> {
         let block = self.model.block(layer)?;
@@ -238,12 +262,16 @@ impl Batch<'_> {
         let of_z = self.model.kernels().multiply(&of_output, output.weights().transposed())?;
         for (prompt, readout) in readouts.iter().enumerate() {
             let z = self.last_row(prompt, Z.at(layer));
-            for (head, effect) in sums.heads[layer].iter_mut().enumerate() {
-                let columns = self.model.dims().columns(head);
-                effect.add(self.dot(&z[columns.clone()], &of_z[prompt][columns]));
+            let d_head = self.model.dims().of_layer(layer).d_head;
+            let heads = z.chunks(d_head).zip(of_z[prompt].chunks(d_head));
+            for (effect, (z, of_z)) in sums.heads[layer].iter_mut().zip(heads) {
+                effect.add(self.dot(z, of_z));
             }
-            biases[prompt] += self.dot(&of_output[prompt], output.bias().unwrap_or_default());
-            biases[prompt] += self.dot(readout, norm.map(Norm::bias).unwrap_or_default());
+            if self.model.has_site(PleOut.at(layer)) {
+                shared[prompt].embed += self.dot(readout, self.last_row(prompt, PleOut.at(layer)));
+            }
+            shared[prompt].bias += self.dot(&of_output[prompt], output.bias().unwrap_or_default());
+            shared[prompt].bias += self.dot(readout, norm.map(Norm::bias).unwrap_or_default());
             if block.mlp().is_some() {
                 sums.mlps[layer].add(self.dot(readout, self.last_row(prompt, MlpOut.at(layer))));
             }
@@ -259,13 +287,17 @@ impl Batch<'_> {
         readouts: &Matrix,
         mut add: impl FnMut(usize, f32, f64),
     ) -> Result<()> {
-        let dims = self.model.dims();
+        let dims = self.model.dims().of_layer(layer);
         let attention = self.model.block(layer)?.attention();
         let w_o = attention.output().weights().slice_inputs(dims.columns(head))?;
         let of_output = self.before_norm(attention.norm_after(), AttnRaw.at(layer), readouts)?;
-        let of_value = self.model.kernels().multiply(&of_output, w_o.transposed())?;
-        for (prompt, readout) in of_value.iter().enumerate() {
-            let values = self.table(prompt, V.at(layer));
+        let mut of_value = self.model.kernels().multiply(&of_output, w_o.transposed())?;
+        for (prompt, readout) in of_value.rows_mut().into_iter().enumerate() {
+            if self.model.has_site(AttnGate.at(layer)) {
+                let gate = &self.last_row(prompt, AttnGate.at(layer))[dims.columns(head)];
+                through_gate(self.model, gate, readout);
+            }
+            let values = self.table(prompt, self.model.attended(layer, Qkv::Value));
             let weights = &self.last_row(prompt, Pattern.at(layer))[head * values.positions()..];
             for (source, (value, &weight)) in values.rows().zip(weights).enumerate() {
                 add(source, weight, self.dot(&value[dims.columns(dims.kv_head(head))], readout));
@@ -283,8 +315,12 @@ impl Batch<'_> {
     ) -> Result<()> {
         let mlp = self.model.mlp(layer)?;
         let of_output = self.before_norm(mlp.norm_after(), MlpRaw.at(layer), readouts)?;
-        let effects = mlp.dots_with_values(self.model.kernels(), &of_output)?;
+        let mut effects = mlp.dots_with_values(self.model.kernels(), &of_output)?;
         for (prompt, readout) in readouts.iter().enumerate() {
+            if self.model.has_site(MlpParts.at(layer)) {
+                let parts = self.last_row(prompt, MlpParts.at(layer));
+                mlp.scale_by_parts(self.model.kernels(), parts, &mut effects[prompt])?;
+            }
             let activations = self.last_row(prompt, MlpPost.at(layer));
             for (neuron, &activation) in activations.iter().enumerate() {
                 add(neuron, activation, self.share * f64::from(effects[prompt][neuron]));
@@ -371,7 +407,7 @@ fn check(model: &Model, task: &[Example], details: &[Detail]) -> Result<()> {
     ensure!(!task.is_empty(), "the task has no prompts");
     for detail in details {
         match *detail {
-            Detail::Sources(layer, head) => model.check_head(Z.at(layer), head)?,
+            Detail::Sources(layer, head) => model.check_head(Pattern.at(layer), head)?,
             Detail::Neurons(layer) => model.check_site(MlpPost.at(layer))?,
         }
     }

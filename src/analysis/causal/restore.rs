@@ -109,14 +109,23 @@ impl<'a> NoisyFact<'a> {
         let clean = self.trace(model, &keep)?;
         let clean_values =
             sites.iter().map(|&site| clean.activations(site)).collect::<Result<Vec<_>>>()?;
+        // Per-layer embeddings would give the subject away, so each gets noise in proportion to its size.
+        let mut of_layers = Vec::new();
+        for site in model.sites_of(SiteKind::PleEmbed) {
+            for position in self.subject.clone() {
+                let row = &clean.activations(site)?[position];
+                let size = (row.iter().map(|x| x * x).sum::<f32>() / row.len() as f32).sqrt();
+                of_layers.push((site, position, tracing.noise * size));
+            }
+        }
         let mut random = Random::new(self.seed);
         let mut draw_noise = || -> Vec<Intervention> {
-            let at = |position: usize| {
-                let noise: Vec<f32> =
-                    (0..dims.d_model).map(|_| self.deviation * random.normal()).collect();
-                Intervention::add(SiteKind::Embed.at(0), noise).at([position.cast_signed()])
+            let at = |(site, position, deviation): (Site, usize, f32)| {
+                let noise = (0..site.width(dims, 0)).map(|_| deviation * random.normal());
+                Intervention::add(site, Vec::from_iter(noise)).at([position.cast_signed()])
             };
-            self.subject.clone().map(at).collect()
+            let usual = self.subject.clone().map(|it| (SiteKind::Embed.at(0), it, self.deviation));
+            usual.chain(of_layers.iter().copied()).map(at).collect()
         };
         // The first two means are those of the runs without noise, and with nothing restored. All are
         // summed alike, so that a cell which restores everything has the bits of the first.

@@ -244,24 +244,17 @@ impl Instruction {
         let is_knockout = matches!(self.action, Action::Knockout(_));
         let kind = if is_knockout { SiteKind::Scores } else { self.site.kind() };
         let Some(parts) = &self.parts else { return Ok(vec![(kind.at(0), None)]) };
-        let (count, noun) = match kind.heads(dims) {
-            Some(heads) => (heads, "head"),
-            None if kind.has_neurons() => (dims.d_mlp, "neuron"),
-            None => {
-                ensure!(
-                    !parts.has_members(),
-                    "{} takes layers, such as 3..6; the sites `head` and `neuron` take parts such as 9.6",
-                    self.site
-                );
-                (0, "part")
-            }
-        };
+        ensure!(
+            kind.at(0).members(dims).is_some() || !parts.has_members(),
+            "{} takes layers, such as 3..6; the sites `head` and `neuron` take parts such as 9.6",
+            self.site
+        );
         // A vector for the heads' results is as wide as the stream, and goes to each head.
         if kind == SiteKind::AttnResult && self.file().is_some() && !parts.has_members() {
-            let heads = parts.members(dims.layers, count, noun)?.into_iter();
+            let heads = parts.members_at(kind, dims)?.into_iter();
             return Ok(heads.map(|(layer, head)| (kind.at(layer), Some(head))).collect());
         }
-        let parts = parts.parts(dims.layers, count, noun)?;
+        let parts = parts.parts_at(kind, dims)?;
         Ok(parts.into_iter().map(|(layer, member)| (kind.at(layer), member)).collect())
     }
 

@@ -116,6 +116,9 @@ impl Sites {
     /// If the model lacks one.
     pub fn of(&self, model: &Model) -> Result<Vec<Site>> {
         let layers = match &self.layers {
+            Some(layers) if *layers == Indices::all() && model.sites_of(self.kind).count() > 0 => {
+                return Ok(model.sites_of(self.kind).collect());
+            }
             Some(layers) => layers.among(model.dims().layers, "layer")?,
             None => vec![0],
         };

@@ -173,9 +173,9 @@ impl Vectors {
                 direction.at(layer.map_or(site, |layer| kind.at(layer)))?
             }
         };
-        let width = kind.width(&self.dims, 0);
+        let width = site.width(&self.dims, 0);
         let Some(member) = member.filter(|_| vector.len() == width) else { return Ok(vector) };
-        let part = vector.chunks(width / kind.heads(&self.dims).unwrap_or(width)).nth(member);
+        let part = vector.chunks(width / site.heads(&self.dims).unwrap_or(width)).nth(member);
         part.ok_or_else(|| Error::Input(format!("{site} has no part {member}")))
     }
 

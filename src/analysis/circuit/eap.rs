@@ -123,6 +123,14 @@ pub(super) fn with_null_for_nan(text: &str) -> String {
     json
 }
 
+fn check_uniform(graph: &EdgeGraph) -> Result<()> {
+    ensure!(
+        graph.is_uniform(),
+        "EAP's graph JSON has no place for layers of several shapes, shared keys or per-layer embeddings"
+    );
+    Ok(())
+}
+
 fn config(graph: &EdgeGraph) -> [(&'static str, Value); 4] {
     // An MLP runs beside attention if it does not receive from its own layer's heads.
     let mlp = Receiver::Mlp(0);
@@ -165,6 +173,7 @@ impl Circuit {
             "EAP's graph JSON cannot keep a head at only some positions"
         );
         let graph = &self.graph;
+        check_uniform(graph)?;
         limits::check("the number of edges", graph.edges(), limits::CELLS)?;
         let kept = self.kept();
         let keeps_head =
@@ -203,7 +212,9 @@ impl Circuit {
     pub(super) fn from_eap(model: &Model, stored: Value, strongest: Option<usize>) -> Result<Self> {
         let mut stored = Stored::deserialize(stored)
             .map_err(|error| Error::Input(format!("not EAP's graph JSON: {error}")))?;
-        for (key, expected) in config(&Self::empty(model, Level::Edges)?.graph) {
+        let graph = EdgeGraph::new(model)?;
+        check_uniform(&graph)?;
+        for (key, expected) in config(&graph) {
             let stated = stored.cfg.get(key).unwrap_or(&expected);
             ensure!(*stated == expected, "its `{key}` is {stated}, and this model's is {expected}");
         }

@@ -369,7 +369,10 @@ impl Circuit {
         sizes.dedup();
         let starts: Vec<_> = sizes.iter().map(|&size| self.first(size).kept()).collect();
         let starts = self.measure_sets(experiment, &starts)?.cells;
-        let draw = |size| self.with(random.choose(self.scores.len(), size)).kept();
+        let all = self.candidates();
+        let draw = |size| {
+            self.with(random.choose(all.len(), size).into_iter().map(|it| all[it]).collect()).kept()
+        };
         let drawn: Vec<_> = sizes.iter().flat_map(|&size| vec![size; draws]).map(draw).collect();
         let drawn = self.at_every_position().measure_sets(experiment, &drawn)?.cells;
         let point = |(index, &size)| CurvePoint {

@@ -43,6 +43,7 @@ impl Circuit {
         let mut targets = Vec::new();
         for (layer, kept) in kept.chunks(heads).enumerate() {
             let whole = Target::new(SiteKind::Z.at(layer));
+            let kept = &kept[..self.graph.dims().of_layer(layer).heads];
             if !kept.contains(&true) {
                 // Then the layer's attention is not computed at all.
                 targets.push(whole);

@@ -99,7 +99,16 @@ impl Circuit {
     /// If there are more edges than [`limits::CELLS`](crate::limits::CELLS).
     pub fn whole(model: &Model, level: Level) -> Result<Self> {
         let empty = Self::empty(model, level)?;
-        Ok(empty.with((0..empty.scores.len()).collect()))
+        Ok(empty.with(empty.candidates()))
+    }
+
+    /// All that could be members. Heads are numbered as if each layer had as many as any has.
+    fn candidates(&self) -> Vec<usize> {
+        let exists = |&member: &usize| {
+            let (layer, head) = self.head(member);
+            self.level == Level::Edges || head < self.graph.dims().of_layer(layer).heads
+        };
+        (0..self.scores.len()).filter(exists).collect()
     }
 
     /// A circuit of heads, each kept at some positions and patched at the others.
@@ -205,8 +214,7 @@ impl Circuit {
     /// Whether this circuit gives each head a key and a value of its own, where `model` shares them.
     /// It then runs on [`Model::ungrouped`].
     fn ungroups(&self, model: &Model) -> bool {
-        let mut ungrouped = *model.dims();
-        ungrouped.kv_heads = ungrouped.heads;
+        let ungrouped = model.dims().ungrouped();
         self.level == Level::Edges && ungrouped != *model.dims() && ungrouped == *self.graph.dims()
     }
 
@@ -242,7 +250,7 @@ impl Circuit {
         let mut from_input = HashSet::from([Sender::Embed]);
         for &sender in graph.senders() {
             let mut earlier = graph.inputs_of(sender).into_iter().flat_map(kept_senders);
-            if earlier.any(|earlier| from_input.contains(&earlier)) {
+            if matches!(sender, Sender::Ple(_)) || earlier.any(|it| from_input.contains(&it)) {
                 from_input.insert(sender);
             }
         }

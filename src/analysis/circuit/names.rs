@@ -13,6 +13,7 @@ pub(super) fn sender_name(sender: Sender) -> String {
     match sender {
         Sender::Head { layer, head } => format!("a{layer}.h{head}"),
         Sender::Mlp(layer) => format!("m{layer}"),
+        Sender::Ple(layer) => format!("e{layer}"),
         _ => "input".into(),
     }
 }
@@ -22,6 +23,7 @@ pub(super) fn node_name(receiver: Receiver) -> String {
     match receiver {
         Receiver::Head { layer, head, .. } => sender_name(Sender::Head { layer, head }),
         Receiver::Mlp(layer) => sender_name(Sender::Mlp(layer)),
+        Receiver::Ple(layer) => sender_name(Sender::Ple(layer)),
         _ => "logits".into(),
     }
 }
@@ -50,6 +52,9 @@ fn parse_sender(name: &str) -> Option<Sender> {
     if let Some(layer) = name.strip_prefix('m') {
         return Some(Sender::Mlp(layer.parse().ok()?));
     }
+    if let Some(layer) = name.strip_prefix('e') {
+        return Some(Sender::Ple(layer.parse().ok()?));
+    }
     let (layer, head) = name.strip_prefix('a')?.split_once(".h")?;
     Some(Sender::Head { layer: layer.parse().ok()?, head: head.parse().ok()? })
 }
@@ -61,6 +66,9 @@ fn parse_receiver(name: &str) -> Option<Receiver> {
     }
     if let Some(layer) = name.strip_prefix('m') {
         return Some(Receiver::Mlp(layer.parse().ok()?));
+    }
+    if let Some(layer) = name.strip_prefix('e') {
+        return Some(Receiver::Ple(layer.parse().ok()?));
     }
     let (node, input) = name.strip_suffix('>')?.split_once('<')?;
     let input = Qkv::ALL.into_iter().find(|&known| letter(known) == input)?;

@@ -98,6 +98,7 @@ fn estimate_edges(
     sent.extend(before_norms.filter(|&site| model.has_site(site)));
     let mut received: Vec<_> = graph.receivers().iter().map(|&to| site_received(to)).collect();
     received.dedup();
+    received.extend([AttnGate, Decay, Strength].into_iter().flat_map(|it| model.sites_of(it)));
 
     let needs = gradient_needs(experiment, graph.edges(), steps, &sent, &received)?;
     let longest = experiment.task().iter().map(|example| example.clean.len()).max().unwrap_or(0);
@@ -106,6 +107,13 @@ fn estimate_edges(
     let positions = most_positions(graph).min(2 * longest * experiment.task().len());
     let bytes = Matrix::bytes_for(nodes, positions * model.dims().d_model);
     let needs = needs.source_sites(sent).holding_bytes(bytes);
+    // The layers between an edge's ends may scale the stream.
+    let is_scaled = model.blocks().iter().any(|block| block.scale() != 1.0);
+    let carried = |edge: usize| {
+        let Some((sender, receiver)) = graph.ends(edge).filter(|_| is_scaled) else { return 1.0 };
+        let last = site_received(receiver).layer().unwrap_or(model.dims().layers);
+        model.carried(site_sent(sender).layer().unwrap_or(0)..last)
+    };
     experiment.exactly().measure_with(&needs, |chunk, scores| {
         let _differences = model.reserve("the scores of the edges", bytes)?;
         let mut sums = EdgeSums::new(chunk, graph, steps);
@@ -117,7 +125,7 @@ fn estimate_edges(
         sums.flush()?;
         for &edge in scores.cells() {
             for (prompt, sums) in sums.by_prompt.iter().enumerate() {
-                scores.add(edge, prompt, sums[edge].into())?;
+                scores.add(edge, prompt, f64::from(sums[edge]) * carried(edge))?;
             }
         }
         Ok(())
@@ -129,6 +137,7 @@ fn site_sent(sender: Sender) -> Site {
     match sender {
         Sender::Head { layer, .. } => Z.at(layer),
         Sender::Mlp(layer) => MlpOut.at(layer),
+        Sender::Ple(layer) => PleOut.at(layer),
         _ => ResidPre.at(0),
     }
 }
@@ -138,6 +147,7 @@ fn site_received(receiver: Receiver) -> Site {
     match receiver {
         Receiver::Head { layer, input, .. } => input.kind().at(layer),
         Receiver::Mlp(layer) => MlpIn.at(layer),
+        Receiver::Ple(layer) => PleIn.at(layer),
         _ => Final.at(0),
     }
 }
@@ -251,7 +261,7 @@ impl<'a> EdgeSums<'a> {
         }
         let site = site_sent(sender);
         let columns = match sender {
-            Sender::Head { head, .. } => model.dims().columns(head),
+            Sender::Head { head, .. } => site.columns(model.dims(), head),
             _ => 0..model.dims().d_model,
         };
         let mut difference = Matrix::zeros(self.rows().count(), columns.len());
@@ -272,7 +282,8 @@ impl<'a> EdgeSums<'a> {
     fn difference_under_norm(&self, layer: usize, head: usize, norm: &Norm) -> Result<Matrix> {
         let model = self.chunk.model();
         let kernels = model.kernels();
-        let columns = model.dims().columns(head);
+        let dims = model.dims().of_layer(layer);
+        let columns = dims.columns(head);
         let mut of_z = Matrix::zeros(self.rows().count(), columns.len());
         let mut of_scale = vec![0.0; of_z.rows()];
         for (row, (stretch, position)) in self.rows().enumerate() {
@@ -289,7 +300,7 @@ impl<'a> EdgeSums<'a> {
         let w_o = model.block(layer)?.attention().output();
         let mut difference = kernels.multiply(&of_z, w_o.weights().slice_inputs(columns)?)?;
         if let Some(bias) = w_o.bias() {
-            let heads = model.dims().heads as f32;
+            let heads = dims.heads as f32;
             difference.for_each_row(|row, out| kernels.add_times(out, of_scale[row] / heads, bias));
         }
         Ok(through_norm(Some(norm), difference))
@@ -298,19 +309,24 @@ impl<'a> EdgeSums<'a> {
     /// For each waiting position, the gradient of the stream as one receiver reads it.
     fn gradient(&self, receiver: Receiver) -> Result<Matrix> {
         let model = self.chunk.model();
-        let site = site_received(receiver);
-        let at_site = self.rows().map(|(stretch, position)| {
-            stretch.gradients.row(site, position).expect("every receiver's site was asked for")
-        });
-        let Receiver::Head { layer, head, input } = receiver else {
-            return Matrix::stack(model.dims().d_model, at_site);
+        let at = |site: Site| {
+            self.rows().map(move |(stretch, position)| {
+                stretch.gradients.row(site, position).expect("every receiver's site was asked for")
+            })
         };
-        // A head's gradient goes back through its own part of the projection, and then the norm.
+        let Receiver::Head { layer, head, input } = receiver else {
+            return Matrix::stack(model.dims().d_model, at(site_received(receiver)));
+        };
+        // A head's gradient goes back through its own part of each projection, and then the norm.
         let attention = model.block(layer)?.attention();
-        let columns = model.dims().columns(head);
-        let weights = attention.projection(input).weights().slice_outputs(columns.clone())?;
-        let of_head = at_site.map(|row| &row[columns.clone()]);
-        let mut gradient = model.kernels().multiply_rows(of_head, weights.transposed(), None)?;
+        let mut parts = attention.fed_by(input).map(|(kind, projection)| {
+            let columns = kind.at(layer).columns(model.dims(), head);
+            let weights = projection.weights().slice_outputs(columns.clone())?;
+            let of_head = at(kind.at(layer)).map(|row| &row[columns.clone()]);
+            model.kernels().multiply_rows(of_head, weights.transposed(), None)
+        });
+        let mut gradient = parts.next().expect("a receiver feeds a projection")?;
+        parts.try_for_each(|part| gradient.add_matrix(&part?))?;
         if let Some(norm) = attention.norm_before() {
             for ((stretch, position), row) in self.rows().zip(gradient.rows_mut()) {
                 model.kernels().norm_backward(norm, &stretch.streams[layer][position], row)?;

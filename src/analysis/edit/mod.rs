@@ -168,6 +168,11 @@ impl Editing {
             layers.len()
         );
         layers.iter().try_for_each(|&layer| model.check_site(SiteKind::MlpPost.at(layer)))?;
+        let is_in_parts = |&layer: &usize| model.has_site(SiteKind::MlpParts.at(layer));
+        ensure!(
+            !layers.iter().any(is_in_parts),
+            "an MLP with norms among its experts cannot be edited"
+        );
         let what = "the number of neurons in an edited MLP";
         limits::check(what, model.dims().d_mlp, limits::EDITED_NEURONS)?;
         ensure!(*steps > 0, "a value needs at least one step");
@@ -321,7 +326,7 @@ fn at_subjects(
     layer: usize,
     site: Site,
 ) -> Result<[Matrix; 2]> {
-    let dims = model.dims();
+    let dims = model.dims().of_layer(layer);
     let mut means = [dims.d_mlp, dims.d_model].map(|width| Matrix::zeros(requests.len(), width));
     let mut runs = Vec::new();
     // For each run, its request and its share of that request's mean.

@@ -66,7 +66,8 @@ impl Edit {
         );
         ensure!(value.iter().all(|x| x.is_finite()), "a value vector must be finite");
         let (layer, index) = neuron;
-        let keys = Matrix::from_fn(1, model.dims().d_mlp, |_, key| key[index] = 1.0);
+        let keys =
+            Matrix::from_fn(1, model.dims().of_layer(layer).d_mlp, |_, key| key[index] = 1.0);
         let mut values = Matrix::of_row(value);
         model.kernels().add_times(&mut values[0], -1.0, &old);
         Ok(Self { updates: vec![Update { layer, keys, values }], ..Self::none(model) })
@@ -79,7 +80,8 @@ impl Edit {
     pub fn apply(&self, model: &Model) -> Result<Model> {
         let dims = model.dims();
         let fits = |Update { layer, keys, values }: &Update| {
-            *layer < dims.layers && (keys.columns(), values.columns()) == (dims.d_mlp, dims.d_model)
+            *layer < dims.layers
+                && (keys.columns(), values.columns()) == (dims.of_layer(*layer).d_mlp, dims.d_model)
         };
         ensure!(
             self.base == fingerprint(model) && self.updates.iter().all(fits),

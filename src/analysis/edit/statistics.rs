@@ -46,7 +46,7 @@ impl Statistics {
         cache: Option<&Path>,
         other_bytes: usize,
     ) -> Result<Vec<Self>> {
-        let width = model.dims().d_mlp;
+        let width = |layer| model.dims().of_layer(layer).d_mlp;
         let cache = cache.map(|folder| Cache::new(folder, model, corpus)).transpose()?;
         let all_fit =
             model.has_room_for(Self::least_bytes(model, layers.len(), false) + other_bytes);
@@ -55,14 +55,15 @@ impl Statistics {
         let mut found: Vec<_> = layers.iter().map(|_| None).collect();
         let mut missing = Vec::new();
         for (index, &layer) in layers.iter().enumerate() {
-            match cache.as_ref().and_then(|cache| cache.open(layer, width).ok()) {
+            match cache.as_ref().and_then(|cache| cache.open(layer, width(layer)).ok()) {
                 Some(file) => found[index] = Some(Self::InCache(file)),
                 None => missing.push(index),
             }
         }
         let mut missing = &missing[..];
         while !missing.is_empty() {
-            let fitting = model.free_memory().saturating_sub(other_bytes) / Moments::bytes(width);
+            let room = model.free_memory().saturating_sub(other_bytes);
+            let fitting = room / Moments::bytes(model.dims().d_mlp);
             let (group, later) = missing.split_at(fitting.clamp(1, missing.len()));
             missing = later;
             let group_layers: Vec<usize> = group.iter().map(|&index| layers[index]).collect();
@@ -72,7 +73,7 @@ impl Statistics {
                 let layer = layers[index];
                 if let Some(cache) = waiting_room {
                     cache.write(layer, &moment)?;
-                    found[index] = Some(Self::InCache(cache.open(layer, width)?));
+                    found[index] = Some(Self::InCache(cache.open(layer, width(layer))?));
                     continue;
                 }
                 // The cache then only saves time, so the edit goes on without it.
@@ -91,9 +92,9 @@ impl Statistics {
     }
 
     fn read(model: &Model, file: &TensorFile) -> Result<Self> {
-        let width = model.dims().d_mlp;
-        let memory = model.reserve("a layer's statistics", Symmetric::bytes(width))?;
         let by_row = file.weights(TENSOR)?.transposed();
+        let width = by_row.input_count();
+        let memory = model.reserve("a layer's statistics", Symmetric::bytes(width))?;
         let moment = Symmetric::from_bands(width, |rows| {
             by_row.slice_inputs(0..rows.end)?.gather_outputs(rows)
         })?;
@@ -125,8 +126,9 @@ fn gather(
     let width = model.dims().d_mlp;
     let working = model.reserve("the keys' statistics", layers.len() * Moments::bytes(width))?;
     let sites: Vec<_> = layers.iter().map(|&layer| SiteKind::MlpPost.at(layer)).collect();
-    let new_sum = |_| Moments::of_any_width(model.kernels(), width);
-    let mut sums: Vec<_> = layers.iter().map(new_sum).collect();
+    let new_sum =
+        |site: &crate::Site| Moments::of_any_width(model.kernels(), site.width(model.dims(), 0));
+    let mut sums: Vec<_> = sites.iter().map(new_sum).collect();
     model.collect(corpus, &sites, |_, tables| {
         for (sum, table) in sums.iter_mut().zip(tables) {
             table.rows().try_for_each(|row| sum.add(row))?;

@@ -27,6 +27,11 @@ impl Basis {
     pub fn new(model: &Model, transcoders: Option<&Transcoders>) -> Result<Self> {
         let output = match transcoders {
             Some(transcoders) => transcoders.check_fit(model).map(|()| transcoders.output())?,
+            None if model.has_site(SiteKind::MlpParts.at(0)) => {
+                let problem =
+                    "an MLP with norms among its experts has no graph of neurons; give transcoders";
+                return Err(crate::Error::Input(problem.into()));
+            }
             None if model.has_site(MlpRaw.at(0)) => MlpRaw,
             None => MlpOut,
         };
@@ -46,7 +51,7 @@ impl Basis {
     pub fn width(&self, layer: usize) -> usize {
         match &self.transcoders {
             Some(_) => self.transcoder(layer).map_or(0, Transcoder::features),
-            None => self.model.dims().d_mlp,
+            None => self.model.dims().of_layer(layer).d_mlp,
         }
     }
 

@@ -21,7 +21,7 @@ use super::{
 use crate::analysis::vectors::SameLength;
 use crate::{
     BatchGradient, GradientHook, Model, Objective, Result, Rule, Seed,
-    SiteKind::{Embed, Final, Pattern},
+    SiteKind::{Embed, Final, Pattern, PleOut},
     analysis::{sae::Active, tokens},
     kernels::Matrix,
 };
@@ -156,7 +156,8 @@ impl<'a> Sources<'a> {
         const AT_A_TIME: usize = 1024;
         let Prompt { basis, model, trace, .. } = self.prompt;
         let outputs = basis.layers().map(|layer| basis.output.at(layer));
-        let sites: Vec<_> = [Embed.at(0)].into_iter().chain(outputs).collect();
+        let of_tokens = [Embed.at(0)].into_iter().chain(model.sites_of(PleOut));
+        let sites: Vec<_> = of_tokens.chain(outputs).collect();
         let rule = Rule::gradient().hold(Pattern).hold(basis.output).hold_norm_scales();
         let at_a_time = model.how_many_fit(8 * model.dims().d_model * size_of::<f32>(), AT_A_TIME);
         let mut targets = targets.peekable();
@@ -213,13 +214,21 @@ impl<'a> Sources<'a> {
     }
 
     fn at_embedding(&self, blocks: &mut Blocks, batch: &BatchGradient) -> Result<()> {
-        let embeddings = tokens::embeddings(&self.prompt.model, self.prompt.trace.tokens())?;
+        let Prompt { model, trace, .. } = self.prompt;
+        // With its gate held, what a per-layer embedding adds depends on the token alone.
+        let embeddings = match batch.site().kind() {
+            PleOut => Matrix::stack(model.dims().d_model, trace.activations(batch.site())?.rows())?,
+            _ => tokens::embeddings(model, trace.tokens())?,
+        };
         for (position, embedding) in embeddings.iter().enumerate() {
             let (targets, rows): (Vec<_>, Vec<_>) = batch.rows_at(position).unzip();
             let weights = Matrix::from_fn(rows.len(), 1, |row, out| {
                 out[0] = batch.kernels().inner(rows[row], embedding);
             });
-            blocks.insert(position, Block { targets, weights });
+            match blocks.get_mut(&position) {
+                Some(block) => block.weights.add_matrix(&weights)?,
+                None => drop(blocks.insert(position, Block { targets, weights })),
+            }
         }
         Ok(())
     }
@@ -227,7 +236,7 @@ impl<'a> Sources<'a> {
     /// Whether a layer's sources are neurons, and a large part of all that it has.
     fn is_dense(&self, layer: usize) -> bool {
         let count: usize = self.features[layer].iter().map(Vec::len).sum();
-        let all = self.prompt.len() * self.prompt.model.dims().d_mlp;
+        let all = self.prompt.len() * self.prompt.basis.width(layer);
         self.prompt.basis.transcoders.is_none() && count * DENSE > all
     }
 
@@ -307,7 +316,7 @@ impl GradientHook for Sources<'_> {
     }
 
     fn visit(&self, blocks: &mut Blocks, batch: &mut BatchGradient) -> Result<()> {
-        match batch.site().layer() {
+        match batch.site().layer().filter(|_| batch.site().kind() != PleOut) {
             Some(layer) if self.is_dense(layer) => self.at_dense_mlp(blocks, batch, layer),
             Some(layer) => self.at_mlp(blocks, batch, layer),
             None => self.at_embedding(blocks, batch),

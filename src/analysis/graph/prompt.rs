@@ -108,7 +108,7 @@ impl<'a> Prompt<'a> {
 
 /// What the prompt's trace keeps.
 pub(super) fn keep(basis: &Basis) -> Keep {
-    let patterns = (0..basis.model.dims().layers).map(|layer| Pattern.at(layer));
+    let patterns = basis.model.sites_of(Pattern);
     let of_features = basis.layers().flat_map(|layer| basis.sites(layer));
     let of_norms = basis.layers().map(|layer| MlpIn.at(layer));
     let outputs = basis.layers().map(|layer| basis.output.at(layer));

@@ -20,16 +20,17 @@ const TOKENS_AT_A_TIME: usize = 4 * BLOCK;
 
 /// The directions in the stream that a head's queries, keys or values read.
 fn reader(model: &Model, (layer, head): Head, input: Qkv) -> Result<Matrix> {
-    let attention = model.block(layer)?.attention();
-    let columns = columns_of(model.dims(), head, input);
+    let attention = model.block(super::reading_layer(model, layer, input))?.attention();
+    let columns = columns_of(model, (layer, head), input);
     let mut rows = attention.projection(input).weights().gather_outputs(columns)?;
     rows.for_each_row(|_, row| fold(attention.norm_before(), row));
     Ok(rows)
 }
 
 /// Where a head's query lies among a layer's, or the key or value that it reads.
-pub(super) fn columns_of(dims: &Dims, head: usize, input: Qkv) -> Range<usize> {
-    dims.columns(if input == Qkv::Query { head } else { dims.kv_head(head) })
+pub(super) fn columns_of(model: &Model, (layer, head): Head, input: Qkv) -> Range<usize> {
+    let dims = model.dims().of_layer(layer);
+    dims.columns(dims.head_read_by(head, input))
 }
 
 pub(super) fn check_offset(model: &Model, (layer, _): Head, offset: usize) -> Result<()> {
@@ -45,10 +46,10 @@ pub(super) fn check_offset(model: &Model, (layer, _): Head, offset: usize) -> Re
 /// # Errors
 /// If the model has no such head.
 pub fn ov(model: &Model, head: Head) -> Result<Factored> {
-    super::check(model, head)?;
+    super::check_attends(model, head)?;
     let attention = model.block(head.0)?.attention();
     let w_o = attention.output().weights().transposed();
-    let written = w_o.gather_outputs(model.dims().columns(head.1))?;
+    let written = w_o.gather_outputs(model.dims().of_layer(head.0).columns(head.1))?;
     Ok(Factored {
         left: reader(model, head, Qkv::Value)?,
         right: tokens::through_norm(attention.norm_after(), written),
@@ -63,7 +64,7 @@ pub fn ov(model: &Model, head: Head) -> Result<Factored> {
 /// # Errors
 /// If the model has no such head, or the offset is past its context.
 pub fn qk(model: &Model, head: Head, offset: usize) -> Result<Factored> {
-    super::check(model, head)?;
+    super::check_attends(model, head)?;
     check_offset(model, head, offset)?;
     let layer = head.0;
     let attention = model.block(layer)?.attention();
@@ -73,7 +74,7 @@ pub fn qk(model: &Model, head: Head, offset: usize) -> Result<Factored> {
         let mut by_dimension = tokens::through_norm(attention.head_norm(input), by_dimension);
         for row in by_dimension.rows_mut() {
             if let Some(norm) = attention.norm_across_heads(input) {
-                scale_by(row, &norm.gain()[columns_of(model.dims(), head.1, input)]);
+                scale_by(row, &norm.gain()[columns_of(model, head, input)]);
             }
             if input == Qkv::Query {
                 model.rotate(layer, offset, row)?;
@@ -145,6 +146,9 @@ pub fn copying(model: &Model) -> Result<Vec<Vec<f64>>> {
     let _working = model.reserve("the copying scores", Matrix::bytes_for(rows, d_model))?;
     let round_trip = unembed_then_embed(model)?;
     try_table(model.dims(), |head| {
+        if head.1 >= super::attending(model, head.0) {
+            return Ok(f64::NAN);
+        }
         let circuit = ov(model, head)?;
         let written = tokens::through_norm(Some(model.final_norm()), circuit.right);
         let right = model.kernels().multiply(&written, round_trip.weights())?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Head, ov, qk};
+use super::{Head, attending, ov, qk, reading_layer};
 use crate::analysis::vectors::SameLength;
 use crate::{
     Model, Result,
@@ -58,7 +58,7 @@ pub fn compose(model: &Model, offset: usize) -> Result<Composition> {
 /// # Errors
 /// As for [`compose`], and if the model has no such head.
 pub fn compose_into(model: &Model, receiver: Head, offset: usize) -> Result<Composition> {
-    super::check(model, receiver)?;
+    super::check_attends(model, receiver)?;
     let (layer, head) = receiver;
     compose_among(model, layer..layer + 1, head..head + 1, offset)
 }
@@ -89,6 +89,10 @@ fn compose_among(
     let mut kept = Vec::new();
     let mut pairs = Vec::with_capacity(count);
     for later in layers {
+        let heads = heads.start..heads.end.min(attending(model, later));
+        if heads.is_empty() {
+            continue;
+        }
         let readers = Qkv::ALL.map(|input| {
             stack(model, heads.clone(), |head| reads(model, (later, head), input, offset))
         });
@@ -97,13 +101,21 @@ fn compose_among(
             model.check_cancelled()?;
             if earlier >= kept.len() {
                 let writes = |head| left_side(ov(model, (earlier, head))?.transpose());
-                kept.push(stack(model, 0..dims.heads, writes)?);
+                kept.push(stack(model, 0..attending(model, earlier), writes)?);
             }
             let written = &kept[earlier.min(kept.len() - 1)];
-            let scores = readers.iter().map(|reader| norms_of_blocks(model, written, reader));
-            let scores = scores.collect::<Result<Vec<_>>>()?;
+            let widths = [earlier, later].map(|layer| dims.of_layer(layer).d_head);
+            let scores =
+                readers.iter().map(|reader| norms_of_blocks(model, written, reader, widths));
+            let mut scores = scores.collect::<Result<Vec<_>>>()?;
+            // Keys and values that an earlier layer lends cannot read what came after that one's input.
+            for input in
+                Qkv::ALL.into_iter().filter(|&it| earlier >= reading_layer(model, later, it))
+            {
+                scores[input as usize].fill(0.0);
+            }
             kept.truncate(most_kept);
-            let senders = (0..dims.heads).map(|head| (earlier, head));
+            let senders = (0..attending(model, earlier)).map(|head| (earlier, head));
             let ends = senders.flat_map(|from| heads.clone().map(move |to| (from, (later, to))));
             pairs.extend(ends.enumerate().map(|(pair, (sender, receiver))| {
                 (sender, receiver, Qkv::ALL.map(|input| scores[input as usize][pair]))
@@ -148,14 +160,18 @@ fn stack(
 }
 
 /// The scores by sender, then receiver. One product holds a block for every such pair.
-fn norms_of_blocks(model: &Model, written: &Matrix, read: &Matrix) -> Result<Vec<f64>> {
+fn norms_of_blocks(
+    model: &Model,
+    written: &Matrix,
+    read: &Matrix,
+    [of_sender, of_receiver]: [usize; 2],
+) -> Result<Vec<f64>> {
     let kernels = model.kernels();
-    let d_head = model.dims().d_head;
-    let receivers = read.rows() / d_head;
-    let mut squares = vec![0.0; model.dims().heads * receivers];
+    let receivers = read.rows() / of_receiver;
+    let mut squares = vec![0.0; written.rows() / of_sender * receivers];
     for (index, row) in kernels.multiply_transposed(written, read)?.iter().enumerate() {
-        let of_sender = &mut squares[index / d_head * receivers..];
-        for (square, part) in of_sender.iter_mut().zip(row.chunks(d_head)) {
+        let own = &mut squares[index / of_sender * receivers..];
+        for (square, part) in own.iter_mut().zip(row.chunks(of_receiver)) {
             *square += f64::from(kernels.inner(part, part));
         }
     }

@@ -2,16 +2,17 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::table;
+use super::{attending, table};
 use crate::analysis::vectors::SameLength;
 use crate::{
-    Error, Logits, Model, Result, Run, SiteKind,
-    analysis::tokens::{centre, fold},
+    Error, Logits, Model, Result, Run, Site, SiteKind,
+    analysis::tokens::{centre, fold, through_gate},
     error::ensure,
     kernels::Matrix,
     limits,
     text::{Tokenizer, prompt_warnings},
     top_tokens,
+    weights::Qkv,
 };
 
 /// A prompt that asks for a subject's attribute, such as "The capital of France is".
@@ -164,8 +165,11 @@ pub fn lookup(model: &Model, prompts: &[Lookup]) -> Result<Vec<Vec<LookupScore>>
     let subject_zs = attend_to_subjects(model, prompts, &mut scores)?;
     for (layer, scores) in scores.iter_mut().enumerate() {
         let readouts = attribute_readouts(model, layer, &attributes)?;
-        for (head, score) in scores.iter_mut().enumerate() {
-            let columns = model.dims().columns(head);
+        let (own, others) = scores.split_at_mut(attending(model, layer));
+        let [attention, accuracy, score, attention_error, accuracy_error] = [f64::NAN; 5];
+        others.fill(LookupScore { attention, accuracy, score, attention_error, accuracy_error });
+        for (head, score) in own.iter_mut().enumerate() {
+            let columns = dims.of_layer(layer).columns(head);
             let zs = subject_zs[layer].weights().slice_outputs(columns.clone())?.transposed();
             let of_head = readouts.iter().map(|row| &row[columns.clone()]);
             // By attribute, then prompt.
@@ -197,15 +201,20 @@ fn attend_to_subjects(
     let share = 1.0 / prompts.len() as f64;
     let mut mean_squares = table(dims, |_| 0.0);
     let mut zs = vec![Matrix::zeros(prompts.len(), dims.heads * dims.d_head); dims.layers];
+    let layers = Vec::from_iter(model.sites_of(SiteKind::Pattern).filter_map(Site::layer));
     let runs = prompts.iter().map(|Lookup { tokens, subject, .. }| {
-        (0..dims.layers).fold(Run::new(tokens).logits(Logits::None), |run, layer| {
-            run.read_at(SiteKind::Pattern.at(layer), tokens.len() - 1..tokens.len())
-                .read_at(SiteKind::V.at(layer), subject.clone())
-        })
+        let last = tokens.len().saturating_sub(1)..tokens.len();
+        let run = layers.iter().fold(Run::new(tokens).logits(Logits::None), |run, &layer| {
+            run.read_at(SiteKind::Pattern.at(layer), last.clone())
+                .read_at(model.attended(layer, Qkv::Value), subject.clone())
+        });
+        model.sites_of(SiteKind::AttnGate).fold(run, |run, gate| run.read_at(gate, last.clone()))
     });
     model.run_each(runs, |prompt, output| {
         let Lookup { tokens, subject, .. } = &prompts[prompt];
-        for (layer, [pattern, values]) in output.reads().as_chunks().0.iter().enumerate() {
+        for (&layer, [pattern, values]) in layers.iter().zip(output.reads().as_chunks().0) {
+            let (dims, gates) =
+                (dims.of_layer(layer), output.activations(SiteKind::AttnGate.at(layer)));
             for (head, weights) in pattern.as_slice().chunks(tokens.len()).enumerate() {
                 let weights = &weights[subject.clone()];
                 let total = weights.iter().sum::<f32>();
@@ -215,6 +224,9 @@ fn attend_to_subjects(
                 for (weight, values) in weights.iter().zip(values.rows()) {
                     let value = &values[dims.columns(dims.kv_head(head))];
                     model.kernels().add_times(z, weight / total.max(1e-30), value);
+                }
+                if let Some(gates) = gates {
+                    through_gate(model, &gates.as_slice()[dims.columns(head)], z);
                 }
             }
         }

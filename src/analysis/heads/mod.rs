@@ -1,6 +1,7 @@
 //! What attention heads look for and write, from their weights and from their patterns.
 //!
-//! A head is given as its layer and its index. Tables are by layer, then head.
+//! A head is given as its layer and its index. Tables are by layer, then head. They have NaN for a
+//! head that only other layers have, and for a DeltaNet's, which has neither a pattern nor fixed circuits.
 
 mod circuits;
 mod compose;
@@ -15,7 +16,7 @@ use rayon::prelude::*;
 pub use scores::{HeadScores, answer_attention, repeated_tokens, scores};
 pub use vocabulary::{Trigram, looks_for, trigrams, writes};
 
-use crate::{Dims, Model, Result, SiteKind};
+use crate::{Dims, Model, Result, SiteKind, weights::Qkv};
 
 /// A layer and a head in it.
 ///
@@ -32,6 +33,28 @@ pub type Head = (usize, usize);
 /// Refuses a head that the model lacks.
 pub(super) fn check(model: &Model, (layer, head): Head) -> Result<()> {
     model.check_head(SiteKind::Z.at(layer), head)
+}
+
+/// Refuses a head that has no pattern, and so no QK or OV circuit.
+fn check_attends(model: &Model, (layer, head): Head) -> Result<()> {
+    model.check_head(SiteKind::Pattern.at(layer), head)
+}
+
+/// How many of a layer's heads have a pattern.
+fn attending(model: &Model, layer: usize) -> usize {
+    let pattern = SiteKind::Pattern.at(layer);
+    pattern.heads(model.dims()).filter(|_| model.has_site(pattern)).unwrap_or(0)
+}
+
+/// Every head that has a pattern, in order.
+pub fn with_patterns(model: &Model) -> Vec<Head> {
+    let of_layer = |layer| (0..attending(model, layer)).map(move |head| (layer, head));
+    (0..model.dims().layers).flat_map(of_layer).collect()
+}
+
+/// The layer whose input a layer's queries, keys or values are projected from.
+fn reading_layer(model: &Model, layer: usize, input: Qkv) -> usize {
+    model.attended(layer, input).layer().unwrap_or(layer)
 }
 
 /// Reads `9.6`.

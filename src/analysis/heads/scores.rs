@@ -75,11 +75,14 @@ pub fn scores(model: &Model, tokens: &[u32]) -> Result<HeadScores> {
         .collect();
     for layer in 0..model.dims().layers {
         // A layer at a time, since a long prompt's patterns are large.
-        let pattern = pattern_of(model, &trace, layer)?;
+        let attending = super::attending(model, layer);
+        let pattern = if attending > 0 { pattern_of(model, &trace, layer)? } else { Table::new() };
         if !pattern.iter().flatten().all(|weight| weight.is_finite()) {
             return Err(Error::NotFinite("an attention weight".into()));
         }
-        let weight = |head: usize, query: usize, key: usize| pattern[query][head * len + key];
+        let weight = |head: usize, query: usize, key: usize| {
+            if head < attending { pattern[query][head * len + key] } else { f64::NAN }
+        };
         // The mean attention to the key `offset` positions back, over the queries from `first` on.
         let at_offset = |head, offset, first| {
             mean((first..len).map(|query| weight(head, query, query - offset)))
@@ -114,6 +117,7 @@ fn pattern_of(model: &Model, trace: &Trace, layer: usize) -> Result<Table> {
     let is_large = |score: &f32| score.is_finite() && score.abs() > LARGE_SCORE;
     // The plain model knows nothing of the model's standing changes.
     if model.changes().is_empty()
+        && model.has_site(SiteKind::K.at(layer))
         && read(SiteKind::Scores)?.reads()[0].as_slice().iter().any(is_large)
     {
         return reference::pattern(model, layer, &read(SiteKind::ResidPre)?.reads()[0]);
@@ -137,14 +141,15 @@ pub fn answer_attention(model: &Model, task: &[Example]) -> Result<Vec<Vec<Figur
     let mut totals = table(model.dims(), |_| Vec::new());
     let runs = task.iter().map(|example| {
         let last = example.clean.len().saturating_sub(1)..example.clean.len();
-        let patterns = (0..model.dims().layers).map(|layer| SiteKind::Pattern.at(layer));
+        let patterns = model.sites_of(SiteKind::Pattern);
         let run = Run::of(example).logits(Logits::None);
         patterns.fold(run, |run, pattern| run.read_at(pattern, last.clone()))
     });
     model.run_each(runs, |index, output| {
         let Example { clean, answers, .. } = &task[index];
         let is_answer = |token: &u32| answers.iter().any(|answer| answer.first() == Some(token));
-        for (layer, pattern) in totals.iter_mut().zip(output.reads()) {
+        for (site, pattern) in model.sites_of(SiteKind::Pattern).zip(output.reads()) {
+            let layer = &mut totals[site.layer().unwrap_or(0)];
             for (totals, weights) in layer.iter_mut().zip(pattern.as_slice().chunks(clean.len())) {
                 let on_answers = weights.iter().zip(clean).filter(|(_, token)| is_answer(token));
                 totals.push(on_answers.map(|(&weight, _)| f64::from(weight)).sum::<f64>());
@@ -152,5 +157,6 @@ pub fn answer_attention(model: &Model, task: &[Example]) -> Result<Vec<Vec<Figur
         }
         Ok(())
     })?;
-    Ok(totals.into_iter().map(|layer| layer.into_iter().map(Figure::of).collect()).collect())
+    let figure = |all: Vec<f64>| Figure::of(if all.is_empty() { vec![f64::NAN] } else { all });
+    Ok(totals.into_iter().map(|layer| layer.into_iter().map(figure).collect()).collect())
 }

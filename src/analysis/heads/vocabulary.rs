@@ -29,14 +29,18 @@ fn project<const COUNT: usize>(
     offset: usize,
     embedding: Embedding,
 ) -> Result<[Matrix; COUNT]> {
-    super::check(model, head)?;
+    super::check_attends(model, head)?;
     check_offset(model, head, offset)?;
     // A token's row is held as it is embedded, normed and projected.
     let at_a_time = model.how_many_fit(4 * model.dims().d_model * size_of::<f32>(), 4 * BLOCK);
-    let mut tables = inputs.map(|_| Matrix::zeros(ids.len(), model.dims().d_head));
+    let mut tables = inputs.map(|_| Matrix::zeros(ids.len(), model.dims().of_layer(head.0).d_head));
     for (block, ids) in ids.chunks(at_a_time).enumerate() {
-        let normed = tokens::as_read(model, head.0, ids, embedding)?;
+        let (mut layer, mut normed) = (None, Matrix::default());
         for (input, table) in inputs.into_iter().zip(&mut tables) {
+            let own = super::reading_layer(model, head.0, input);
+            if layer.replace(own) != Some(own) {
+                normed = tokens::as_read(model, own, ids, embedding)?;
+            }
             let rows = match input {
                 Qkv::Query => queries_or_keys(model, head, input, &normed, offset)?,
                 Qkv::Key => queries_or_keys(model, head, input, &normed, 0)?,
@@ -60,7 +64,7 @@ fn queries_or_keys(
 ) -> Result<Matrix> {
     let attention = model.block(layer)?.attention();
     let projection = attention.projection(input);
-    let columns = columns_of(model.dims(), head, input);
+    let columns = columns_of(model, (layer, head), input);
     let mut rows = if let Some(norm) = attention.norm_across_heads(input) {
         // This norm's scale depends on every head.
         let all = model.kernels().multiply_rows(
@@ -93,9 +97,13 @@ fn values(model: &Model, (layer, head): Head, mut normed: Matrix) -> Result<Matr
     if let Some(norm) = attention.norm_before() {
         normed.for_each_row(|_, row| model.kernels().add_times(row, -1.0, norm.bias()));
     }
-    let columns = columns_of(model.dims(), head, Qkv::Value);
+    let columns = columns_of(model, (layer, head), Qkv::Value);
     let weights = attention.projection(Qkv::Value).weights().slice_outputs(columns)?;
-    model.kernels().multiply(&normed, weights)
+    let values = model.kernels().multiply(&normed, weights)?;
+    match attention.head_norm(Qkv::Value) {
+        Some(norm) => model.kernels().normalize_matrix(norm, &values),
+        None => Ok(values),
+    }
 }
 
 /// The source tokens that a token looks for and avoids, `count` of each: attention scores, less
@@ -136,7 +144,8 @@ pub fn writes(
 ) -> Result<Extremes> {
     let [value] = project(model, head, [Qkv::Value], &[token], 0, embedding)?;
     let attention = model.block(head.0)?.attention();
-    let w_o = attention.output().weights().slice_inputs(model.dims().columns(head.1))?;
+    let w_o =
+        attention.output().weights().slice_inputs(model.dims().of_layer(head.0).columns(head.1))?;
     let written =
         tokens::through_norm(attention.norm_after(), model.kernels().multiply(&value, w_o)?);
     Extremes::of(&tokens::promoted(model, written)?[0], count)

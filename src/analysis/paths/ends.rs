@@ -82,7 +82,7 @@ impl Receivers {
                     heads.is_some() || !selection.has_members(),
                     "MLPs receive as whole layers, such as mlp:10"
                 );
-                (*kind, selection.parts(dims.layers, heads.unwrap_or(0), "head")?)
+                (*kind, selection.parts_at(*kind, dims)?)
             }
         };
         ensure!(

@@ -76,7 +76,7 @@ impl PathPatching {
         let kind = if self.from == Senders::Heads { SiteKind::Z } else { SiteKind::MlpOut };
         let layout = GridLayout::sites(kind).layers(self.layers.clone()).at(at);
         let mut grid = experiment.grid(&layout)?;
-        for cell in &mut grid.cells {
+        for cell in grid.cells.iter_mut().filter(|cell| !cell.is_empty()) {
             let frozen = self.frozen_after(sender_of(cell), ends.layers_before(model), model);
             cell.splice(..0, frozen);
         }
@@ -109,7 +109,8 @@ impl PathPatching {
         let first = sender.layer().unwrap_or(0);
         let heads =
             (first + usize::from(self.from == Senders::Mlps)..end).map(|n| SiteKind::Z.at(n));
-        let mlps = (first..end).map(|layer| SiteKind::MlpOut.at(layer));
+        let mlps =
+            (first..end).flat_map(|layer| [SiteKind::MlpOut.at(layer), SiteKind::PleOut.at(layer)]);
         let mlps = mlps.filter(|&site| self.direct && model.has_site(site));
         heads.chain(mlps).map(|site| Target::new(site).freeze()).collect()
     }
@@ -163,7 +164,8 @@ impl Ends {
         let is_later = |site: Site| (site.layer(), site.kind()) > (sender.layer(), sender.kind());
         let later: Vec<_> =
             self.sites.iter().copied().filter(|&(site, _)| is_later(site)).collect();
-        if later.is_empty() && !self.logits {
+        // The cells of heads that a layer lacks have no sender.
+        if sender == FINAL || later.is_empty() && !self.logits {
             return Ok(());
         }
 

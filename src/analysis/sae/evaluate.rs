@@ -85,7 +85,7 @@ impl Pca {
         coverage: &Coverage,
         count: usize,
     ) -> Result<Self> {
-        let mut moments = Moments::new(model.kernels(), site.kind().width(model.dims(), 0))?;
+        let mut moments = Moments::new(model.kernels(), site.width(model.dims(), 0))?;
         model.collect(corpus, &[site], |tokens, tables| {
             coverage.counted(tokens)?.into_iter().try_for_each(|at| moments.add(&tables[0][at]))
         })?;

@@ -193,7 +193,7 @@ impl Sae {
         ensure!(!(self.may_transcode && is_of_an_mlp), "{MAY_TRANSCODE}");
         let site = hooks::in_model(site, model);
         model.check_site(site)?;
-        let width = site.kind().width(model.dims(), 0);
+        let width = site.width(model.dims(), 0);
         ensure!(
             width == self.width(),
             "the autoencoder takes rows of {} values, and {site} has {width}",

@@ -134,7 +134,7 @@ impl Origin {
         if !self.applies("fold_value_biases") || !matches!(site.kind(), SiteKind::V | SiteKind::Z) {
             return Ok(Vec::new());
         }
-        let dims = model.dims();
+        let dims = model.dims().of_layer(site.layer().unwrap_or(0));
         let attention = model.block(site.layer().unwrap_or(0))?.attention();
         let zeros = vec![0.0; dims.d_model];
         let folded_norm = attention.norm_before().filter(|_| self.applies("fold_ln"));

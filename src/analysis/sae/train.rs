@@ -180,7 +180,7 @@ pub(super) fn learn<'a>(
     let kind = if input.is_some() { Rows::InputsAndOutputs } else { Rows::Values };
     sites.iter().try_for_each(|&site| model.check_site(site))?;
     ensure!(!site.kind().has_keys(), "{site} has no fixed width");
-    let width = site.kind().width(model.dims(), 0);
+    let width = site.width(model.dims(), 0);
     settings.check(width)?;
     let Training { active, steps, batch, rate, seed, buffer, .. } = *settings;
     // The learner is made after the first buffer, whose refusal then names a budget for both.

@@ -1,12 +1,11 @@
 //! Reading the gated MLPs of Llama's relatives, alone or as a mixture of experts.
 
-use super::gpt_oss;
 use crate::{
     Dims, Result,
     checkpoint::{config::Config, tensors::Tensors},
     kernels::Layout::OutIn,
     limits,
-    model::{Clamp, Experts, Linear, Network, Projections, Router},
+    model::{Experts, Linear, Projections, Router},
 };
 
 /// The spellings of the number of experts.
@@ -32,6 +31,9 @@ pub(super) fn gated(
     })
 }
 
+/// Reads one layer's experts, given the sizes that it would have with a dense MLP.
+pub(super) type ReadLayer = dyn Fn(&Mixture, &mut Tensors, usize, &Dims) -> Result<Experts>;
+
 /// A model's experts, as its config describes them.
 pub(super) struct Mixture {
     pub count: usize,
@@ -44,15 +46,16 @@ pub(super) struct Mixture {
     pub module: &'static str,
     /// The names of an expert's input, linear and output projections.
     pub names: [&'static str; 3],
-    /// Only gpt-oss has one, and its tensors are laid out in a way of their own.
-    pub clamp: Option<Clamp>,
+    /// The neurons of an expert that runs at every position, if there is one.
+    pub shared_width: Option<usize>,
+    pub read_layer: Box<ReadLayer>,
 }
 
 impl Mixture {
     /// The two numbers are the family's defaults, for all the experts and for the chosen ones.
     pub fn read(config: &Config, [count, chosen]: [usize; 2], width: usize) -> Result<Self> {
         let count = config.size(EXPERT_COUNT, Some(count), limits::NEURONS)?;
-        let chosen = config.size(&["num_experts_per_tok"], Some(chosen), count)?;
+        let chosen = config.size(&["num_experts_per_tok", "top_k_experts"], Some(chosen), count)?;
         let what = format!("{}: the number of neurons in a layer's experts", config.path.display());
         limits::check(what, count.saturating_mul(width), limits::NEURONS)?;
         let renormalizes = config.flag("norm_topk_prob", false)?;
@@ -64,20 +67,26 @@ impl Mixture {
             dense_layers: Vec::new(),
             module: "mlp",
             names: GATED,
-            clamp: None,
+            shared_width: None,
+            read_layer: Box::new(Self::usual_layer),
         })
     }
 
     /// The model's sizes, from those of a model whose MLPs are all dense.
     pub fn widen(&self, dense: Dims) -> Dims {
         let in_dense_layers = if self.dense_layers.is_empty() { 0 } else { dense.d_mlp };
-        Dims { d_mlp: (self.count * self.width).max(in_dense_layers), experts: self.count, ..dense }
+        let neurons = self.count * self.width + self.shared_width.unwrap_or(0);
+        let experts = self.count + usize::from(self.shared_width.is_some());
+        Dims { d_mlp: neurons.max(in_dense_layers), experts, ..dense }
     }
 
-    pub fn network(&self, tensors: &mut Tensors, layer: usize, dense: &Dims) -> Result<Network> {
-        if self.clamp.is_some() {
-            return Ok(Network::Experts(Box::new(gpt_oss::experts(self, tensors, layer, dense)?)));
-        }
+    /// A layer's router and its routed experts, or its dense MLP.
+    pub fn usual_layer(
+        &self,
+        tensors: &mut Tensors,
+        layer: usize,
+        dense: &Dims,
+    ) -> Result<Experts> {
         let d_model = dense.d_model;
         // transformers 5 calls Mixtral's module `mlp` too, unless it saves in the published format.
         let usual = format!("layers.{layer}.mlp");
@@ -88,21 +97,14 @@ impl Mixture {
         } else {
             let logits =
                 tensors.linear(&format!("{module}.gate"), OutIn, [d_model, self.count], false)?;
-            let router = Router { logits, chosen: self.chosen, renormalizes: self.renormalizes };
+            let router = Router::new(logits, self.chosen, self.renormalizes);
             (Some(router), self.experts(tensors, &format!("{module}.experts"), d_model)?)
         };
-        let neurons = self.widen(*dense).d_mlp;
-        Ok(Network::Experts(Box::new(Experts {
-            router,
-            each,
-            neurons,
-            clamp: None,
-            output_biases: None,
-        })))
+        Ok(Experts::new(router, each, self.widen(*dense).d_mlp))
     }
 
     /// The experts, from tensors of their own or from two tensors whose first axis is the expert.
-    fn experts(
+    pub fn experts(
         &self,
         tensors: &mut Tensors,
         module: &str,

@@ -6,14 +6,16 @@
 
 use serde_json::json;
 
-use super::llama_like::{Design, QkNorms, windows};
+use super::{
+    llama_like::{Design, QkNorms, windows},
+    multimodal::{text_config, text_tensors},
+};
 use crate::{
     Result,
     checkpoint::{
         config::Config,
         rope::{self, Defaults},
         tensors::Origin,
-        tensors::Tensors,
     },
     model::Parts,
 };
@@ -43,24 +45,11 @@ pub(super) fn third(config: &Config, origin: &Origin) -> Result<Parts> {
 
 /// The text model of a multimodal checkpoint. The vision tower is left out.
 pub(super) fn third_with_vision(config: &Config, origin: &Origin) -> Result<Parts> {
-    if !config.has("text_config") {
-        return Err(config.invalid("expected `text_config` to be an object".into()));
-    }
-    let mut text = config.inner("text_config")?;
-    text.values.insert("model_type".into(), "gemma3_text".into());
-    for name in ["bos_token_id", "eos_token_id", "tie_word_embeddings", "auto_map"] {
-        text.values.extend(config.get(&[name])?.map(|(_, value)| (name.into(), value.clone())));
-    }
+    let text = text_config(config, "gemma3_text")?;
     // The multimodal class of transformers does not apply this cap either.
     text.only(&json!({"final_logit_softcapping": null}))?;
     let design = read_third(&text)?;
-    text.finish_model()?;
-    design.build_from(Tensors::open(config, origin, "model.")?.rename(|name| {
-        let is_for_images =
-            name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.");
-        let name = name.strip_prefix("language_model.").unwrap_or(name);
-        (!is_for_images).then(|| name.strip_prefix("model.").unwrap_or(name))
-    })?)
+    design.build_from(text_tensors(config, &text, origin)?)
 }
 
 /// What all three have.
@@ -76,7 +65,7 @@ fn read(config: &Config, rotary: Defaults) -> Result<Design> {
 
 /// What Gemma 2 and 3 have. Unless the config lists the layers' types, the last layer of each
 /// `period` sees every key, and the others have the window.
-fn read_later(config: &Config, rotary: Defaults, period: usize) -> Result<Design> {
+pub(super) fn read_later(config: &Config, rotary: Defaults, period: usize) -> Result<Design> {
     // The text model of a multimodal checkpoint states only what differs from these.
     let config = &config.with_defaults(&json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,

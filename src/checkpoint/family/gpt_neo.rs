@@ -38,7 +38,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         let norm = tensors.layer_norm(&name("ln_2"), d, epsilon)?;
         let names = [&*name("mlp.c_fc"), &*name("mlp.c_proj")];
         let mlp = tensors.plain_mlp(norm, activation, names, OutIn, &dims, true)?;
-        Ok(Block { attention, mlp: Some(mlp), parallel: false })
+        Ok(Block::new(attention, Some(mlp)))
     };
     let blocks = windows.into_iter().enumerate().map(block).collect::<Result<_>>()?;
     tensors.finish(dims.layers)?;

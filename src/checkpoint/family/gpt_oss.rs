@@ -42,38 +42,64 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         steepness: config.positive(&["swiglu_alpha"], Some(1.702))? as f32,
     };
     let mixture = Mixture::read(&config, [128, 4], design.dims.d_mlp)?;
-    design.mixture = Some(Mixture { clamp: Some(clamp), ..mixture });
+    let read_layer =
+        Box::new(move |mixture: &Mixture, tensors: &mut Tensors, layer, dims: &Dims| {
+            Ok(Experts { clamp: Some(clamp), ..experts(mixture, tensors, layer, dims)? })
+        });
+    design.mixture = Some(Mixture { read_layer, ..mixture });
     design.build(origin)
 }
 
-/// One layer's experts. Each of their tensors has the expert as its first axis.
-pub(super) fn experts(
-    mixture: &Mixture,
-    tensors: &mut Tensors,
-    layer: usize,
-    dims: &Dims,
-) -> Result<Experts> {
-    let (&Mixture { count, chosen, width, clamp, .. }, d_model) = (mixture, dims.d_model);
+/// One layer's experts.
+fn experts(mixture: &Mixture, tensors: &mut Tensors, layer: usize, dims: &Dims) -> Result<Experts> {
+    let (&Mixture { count, chosen, width, .. }, d_model) = (mixture, dims.d_model);
     let name = |part: &str| format!("layers.{layer}.mlp.{part}");
     let logits = tensors.linear(&name("router"), Layout::OutIn, [d_model, count], true)?;
-    let inputs = matrices(tensors, &name("experts.gate_up_proj"), count, [d_model, 2 * width])?;
-    let outputs = matrices(tensors, &name("experts.down_proj"), count, [width, d_model])?;
-    let biases = tensors.take(&name("experts.gate_up_proj_bias"), &[count, 2 * width])?.to_vec()?;
+    let read = if tensors.are_of_gguf { apart } else { fused };
+    let each = read(tensors, &name("experts"), count, [d_model, width])?;
+    let biases = name("experts.down_proj_bias");
+    let mut biases =
+        tensors.stacked(&biases, &[count, d_model], Layout::InOut, [count, d_model])?;
+    let experts = Experts::new(Some(Router::new(logits, chosen, true)), each, count * width);
+    Ok(Experts { output_biases: biases.pop(), ..experts })
+}
+
+/// A checkpoint has an expert's two inputs in one matrix, whose outputs alternate.
+fn fused(
+    tensors: &mut Tensors,
+    module: &str,
+    count: usize,
+    [d_model, width]: [usize; 2],
+) -> Result<Vec<Projections>> {
+    let name = |part: &str| format!("{module}.{part}");
+    let inputs = matrices(tensors, &name("gate_up_proj"), count, [d_model, 2 * width])?;
+    let outputs = matrices(tensors, &name("down_proj"), count, [width, d_model])?;
+    let biases = tensors.take(&name("gate_up_proj_bias"), &[count, 2 * width])?.to_vec()?;
     let expert = |((both, bias), output): ((Linear, &[f32]), Linear)| {
         let [input, linear] = Linear { bias: Some(bias.into()), ..both }.alternate_outputs();
         Projections { input, linear: Some(linear), output }
     };
-    let each = inputs.into_iter().zip(biases.chunks(2 * width)).zip(outputs).map(expert).collect();
-    let biases = name("experts.down_proj_bias");
-    let mut biases =
-        tensors.stacked(&biases, &[count, d_model], Layout::InOut, [count, d_model])?;
-    Ok(Experts {
-        router: Some(Router { logits, chosen, renormalizes: true }),
-        each,
-        neurons: count * width,
-        clamp,
-        output_biases: biases.pop(),
-    })
+    Ok(inputs.into_iter().zip(biases.chunks(2 * width)).zip(outputs).map(expert).collect())
+}
+
+/// A GGUF has them apart.
+fn apart(
+    tensors: &mut Tensors,
+    module: &str,
+    count: usize,
+    [d_model, width]: [usize; 2],
+) -> Result<Vec<Projections>> {
+    let expert = |index: usize| {
+        let mut take = |part: &str, sizes, bias| {
+            tensors.linear(&format!("{module}.{index}.{part}_proj"), Layout::OutIn, sizes, bias)
+        };
+        Ok(Projections {
+            input: take("gate", [d_model, width], true)?,
+            linear: Some(take("up", [d_model, width], true)?),
+            output: take("down", [width, d_model], false)?,
+        })
+    };
+    (0..count).map(expert).collect()
 }
 
 /// Each expert's matrix. In floats it is stored by input, and in MXFP4 by output.

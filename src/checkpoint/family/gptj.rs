@@ -40,7 +40,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         };
         let names = [&*name("mlp.fc_in"), &*name("mlp.fc_out")];
         let mlp = tensors.plain_mlp(norm, activation, names, OutIn, &dims, true)?;
-        Ok(Block { attention, mlp: Some(mlp), parallel: true })
+        Ok(Block { parallel: true, ..Block::new(attention, Some(mlp)) })
     };
     let blocks = (0..dims.layers).map(block).collect::<Result<_>>()?;
     tensors.finish(dims.layers)?;

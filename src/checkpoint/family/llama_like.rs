@@ -16,11 +16,13 @@ use crate::{
     },
     kernels::{Activation, Layout::OutIn, Norm},
     limits,
-    model::{Attention, Block, Mlp, Network, Parts, Projections, Rotation},
+    model::{Attention, Block, Gate, Mlp, Network, Parts, Projections, Qkv, Rotation},
 };
 
 pub(super) struct Design {
     pub dims: Dims,
+    /// Each layer's own sizes. Those of an MLP are a dense one's.
+    pub shapes: Vec<Dims>,
     /// For each layer, unless it has none.
     pub rotations: Vec<Option<Arc<Rotation>>>,
     /// For each layer, how many keys a query sees.
@@ -40,13 +42,17 @@ pub(super) struct Design {
     pub scale: f64,
     pub score_cap: Option<f64>,
     pub has_sinks: bool,
+    /// Whether `q_proj` has a gate after each head's query.
+    pub has_gates: bool,
+    /// Whether the layers without a window project their values as they do their keys.
+    pub has_keys_for_values: bool,
     pub embed_scale: f64,
     pub logit_cap: Option<f64>,
     pub mixture: Option<Mixture>,
     pub activation: Activation,
-    epsilon: f64,
+    pub epsilon: f64,
     tied: bool,
-    config: Config,
+    pub config: Config,
 }
 
 /// What is normalised, of the queries and the keys.
@@ -65,6 +71,7 @@ impl Design {
         let bias = config.flag("attention_bias", false)?;
         Ok(Self {
             dims,
+            shapes: vec![dims; dims.layers],
             rotations: vec![Some(rotation); dims.layers],
             windows: vec![usize::MAX; dims.layers],
             attention_norms: [Some("input_layernorm"), None],
@@ -78,6 +85,8 @@ impl Design {
             scale: 1.0 / (dims.d_head as f64).sqrt(),
             score_cap: None,
             has_sinks: false,
+            has_gates: false,
+            has_keys_for_values: false,
             embed_scale: 1.0,
             logit_cap: None,
             mixture: None,
@@ -104,21 +113,36 @@ impl Design {
         self.build_from(tensors)
     }
 
-    pub fn build_from(self, mut tensors: Tensors) -> Result<Parts> {
+    pub fn build_from(&self, tensors: Tensors) -> Result<Parts> {
+        self.build_with(tensors, |tensors, layer, _| {
+            Ok(Block::new(self.attention(tensors, layer, None)?, Some(self.mlp(tensors, layer)?)))
+        })
+    }
+
+    /// Builds a family that makes its own layers, each from its index and the layers before it.
+    pub fn build_with(
+        &self,
+        mut tensors: Tensors,
+        block: impl Fn(&mut Tensors, usize, &[Block]) -> Result<Block>,
+    ) -> Result<Parts> {
         let embeddings = tensors.embeddings(["embed_tokens", "lm_head"], self.tied, &self.dims)?;
         let final_norm = self.norm(&mut tensors, "norm", self.dims.d_model)?;
-        let block = |layer| {
-            let attention = self.attention(&mut tensors, layer)?;
-            Ok(Block { attention, mlp: Some(self.mlp(&mut tensors, layer)?), parallel: false })
-        };
-        let blocks = (0..self.dims.layers).map(block).collect::<Result<_>>()?;
+        let mut blocks = Vec::new();
+        for layer in 0..self.dims.layers {
+            blocks.push(block(&mut tensors, layer, &blocks)?);
+        }
         tensors.finish(self.dims.layers)?;
-        let dims = self.mixture.map_or(self.dims, |mixture| mixture.widen(self.dims));
+        let widen = |dims: Dims| self.mixture.as_ref().map_or(dims, |mixture| mixture.widen(dims));
+        let dims = widen(self.dims).with_layers(self.shapes.iter().copied().map(widen));
+        let dims = dims.ok_or_else(|| {
+            let most = Dims::MOST_UNLIKE_LAYERS;
+            self.config.invalid(format!("layers that differ may be at most {most}, of four shapes"))
+        })?;
         let parts = Parts::new(dims, embeddings, blocks, final_norm, self.config.special_tokens());
         Ok(Parts { embed_scale: self.embed_scale, logit_cap: self.logit_cap, ..parts })
     }
 
-    fn norm(&self, tensors: &mut Tensors, name: &str, width: usize) -> Result<Norm> {
+    pub fn norm(&self, tensors: &mut Tensors, name: &str, width: usize) -> Result<Norm> {
         let mut norm = tensors.rms_norm(name, width, self.epsilon)?;
         if self.gains_start_at_one {
             norm.gain.iter_mut().for_each(|gain| *gain += 1.0);
@@ -127,7 +151,7 @@ impl Design {
     }
 
     /// One of a layer's norms on the stream, if it has a name.
-    fn stream_norm(
+    pub fn stream_norm(
         &self,
         tensors: &mut Tensors,
         layer: usize,
@@ -137,8 +161,14 @@ impl Design {
             .transpose()
     }
 
-    fn attention(&self, tensors: &mut Tensors, layer: usize) -> Result<Attention> {
-        let Dims { d_model, d_head, heads, kv_heads, .. } = self.dims;
+    /// `lender` is any earlier layer whose keys and values this one reads, with its attention.
+    pub fn attention(
+        &self,
+        tensors: &mut Tensors,
+        layer: usize,
+        lender: Option<(usize, &Attention)>,
+    ) -> Result<Attention> {
+        let Dims { d_model, d_head, heads, kv_heads, .. } = self.shapes[layer];
         let d_q = heads * d_head;
         let d_kv = kv_heads * d_head;
         let name = |part: &str| format!("layers.{layer}.self_attn.{part}");
@@ -148,40 +178,63 @@ impl Design {
                 return Ok(None);
             }
             let query = self.norm(tensors, &name("q_norm"), of_query)?;
-            Ok(Some([query, self.norm(tensors, &name("k_norm"), of_key)?]))
+            let lent = lender.and_then(|(_, theirs)| theirs.head_norm(Qkv::Key)).cloned();
+            Ok(Some([query, lent.map_or_else(|| self.norm(tensors, &name("k_norm"), of_key), Ok)?]))
         };
         let norms_across_heads = qk_norms(QkNorms::AcrossHeads, [d_q, d_kv])?;
         let qk_norms = qk_norms(QkNorms::EachHead, [d_head; 2])?;
         let mut project =
             |part, outputs| tensors.linear(&name(part), OutIn, [d_model, outputs], self.qkv_bias);
+        let mut gate = None;
         let qkv = if self.is_fused {
             let fused = project("qkv_proj", d_q + 2 * d_kv)?;
             [0..d_q, d_q..d_q + d_kv, d_q + d_kv..d_q + 2 * d_kv].map(|part| fused.outputs(part))
         } else {
-            [project("q_proj", d_q)?, project("k_proj", d_kv)?, project("v_proj", d_kv)?]
+            let mut query = project("q_proj", if self.has_gates { 2 * d_q } else { d_q })?;
+            if self.has_gates {
+                let projection;
+                [query, projection] = query.split_by_head(d_head);
+                gate = Some(Gate { projection, activation: Activation::Sigmoid, norm: None });
+            }
+            match lender {
+                Some((_, Attention { qkv: [_, key, value], .. })) => {
+                    [query, key.clone(), value.clone()]
+                }
+                None if self.has_keys_for_values && self.windows[layer] == usize::MAX => {
+                    let key = project("k_proj", d_kv)?;
+                    [query, key.clone(), key]
+                }
+                None => [query, project("k_proj", d_kv)?, project("v_proj", d_kv)?],
+            }
         };
+        let output = tensors.linear(&name("o_proj"), OutIn, [d_q, d_model], self.out_bias)?;
         Ok(Attention {
             norm_before,
-            qkv,
             qk_norms,
             norms_across_heads,
             rotation: self.rotations[layer].clone(),
-            is_reordered: false,
             scale: self.scale,
             score_cap: self.score_cap,
             sinks: self.has_sinks.then(|| tensors.vector(&name("sinks"), heads)).transpose()?,
             window: self.windows[layer],
-            output: tensors.linear(&name("o_proj"), OutIn, [d_q, d_model], self.out_bias)?,
             norm_after: self.stream_norm(tensors, layer, self.attention_norms[1])?,
+            lender: lender.map(|(layer, _)| layer),
+            gate,
+            ..Attention::new(&self.shapes[layer], qkv, output)
         })
     }
 
-    fn mlp(&self, tensors: &mut Tensors, layer: usize) -> Result<Mlp> {
-        let Dims { d_model, d_mlp, .. } = self.dims;
+    pub fn mlp(&self, tensors: &mut Tensors, layer: usize) -> Result<Mlp> {
+        let Dims { d_model, d_mlp, .. } = self.shapes[layer];
         let norm_before = self.stream_norm(tensors, layer, self.mlp_norms[0])?;
         let module = format!("layers.{layer}.mlp");
         let network = match &self.mixture {
-            Some(mixture) => mixture.network(tensors, layer, &self.dims)?,
+            Some(mixture) => Network::Experts(Box::new((mixture.read_layer)(
+                mixture,
+                tensors,
+                layer,
+                &self.shapes[layer],
+            )?)),
             None if self.is_fused => Network::Dense(Box::new(fused(tensors, &module, &self.dims)?)),
             None => Network::Dense(Box::new(gated(
                 tensors,
@@ -229,23 +282,37 @@ pub(super) fn windows(
     window: usize,
     slides: impl Fn(usize) -> bool,
 ) -> Result<Vec<usize>> {
+    let special = (window < usize::MAX).then_some("sliding_attention");
+    let slide = layers_of_type(config, dims, special, slides)?;
+    Ok(slide.into_iter().map(|slides| if slides { window } else { usize::MAX }).collect())
+}
+
+/// For each layer, whether `layer_types` gives it the `special` type, and not `full_attention`. Without
+/// that list, `usual` decides.
+pub(super) fn layers_of_type(
+    config: &Config,
+    dims: &Dims,
+    special: Option<&str>,
+    usual: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
     let Some((name, kinds)) = config.get(&["layer_types"])? else {
-        return Ok((0..dims.layers)
-            .map(|layer| if slides(layer) { window } else { usize::MAX })
-            .collect());
+        return Ok((0..dims.layers).map(usual).collect());
     };
     let kinds = kinds.as_array().and_then(|kinds| kinds.get(..dims.layers));
     let kinds = kinds.ok_or_else(|| {
         config.invalid(format!("expected `{name}` to list {} layers", dims.layers))
     })?;
     let of_kind = |kind: &Value| match kind.as_str() {
-        Some("full_attention") => Ok(usize::MAX),
-        Some("sliding_attention") if window < usize::MAX => Ok(window),
-        _ => Err(config.unsupported(
-            name,
-            kind.clone(),
-            "a layer has full_attention or, given a window, sliding_attention",
-        )),
+        Some("full_attention") => Ok(false),
+        Some(kind) if Some(kind) == special => Ok(true),
+        _ => {
+            let other = special.unwrap_or("else, given a window, sliding_attention");
+            Err(config.unsupported(
+                name,
+                kind.clone(),
+                &format!("a layer has full_attention or {other}"),
+            ))
+        }
     };
     kinds.iter().map(of_kind).collect()
 }

@@ -3,17 +3,20 @@
 mod experts;
 mod gated;
 mod gemma;
+mod gemma4;
 mod gpt2;
 mod gpt_neo;
 mod gpt_oss;
 mod gptj;
 mod llama;
 mod llama_like;
+mod multimodal;
 mod neox;
 mod olmo;
 mod opt;
 mod phi;
 mod phi3;
+mod qwen3_5;
 mod smollm3;
 mod toy;
 
@@ -23,11 +26,13 @@ use crate::{Result, model::Parts};
 type Build = fn(&Config, &Origin) -> Result<Parts>;
 
 /// Each `model_type`, and what reads it.
-const FAMILIES: [(&str, Build); 22] = [
+const FAMILIES: [(&str, Build); 28] = [
     ("gemma", gemma::first),
     ("gemma2", gemma::second),
     ("gemma3", gemma::third_with_vision),
     ("gemma3_text", gemma::third),
+    ("gemma4", gemma4::build),
+    ("gemma4_text", gemma4::build),
     ("gpt2", gpt2::build),
     ("gpt_neo", gpt_neo::build),
     ("gpt_neox", neox::build),
@@ -44,6 +49,10 @@ const FAMILIES: [(&str, Build); 22] = [
     ("phi3", phi3::build),
     ("qwen2", llama::qwen2),
     ("qwen3", llama::qwen3),
+    ("qwen3_5", qwen3_5::dense),
+    ("qwen3_5_moe", qwen3_5::with_experts),
+    ("qwen3_5_moe_text", qwen3_5::with_experts),
+    ("qwen3_5_text", qwen3_5::dense),
     ("qwen3_moe", experts::qwen3_moe),
     ("smollm3", smollm3::build),
 ];

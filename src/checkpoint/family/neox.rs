@@ -35,7 +35,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         let fused = tensors.linear(&name("attention.query_key_value"), OutIn, [d, 3 * d], bias)?;
         let output = tensors.linear(&name("attention.dense"), OutIn, [d, d], bias)?;
         let qkv =
-            if tensors.are_of_gguf { fused.thirds() } else { fused.thirds_by_head(dims.d_head) };
+            if tensors.are_of_gguf { fused.thirds() } else { fused.split_by_head(dims.d_head) };
         let attention = Attention {
             norm_before,
             rotation: Some(rotation.clone()),
@@ -44,7 +44,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         let norm = tensors.layer_norm(&name("post_attention_layernorm"), d, epsilon)?;
         let names = [&*name("mlp.dense_h_to_4h"), &*name("mlp.dense_4h_to_h")];
         let mlp = tensors.plain_mlp(norm, activation, names, OutIn, &dims, true)?;
-        Ok(Block { attention, mlp: Some(mlp), parallel })
+        Ok(Block { parallel, ..Block::new(attention, Some(mlp)) })
     };
     let blocks = (0..dims.layers).map(block).collect::<Result<_>>()?;
     tensors.finish(dims.layers)?;

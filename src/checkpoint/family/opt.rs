@@ -57,7 +57,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
             &dims,
             bias,
         )?;
-        Ok(Block { attention, mlp: Some(mlp), parallel: false })
+        Ok(Block::new(attention, Some(mlp)))
     };
     let blocks = (0..dims.layers).map(block).collect::<Result<_>>()?;
     tensors.finish(dims.layers)?;

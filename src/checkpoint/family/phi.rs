@@ -43,7 +43,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
         };
         let names = [&*name("mlp.fc1"), &*name("mlp.fc2")];
         let mlp = tensors.plain_mlp(norm, activation, names, OutIn, &dims, true)?;
-        Ok(Block { attention, mlp: Some(mlp), parallel: true })
+        Ok(Block { parallel: true, ..Block::new(attention, Some(mlp)) })
     };
     let blocks = (0..dims.layers).map(block).collect::<Result<_>>()?;
     tensors.finish(dims.layers)?;

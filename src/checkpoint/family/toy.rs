@@ -80,7 +80,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
                 affine(tensors, &name("mlp"), "out", &[d_mlp, d])?,
             ))
         });
-        blocks.push(Block { attention, mlp: mlp.transpose()?, parallel: false });
+        blocks.push(Block::new(attention, mlp.transpose()?));
     }
     tensors.finish(dims.layers)?;
     let parts = Parts::new(dims, [embed, unembed], blocks, final_norm, config.special_tokens());
@@ -97,6 +97,9 @@ fn dims(config: &Config, has_mlps: bool) -> Result<Dims> {
         d_model: config.size(&["d_model"], None, limits::WIDTH)?,
         d_mlp: if has_mlps { config.size(&["d_mlp"], None, limits::NEURONS)? } else { 0 },
         experts: 0,
+        d_ple: 0,
+        delta_keys: None,
+        by_layer: None,
         vocab: config.size(&["d_vocab"], None, limits::VOCAB)?,
         context: config.size(&["n_ctx"], None, limits::CONTEXT)?,
     })

@@ -11,7 +11,7 @@ use crate::{Error, Result, kernels::Dtype, limits, model::Bytes};
 const ALIGNMENT: u64 = 32;
 
 /// The number of each type of tensor that is read.
-const TYPES: [(u32, Dtype); 13] = [
+const TYPES: [(u32, Dtype); 14] = [
     (0, Dtype::F32),
     (1, Dtype::F16),
     (30, Dtype::Bf16),
@@ -25,11 +25,12 @@ const TYPES: [(u32, Dtype); 13] = [
     (12, Dtype::Q4K),
     (13, Dtype::Q5K),
     (14, Dtype::Q6K),
+    (39, Dtype::Mxfp4Inline),
 ];
 
 /// The names of the others, by their numbers from 9 on.
 const OTHER_TYPES: &str = "Q8_1 - - - - - Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS \
-    I8 I16 I32 I64 F64 IQ1_M - - - - TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3";
+    I8 I16 I32 I64 F64 IQ1_M - - - - TQ1_0 TQ2_0 - - - - NVFP4 Q1_0 Q2_0 F8_E4M3";
 
 /// One file's contents. Shapes are in PyTorch's order, with a stored row last.
 pub(crate) struct Gguf {

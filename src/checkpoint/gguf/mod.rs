@@ -6,6 +6,7 @@
 pub(super) mod files;
 mod names;
 mod settings;
+mod unlike_layers;
 
 use super::{family, formats::gguf::Gguf, tensors::Origin};
 use crate::{

@@ -2,16 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
+use super::unlike_layers;
 use crate::{
     Error, Result,
     checkpoint::{config::Config, formats::gguf::Gguf},
 };
 
 /// Each architecture of llama.cpp that is read, and its `model_type`.
-const ARCHITECTURES: [(&str, &str); 14] = [
+const ARCHITECTURES: [(&str, &str); 18] = [
     ("gemma", "gemma"),
     ("gemma2", "gemma2"),
     ("gemma3", "gemma3_text"),
+    ("gemma4", "gemma4_text"),
+    ("gpt-oss", "gpt_oss"),
     ("gpt2", "gpt2"),
     ("gptneox", "gpt_neox"),
     ("llama", "llama"),
@@ -21,13 +24,15 @@ const ARCHITECTURES: [(&str, &str); 14] = [
     ("phi3", "phi3"),
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
+    ("qwen35", "qwen3_5_text"),
+    ("qwen35moe", "qwen3_5_moe_text"),
     ("qwen3moe", "qwen3_moe"),
     ("smollm3", "smollm3"),
 ];
 
 /// Settings that only change their names: the architectures that have each, or `*` for all, the
 /// key after the architecture's name, and the keys of the config.
-const RENAMED: [(&str, &str, &str); 15] = [
+const RENAMED: [(&str, &str, &str); 24] = [
     ("*", "block_count", "num_hidden_layers"),
     ("*", "context_length", "max_position_embeddings"),
     ("*", "embedding_length", "hidden_size"),
@@ -37,19 +42,27 @@ const RENAMED: [(&str, &str, &str); 15] = [
     ("*", "attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     ("*", "attention.layer_norm_epsilon", "layer_norm_eps layer_norm_epsilon"),
     ("*", "expert_used_count", "num_experts_per_tok"),
-    ("qwen3moe", "expert_feed_forward_length", "moe_intermediate_size"),
+    ("gemma4 gpt-oss qwen3moe qwen35moe", "expert_feed_forward_length", "moe_intermediate_size"),
+    ("qwen35moe", "expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
     ("gptneox", "use_parallel_residual", "use_parallel_residual"),
     ("gemma2", "attn_logit_softcapping", "attn_logit_softcapping"),
-    ("gemma2 gemma3", "final_logit_softcapping", "final_logit_softcapping"),
+    ("gemma2 gemma3 gemma4", "final_logit_softcapping", "final_logit_softcapping"),
     ("gemma3", "rope.freq_base_swa", "rope_local_base_freq"),
     ("smollm3", "attention.rope_pattern", "no_rope_layers"),
+    ("gemma4 gpt-oss", "attention.sliding_window", "sliding_window"),
+    ("gemma4", "attention.shared_kv_layers", "num_kv_shared_layers"),
+    ("gemma4", "embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+    ("qwen35 qwen35moe", "full_attention_interval", "full_attention_interval"),
+    ("qwen35 qwen35moe", "ssm.conv_kernel", "linear_conv_kernel_dim"),
+    ("qwen35 qwen35moe", "ssm.state_size", "linear_key_head_dim"),
+    ("qwen35 qwen35moe", "ssm.group_count", "linear_num_key_heads"),
+    ("qwen35 qwen35moe", "ssm.time_step_rank", "linear_num_value_heads"),
 ];
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// llama.cpp ends a text at these special tokens too, whichever ids the file names.
-const ENDS_OF_TURNS: [&str; 6] =
-    ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"];
+const ENDS_OF_TURNS: &str = "<|endoftext|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn> <turn|> <|return|> <|call|>";
 
 /// The architecture's name, and the config. A tensor that holds rotary settings is taken out of the file.
 ///
@@ -78,6 +91,11 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
                 .for_each(|name| config[name] = value.clone());
         }
     }
+    if architecture.starts_with("qwen35") {
+        unlike_layers::qwen35(&mut own, &mut config);
+    }
+    let is_gemma4 = architecture == "gemma4";
+    let global_rotary = is_gemma4.then(|| unlike_layers::gemma4(gguf, &mut own, &mut config));
     let number = |key: &str| config[key].as_u64().unwrap_or(0);
     let (layers, even_share) = (
         number("num_hidden_layers"),
@@ -139,6 +157,10 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
     if architecture == "gemma3" {
         config["rope_parameters"] = json!({ "full_attention": config["rope_parameters"] });
     }
+    if let Some(full) = global_rotary.transpose()? {
+        config["rope_parameters"] =
+            json!({"full_attention": full, "sliding_attention": config["rope_parameters"]});
+    }
     if is_olmo3 {
         let full = config["rope_parameters"].take();
         let theta =
@@ -153,8 +175,11 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
 
     let tensor = |name: &str| gguf.tensors.iter().find(|tensor| tensor.name == name);
     config["vocab_size"] = json!(tensor("token_embd.weight").and_then(|own| own.shape.first()));
+    let table = tensor("per_layer_token_embd.weight");
+    config["vocab_size_per_layer_input"] = json!(table.and_then(|own| own.shape.first()));
     config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
-    config["attention_bias"] = tensor("blk.0.attn_output.bias").is_some().into();
+    config["attention_bias"] =
+        gguf.tensors.iter().any(|own| own.name.ends_with(".attn_output.bias")).into();
     config["mlp_bias"] = tensor("blk.0.ffn_down.bias").is_some().into();
     config["bos_token_id"] = json!(gguf.token_id("bos"));
     config["eos_token_id"] = stop_tokens(gguf).into();
@@ -162,15 +187,15 @@ pub(super) fn translate(gguf: &mut Gguf) -> Result<(&'static str, Config)> {
 }
 
 /// The architecture's settings that nothing has read yet.
-struct Own(Map<String, Value>);
+pub(super) struct Own(pub Map<String, Value>);
 
 impl Own {
-    fn take(&mut self, key: &str) -> Value {
+    pub fn take(&mut self, key: &str) -> Value {
         self.0.remove(key).unwrap_or_default()
     }
 
     /// Takes a setting if it has the value that says nothing new.
-    fn take_if(&mut self, key: &str, usual: Value) {
+    pub fn take_if(&mut self, key: &str, usual: Value) {
         if self.0.get(key) == Some(&usual) {
             self.take(key);
         }
@@ -182,7 +207,8 @@ fn rotary(gguf: &mut Gguf, own: &mut Own, config: &Value) -> Result<Value> {
     let mut rotary = json!({ "rope_theta": if theta.is_null() { 10_000.into() } else { theta } });
     let d_head = config["head_dim"].as_f64().unwrap_or(1.0);
     own.take_if("rope.dimension_count", config["head_dim"].clone());
-    if matches!(config["model_type"].as_str(), Some("gpt_neox" | "phi" | "phi3")) {
+    let family = config["model_type"].as_str().unwrap_or_default();
+    if matches!(family, "gpt_neox" | "phi" | "phi3") || family.starts_with("qwen3_5") {
         // The share is multiplied by the head's width and rounded down, which must give the count again.
         let turned = own.take("rope.dimension_count").as_f64();
         rotary["partial_rotary_factor"] = turned.map_or(1.0, |dims| (dims + 0.5) / d_head).into();
@@ -234,7 +260,9 @@ fn stop_tokens(gguf: &Gguf) -> Vec<u32> {
     let tokens =
         gguf.list("tokenizer.ggml.tokens").iter().zip(gguf.list("tokenizer.ggml.token_type"));
     let ends_turn = |(text, kind): (&Value, &Value)| {
-        *kind == CONTROL && ENDS_OF_TURNS.iter().any(|end| text == end)
+        // gpt-oss ends each part of a reply with `<|end|>`, and goes on to the next.
+        let goes_on = text == "<|end|>" && gguf.setting("general.architecture") == "gpt-oss";
+        *kind == CONTROL && !goes_on && ENDS_OF_TURNS.split(' ').any(|end| text == end)
     };
     let mut ids =
         Vec::from_iter(["eos", "eot", "eom"].iter().filter_map(|name| gguf.token_id(name)));

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Dims, Result, Site,
-    SiteKind::{AttnResult, K, KNormed, Pattern, Q, QNormed, Scores, V},
+    SiteKind::{AttnResult, Pattern, Scores, V},
     engine::run::{Activations, Intervention},
     kernels::{CausalAttention, Matrix, ScoreChanges},
     model::{Attention, Qkv},
@@ -27,7 +27,7 @@ impl Backward<'_> {
             return self.through_linear(attention.output(), sum);
         }
         // The same bits, a head at a time.
-        let dims = self.model.dims();
+        let dims = &self.model.dims().of_layer(layer);
         let results = sum.as_ref().map(|sum| {
             Matrix::from_fn(sum.rows(), AttnResult.width(dims, 0), |row, results| {
                 results
@@ -65,8 +65,8 @@ impl Backward<'_> {
 
     /// A weight's gradient is the product of its key's value with its query's gradient of `z`.
     fn report_pattern(&mut self, layer: usize, attention: &Attention, z: &Matrix) -> Result<()> {
-        let dims = self.model.dims();
-        let values = self.recorded(V.at(layer))?;
+        let dims = &self.model.dims().of_layer(layer);
+        let values = self.recorded(self.model.attended(layer, Qkv::Value))?;
         let table = |(values, span): (&&Activations, &std::ops::Range<usize>)| {
             let len = values.positions();
             let mut table = Activations::zeros(span.len(), dims.heads * len);
@@ -94,7 +94,7 @@ impl Backward<'_> {
     /// With the pattern held, a value's gradient is the weighted sum of those of the queries that
     /// attend to it.
     fn through_held_pattern(&self, layer: usize, z: &Matrix) -> Result<Matrix> {
-        let dims = self.model.dims();
+        let dims = &self.model.dims().of_layer(layer);
         let patterns = self.recorded(Pattern.at(layer))?;
         let starts: Vec<_> =
             (0..dims.heads).map(|head| dims.columns(dims.kv_head(head)).start).collect();
@@ -118,14 +118,12 @@ impl Backward<'_> {
         attention: &Attention,
         z: &Matrix,
     ) -> Result<[Matrix; 3]> {
-        let dims = self.model.dims();
+        let dims = &self.model.dims().of_layer(layer);
         let settings = attention.for_kernel(dims);
-        let [queries, keys] =
-            if attention.norms_across_heads.is_some() { [QNormed, KNormed] } else { [Q, K] };
-        let queries = self.recorded(queries.at(layer))?;
-        let keys = self.recorded(keys.at(layer))?;
+        let [queries, keys, values] =
+            Qkv::ALL.map(|it| self.recorded(self.model.attended(layer, it)));
+        let (queries, keys, values) = (queries?, keys?, values?);
         let scores = Scores.at(layer);
-        let values = self.recorded(V.at(layer))?;
         let one_group = |task: usize| {
             let objective = task / dims.kv_heads;
             let kv_head = task % dims.kv_heads;

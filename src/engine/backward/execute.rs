@@ -111,7 +111,10 @@ impl Model {
     /// The least memory in which the backward pass goes over so many tokens, beside the trace and
     /// the gradients that it reports.
     pub fn memory_for_gradients(&self, tokens: usize) -> usize {
-        let layer = Keep::for_gradients().bytes(self, tokens) / self.dims().layers.max(1);
+        let sites = Keep::for_gradients().list(self);
+        let layers = sites.chunk_by(|a, b| a.layer == b.layer);
+        let layer = layers.map(|own| Keep::only(own.iter().copied()).bytes(self, tokens)).max();
+        let layer = layer.unwrap_or(0);
         Footprint::of(self).of_backward(self, tokens, tokens) + layer + self.memory_for_pass(tokens)
     }
 }
@@ -181,7 +184,7 @@ impl<'m> Job<'m> {
         let model = self.model;
         objective.check(model, self.earliest, self.rule)?;
         let (rows, len) = (objective.positions.len(), objective.trace.tokens().len());
-        let widths = self.sites.iter().map(|site| site.kind.width(model.dims(), len));
+        let widths = self.sites.iter().map(|site| site.width(model.dims(), len));
         let reported = widths.sum::<usize>() * size_of::<f32>();
         let results = rows.saturating_mul(self.hook_bytes.unwrap_or(reported));
         Ok(Waiting::of_backward(model, footprint, objective, (rows, len), results))
@@ -205,15 +208,18 @@ impl<'m> Job<'m> {
         wave_bytes: usize,
     ) -> Result<Option<Vec<Site>>> {
         let layers = self.layers(batches.iter().flatten());
+        let has_plain_values =
+            [Decay, VNormed].iter().all(|&it| self.model.sites_of(it).count() == 0);
         let is_skipped = |kind: SiteKind| match kind {
-            Q | K | V | QNormed | KNormed => self.rule.holds(Pattern),
-            MlpNormed | Routing | MlpPre | MlpLinear | MlpRaw => self.rule.holds(MlpOut),
+            // A DeltaNet has no pattern to read, and a norm on values needs its input.
+            Q | K | V | QNormed | KNormed => self.rule.holds(Pattern) && has_plain_values,
+            MlpNormed | Routing | MlpPre | MlpLinear | MlpParts | MlpRaw => self.rule.holds(MlpOut),
             _ => false,
         };
         let mut sites = Keep::for_gradients().list(self.model);
         sites.retain(|site| layers.contains(&site.layer) && !is_skipped(site.kind));
         if self.rule.holds(Pattern) {
-            sites.extend(layers.map(|layer| Pattern.at(layer)));
+            sites.extend(self.model.sites_of(Pattern).filter(|site| layers.contains(&site.layer)));
         }
         let mut traces: Vec<_> =
             batches.iter().flatten().map(|objective| objective.trace).collect();
@@ -221,7 +227,7 @@ impl<'m> Job<'m> {
         let lacking = |trace: &&Trace| {
             let missing = sites.iter().copied().filter(|&site| trace.stored(site).is_none());
             let len = trace.tokens().len();
-            missing.map(|site| len * site.kind.width(self.model.dims(), len)).sum::<usize>()
+            missing.map(|site| len * site.width(self.model.dims(), len)).sum::<usize>()
         };
         let missing_bytes = traces.iter().map(lacking).sum::<usize>() * size_of::<f32>();
         // The traces would keep it after this call.
@@ -237,7 +243,7 @@ impl<'m> Job<'m> {
         let result = |(objective, tables): (&Objective, Vec<Option<Activations>>)| {
             let positions = objective.positions.clone();
             let or_zeros = |(table, site): (Option<Activations>, &Site)| {
-                let width = site.kind.width(self.model.dims(), objective.trace.tokens().len());
+                let width = site.width(self.model.dims(), objective.trace.tokens().len());
                 table.unwrap_or_else(|| Activations::zeros(positions.len(), width))
             };
             let tables = tables.into_iter().zip(self.sites.iter()).map(or_zeros).collect();

@@ -4,7 +4,7 @@
 use super::state::{Backward, Gradient, Recorded, sum};
 use crate::{
     Result,
-    SiteKind::{MlpLinear, MlpNormed, MlpPost, MlpPre, Routing},
+    SiteKind::{MlpLinear, MlpNormed, MlpParts, MlpPost, MlpPre, Routing},
     kernels::{Activation, Matrix},
     model::{Experts, Linear, Projections, Router},
 };
@@ -31,6 +31,8 @@ impl Backward<'_> {
         experts: &Experts,
         output: &Gradient,
     ) -> Result<Gradient> {
+        let parts = self.through_branches(layer, experts, output)?;
+        let output = if experts.branches.is_some() { &parts } else { output };
         let neurons = self.through_outputs(layer, experts, output)?;
         let neurons = self.visit(MlpPost.at(layer), neurons);
         let [pre, linear, weights] = self.through_neurons(layer, activation, experts, neurons)?;
@@ -47,6 +49,30 @@ impl Backward<'_> {
             normed = sum(normed, self.through_router(layer, router, weights)?);
         }
         Ok(normed)
+    }
+
+    /// From the sum of the branches to what each had before its norm, if there are branches.
+    fn through_branches(
+        &mut self,
+        layer: usize,
+        experts: &Experts,
+        sum: &Gradient,
+    ) -> Result<Gradient> {
+        let (Some(branches), site) = (&experts.branches, MlpParts.at(layer)) else {
+            return Ok(None);
+        };
+        let mut gradient = None;
+        if let Some(sum) = sum {
+            let (parts, width) = (self.recorded(site)?, sum.columns());
+            gradient = Some(Matrix::from_fn(sum.rows(), 2 * width, |row, out| {
+                let inputs = parts.row(row).chunks(width);
+                for ((out, input), branch) in out.chunks_mut(width).zip(inputs).zip(branches) {
+                    out.copy_from_slice(sum.row(row));
+                    self.through_one_norm(&branch.norm_after, input, out);
+                }
+            }));
+        }
+        Ok(self.visit(site, gradient))
     }
 
     fn weights(&self, layer: usize, experts: &Experts) -> Result<Weights<'_>> {
@@ -72,7 +98,8 @@ impl Backward<'_> {
             |expert| experts.block(expert),
             |expert, rows| {
                 let transposed = experts.each[expert].output.weights().transposed();
-                self.kernels.affine(rows.len(), |index| output.row(rows[index]), transposed, None)
+                let own = |index: usize| &output.row(rows[index])[experts.columns_of_sum(expert)];
+                self.kernels.affine(rows.len(), own, transposed, None)
             },
         );
         Ok(Some(neurons))
@@ -140,7 +167,8 @@ impl Backward<'_> {
             |expert, rows| {
                 let block = |index: usize| &gradient.row(rows[index])[experts.block(expert)];
                 let transposed = projection(&experts.each[expert]).weights().transposed();
-                self.kernels.affine(rows.len(), block, transposed, None)
+                let product = self.kernels.affine(rows.len(), block, transposed, None);
+                times_gain(product, experts.branch_of(expert).map(|branch| &branch.gain))
             },
         );
         Ok(Some(normed))
@@ -155,15 +183,25 @@ impl Backward<'_> {
         let Some(rows) = &mut gradient else { return Ok(None) };
         // The recorded weights may have been intervened on, so the router's own are found again.
         let normed = self.recorded(MlpNormed.at(layer))?;
-        let logits = self.kernels.affine(
-            rows.rows(),
-            |row| normed.row(row),
-            router.logits.weights(),
-            router.logits.bias(),
-        );
+        let logits = router.logits_of(self.kernels, rows.rows(), |row| normed.row(row));
         rows.for_each_row(|row, gradient| {
             router.route_back(self.kernels, logits.row(row), gradient)
         });
-        Ok(self.through_linear(&router.logits, &gradient))
+        let through = |linear: &Linear, first: usize| {
+            let columns = first..first + linear.shape.outputs;
+            let own =
+                Matrix::from_rows(columns.len(), rows.iter().map(|row| &row[columns.clone()]));
+            self.through_linear(linear, &Some(own))
+        };
+        let of_shared = router.gate_of_shared().and_then(|gate| through(gate, router.routed()));
+        let normed = sum(through(&router.logits, 0), of_shared);
+        Ok(normed.map(|normed| times_gain(normed, router.gain.as_ref())))
     }
+}
+
+fn times_gain(mut gradient: Matrix, gain: Option<&Vec<f32>>) -> Matrix {
+    if let Some(gain) = gain {
+        gradient.for_each_row(|_, row| row.iter_mut().zip(gain).for_each(|(x, gain)| *x *= gain));
+    }
+    gradient
 }

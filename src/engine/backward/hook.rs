@@ -109,7 +109,7 @@ impl<'a> BatchGradient<'a> {
             self.site
         );
         let shape = [gradient.rows(), gradient.columns()];
-        let expected = [self.matrix.rows(), site.kind.width(dims, 0)];
+        let expected = [self.matrix.rows(), site.width(dims, 0)];
         ensure!(shape == expected, "the gradient of {site} has shape {expected:?}, not {shape:?}");
         self.added.push((site, gradient));
         Ok(())

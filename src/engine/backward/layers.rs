@@ -13,23 +13,37 @@
 //!     add its seeds, report it or show it to a hook, and stop what an intervention or the rule holds
 //! ```
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::state::{Backward, Gradient, sum};
 use crate::{
     Result,
     SiteKind::*,
-    kernels::{Activation, Matrix},
-    model::{Attention, Mlp, Network, Projections, Qkv},
+    kernels::Activation,
+    model::{Attention, Gate, Mlp, Network, PerLayerEmbedding, Projections, Qkv},
 };
+
+/// For a layer that lends its keys and values, what the later layers have added to their gradients.
+type Lent = BTreeMap<usize, [Gradient; 2]>;
 
 /// Goes back through some layers, from the stream after the last of them.
 pub(super) fn backward(back: &mut Backward, layers: Range<usize>) -> Result<()> {
     let model = back.model;
     let mut stream = back.visit(ResidPre.at(layers.end), None);
+    let (mut lent, mut embedding) = (Lent::new(), None);
     for layer in layers.clone().rev() {
         back.begin_layer(layer)?;
         let block = &model.blocks()[layer];
+        if let Some(rows) = stream.as_mut().filter(|_| block.scale != 1.0) {
+            rows.for_each_row(|_, row| row.iter_mut().for_each(|x| *x *= block.scale));
+        }
+        if let Some(weights) = &block.ple {
+            let [from_gate, own] = per_layer_embedding(back, layer, weights, &stream)?;
+            stream = back.visit(ResidLate.at(layer), sum(stream, from_gate));
+            if back.is_wanted(Embed.at(0)) {
+                embedding = sum(embedding, back.through_embedding_for_layer(weights, own)?);
+            }
+        }
         let mut from_mlp = None;
         if let Some(weights) = block.mlp() {
             from_mlp = mlp(back, layer, weights, &stream)?;
@@ -37,12 +51,13 @@ pub(super) fn backward(back: &mut Backward, layers: Range<usize>) -> Result<()> 
         if !block.parallel {
             stream = back.visit(ResidMid.at(layer), sum(stream, from_mlp.take()));
         }
-        let from_attention = attention(back, layer, &block.attention, &stream)?;
+        let from_attention = attention(back, layer, &block.attention, &stream, &mut lent)?;
         stream = back.visit(ResidPre.at(layer), sum(sum(stream, from_attention), from_mlp));
         back.check()?;
     }
     if layers.start == 0 {
-        back.visit_term(Embed.at(0), &stream);
+        let embedding = embedding.map(|rows| sum(Some(rows), stream.clone()));
+        back.visit_term(Embed.at(0), embedding.as_ref().unwrap_or(&stream));
         back.visit_term(PosEmbed.at(0), &stream);
     }
     back.check()
@@ -53,20 +68,50 @@ fn attention(
     layer: usize,
     weights: &Attention,
     stream: &Gradient,
+    lent: &mut Lent,
 ) -> Result<Gradient> {
     let sites = [AttnRaw.at(layer), AttnOut.at(layer)];
     let sum_of_heads = back.out_of_stream(weights.norm_after(), sites, stream)?;
     let z = back.through_results(layer, weights, &sum_of_heads);
-    let z = back.visit(Z.at(layer), z);
-    let [q, k, v] = back.through_attention(layer, weights, &z)?;
-    let sites = [Q.at(layer), QNormed.at(layer)];
-    let q = back.through_norm_if_any(weights.norm_across_heads(Qkv::Query), sites, q)?;
-    let sites = [K.at(layer), KNormed.at(layer)];
-    let k = back.through_norm_if_any(weights.norm_across_heads(Qkv::Key), sites, k)?;
-    let v = back.visit(V.at(layer), v);
+    let mut z = back.visit(Z.at(layer), z);
+    // The gradient of each projection to the heads, once it has visited its site.
+    let mut inputs = BTreeMap::new();
+    if let Some(Gate { activation, norm, .. }) = &weights.gate {
+        let (ungated, norm) = (Ungated.at(layer), norm.as_ref());
+        let [gate, normed] =
+            back.through_gate(*activation, AttnGate.at(layer), Some(ungated), norm, z)?;
+        inputs.insert(AttnGate, back.visit(AttnGate.at(layer), gate));
+        z = back.through_norm(norm, ungated, normed)?;
+        z = back.visit(ungated, z);
+    }
+    if let Some(delta) = &weights.delta {
+        let all = back.through_recurrence(layer, &delta.rule, &z)?;
+        for (kind, gradient) in Attention::RECURRENT_INPUTS.into_iter().zip(all).rev() {
+            inputs.insert(kind, back.visit(kind.at(layer), gradient));
+        }
+    } else {
+        let [q, k, v] = back.through_attention(layer, weights, &z)?;
+        let sites = [Q.at(layer), QNormed.at(layer)];
+        inputs
+            .insert(Q, back.through_norm_if_any(weights.norm_across_heads(Qkv::Query), sites, q)?);
+        let owner = weights.lender.unwrap_or(layer);
+        let [later_k, later_v] = lent.remove(&owner).unwrap_or_default();
+        let [k, v] = [sum(k, later_k), sum(v, later_v)];
+        if owner == layer {
+            let sites = [K.at(layer), KNormed.at(layer)];
+            inputs.insert(
+                K,
+                back.through_norm_if_any(weights.norm_across_heads(Qkv::Key), sites, k)?,
+            );
+            let sites = [V.at(layer), VNormed.at(layer)];
+            inputs.insert(V, back.through_norm_if_any(weights.head_norm(Qkv::Value), sites, v)?);
+        } else {
+            lent.insert(owner, [k, v]);
+        }
+    }
     let mut normed = None;
-    for (input, gradient) in Qkv::ALL.into_iter().zip([q, k, v]) {
-        normed = sum(normed, back.through_linear(weights.projection(input), &gradient));
+    for reader in weights.readers() {
+        normed = sum(normed, back.through_linear(reader.projection, &inputs[&reader.kind]));
     }
     let normed = back.visit(AttnNormed.at(layer), normed);
     back.through_input_norm(weights.norm_before(), [ResidPre.at(layer), AttnUnit.at(layer)], normed)
@@ -99,7 +144,8 @@ fn dense(
 ) -> Result<Gradient> {
     let neurons = back.through_linear(&mlp.output, output);
     let neurons = back.visit(MlpPost.at(layer), neurons);
-    let [pre, linear] = through_activation(back, layer, activation, mlp, neurons)?;
+    let linear = mlp.linear.as_ref().map(|_| MlpLinear.at(layer));
+    let [pre, linear] = back.through_gate(activation, MlpPre.at(layer), linear, None, neurons)?;
     let pre = back.visit(MlpPre.at(layer), pre);
     let mut normed = back.through_linear(&mlp.input, &pre);
     if let Some(projection) = &mlp.linear {
@@ -109,30 +155,20 @@ fn dense(
     Ok(normed)
 }
 
-/// From the neurons' gradient to those of `MlpPre` and, in a gated MLP, of `MlpLinear`.
-fn through_activation(
-    back: &Backward,
+/// To the stream that gates a per-layer embedding, and to that embedding.
+fn per_layer_embedding(
+    back: &mut Backward,
     layer: usize,
-    activation: Activation,
-    mlp: &Projections,
-    neurons: Gradient,
+    weights: &PerLayerEmbedding,
+    stream: &Gradient,
 ) -> Result<[Gradient; 2]> {
-    let Some(mut gradient) = neurons else { return Ok([None, None]) };
-    let pre = back.recorded(MlpPre.at(layer))?;
-    let mut of_linear = None;
-    if mlp.linear.is_some() {
-        let multiply =
-            |row: &mut [f32], by: &[f32]| row.iter_mut().zip(by).for_each(|(x, by)| *x *= by);
-        of_linear = Some(Matrix::from_fn(gradient.rows(), gradient.columns(), |row, out| {
-            out.copy_from_slice(pre.row(row));
-            back.kernels.activate(activation, out);
-            multiply(out, gradient.row(row));
-        }));
-        let linear = back.recorded(MlpLinear.at(layer))?;
-        gradient.for_each_row(|row, gradient| multiply(gradient, linear.row(row)));
-    }
-    gradient.for_each_row(|row, gradient| {
-        back.kernels.activate_back(activation, pre.row(row), gradient)
-    });
-    Ok([Some(gradient), of_linear])
+    let sites = [PleRaw.at(layer), PleOut.at(layer)];
+    let raw = back.out_of_stream(Some(&weights.norm_after), sites, stream)?;
+    let gated = back.through_linear(&weights.output, &raw);
+    let gated = back.visit(PlePost.at(layer), gated);
+    let (pre, own) = (PlePre.at(layer), PleEmbed.at(layer));
+    let [of_pre, of_own] = back.through_gate(weights.activation, pre, Some(own), None, gated)?;
+    let of_pre = back.visit(pre, of_pre);
+    let input = back.through_linear(&weights.gate, &of_pre);
+    Ok([back.visit(PleIn.at(layer), input), back.visit(own, of_own)])
 }

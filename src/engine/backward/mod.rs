@@ -6,6 +6,7 @@
 //! | `hook` | a caller's own look at the gradients, while the pass has them |
 //! | `state` | a batch of objectives, and what happens at every site |
 //! | `attention` | back through attention |
+//! | `recurrence` | back through a DeltaNet |
 //! | `experts` | back through a mixture of experts |
 //! | `layers` | the transformer in reverse |
 //! | `execute` | the public calls |
@@ -16,6 +17,7 @@ mod experts;
 mod hook;
 mod layers;
 mod objective;
+mod recurrence;
 mod state;
 
 pub use hook::{BatchGradient, GradientHook};

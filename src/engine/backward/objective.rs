@@ -70,12 +70,20 @@ impl Rule {
     }
 
     /// Holds one kind of site, in every layer.
+    ///
+    /// The pattern stands for all that weights the values: the heads' gates too, and in a DeltaNet
+    /// everything but a linear map of them. The MLPs' output takes the per-layer embeddings' with it.
     pub fn hold(mut self, kind: SiteKind) -> Self {
         self.held.insert(kind);
+        match kind {
+            SiteKind::Pattern => self.held.insert(SiteKind::AttnGate),
+            SiteKind::MlpRaw | SiteKind::MlpOut => self.held.insert(SiteKind::PleOut),
+            _ => {}
+        }
         self
     }
 
-    /// Holds the factor that each norm on the stream divides by. Centring and gains stay.
+    /// Holds the factor that each norm divides by, but for those inside attention's scores. Centring and gains stay.
     pub fn hold_norm_scales(self) -> Self {
         Self { holds_norm_scales: true, ..self }
     }
@@ -176,7 +184,7 @@ impl<'a> Objective<'a> {
                 positions.contains(position),
                 "a seed at {position} is not among {positions:?}"
             );
-            let width = site.kind.width(dims, len);
+            let width = site.width(dims, len);
             ensure!(
                 vector.len() == width,
                 "a seed at {site} needs {width} values, not {}",

@@ -1,16 +1,16 @@
 //! A batch of objectives on its way back, and the steps that work a row at a time.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, f32::consts::FRAC_1_SQRT_2, ops::Range};
 
 use super::{
     hook::BatchGradient,
     objective::{Objective, Rule},
 };
 use crate::{
-    Error, Model, Result, Site,
+    Error, Model, Result, Site, SiteKind,
     engine::run::{Activations, Trace},
-    kernels::{Kernels, Matrix, Norm},
-    model::Linear,
+    kernels::{Activation, Kernels, Matrix, Norm},
+    model::{Linear, PerLayerEmbedding},
 };
 
 /// A site's gradient, with a row for each position of each objective. `None` is all zeros, which
@@ -254,13 +254,60 @@ impl<'a> Backward<'a> {
         let (Some(norm), Some(rows)) = (norm, &mut gradient) else { return Ok(gradient) };
         let input = self.recorded(input)?;
         rows.for_each_row(|row, gradient| {
-            if self.rule.holds_norm_scales {
-                self.through_held_norm(norm, input.row(row), gradient);
-            } else {
-                self.kernels.normalize_back(norm, input.row(row), gradient);
+            let width = norm.gain.len();
+            for (input, gradient) in input.row(row).chunks(width).zip(gradient.chunks_mut(width)) {
+                self.through_one_norm(norm, input, gradient);
             }
         });
         Ok(gradient)
+    }
+
+    /// Back through the forward pass's `gate`: to `pre`, and to `other` as it is after the norm.
+    pub fn through_gate(
+        &self,
+        activation: Activation,
+        pre: Site,
+        other: Option<Site>,
+        norm: Option<&Norm>,
+        gradient: Gradient,
+    ) -> Result<[Gradient; 2]> {
+        let Some(mut gradient) = gradient else { return Ok([None, None]) };
+        let pre = self.recorded(pre)?;
+        let mut of_other = None;
+        if let Some(other) = other {
+            let multiply =
+                |row: &mut [f32], by: &[f32]| row.iter_mut().zip(by).for_each(|(x, by)| *x *= by);
+            of_other = Some(Matrix::from_fn(gradient.rows(), gradient.columns(), |row, out| {
+                out.copy_from_slice(pre.row(row));
+                self.kernels.activate(activation, out);
+                multiply(out, gradient.row(row));
+            }));
+            let other = self.recorded(other)?;
+            gradient.for_each_row(|row, gradient| {
+                multiply(gradient, &self.kernels.parts_under(norm, other.row(row)));
+            });
+        }
+        gradient.for_each_row(|row, gradient| {
+            self.kernels.activate_back(activation, pre.row(row), gradient)
+        });
+        Ok([Some(gradient), of_other])
+    }
+
+    /// From a layer's own embedding of the tokens to their usual one.
+    pub fn through_embedding_for_layer(
+        &self,
+        weights: &PerLayerEmbedding,
+        mut gradient: Gradient,
+    ) -> Result<Gradient> {
+        let Some(rows) = &mut gradient else { return Ok(None) };
+        let (usual, linear) = (self.recorded(SiteKind::Embed.at(0))?, &weights.from_embedding);
+        let projected =
+            self.kernels.affine(rows.rows(), |row| usual.row(row), linear.weights(), None);
+        rows.for_each_row(|row, gradient| {
+            gradient.iter_mut().for_each(|x| *x *= FRAC_1_SQRT_2);
+            self.through_one_norm(&weights.norm_of_embedding, projected.row(row), gradient);
+        });
+        Ok(self.through_linear(linear, &gradient))
     }
 
     /// Back through the forward pass's `normalize_input`, which has the site `unit` inside it.
@@ -310,8 +357,11 @@ impl<'a> Backward<'a> {
         self.through_norm_if_any(norm_after, [raw, output], stream.clone()).map(Cow::Owned)
     }
 
-    /// With its scale held, a norm is linear: it centres, scales and applies its gain.
-    fn through_held_norm(&self, norm: &Norm, input: &[f32], gradient: &mut [f32]) {
+    pub fn through_one_norm(&self, norm: &Norm, input: &[f32], gradient: &mut [f32]) {
+        if !self.rule.holds_norm_scales {
+            return self.kernels.normalize_back(norm, input, gradient);
+        }
+        // With its scale held, a norm is linear: it centres, scales and applies its gain.
         let scale = self.kernels.norm_scale(norm, input);
         let mean = if norm.centred { self.kernels.sum_products(gradient, &norm.gain) } else { 0.0 };
         let mean = mean / input.len() as f32;

@@ -285,7 +285,7 @@ impl Iterator for Generation<'_> {
 
 /// The memory of a text's keys and values, and of what is read of it.
 fn bytes_for(model: &Model, len: usize, reads: &[Site]) -> usize {
-    let widths = reads.iter().map(|site| site.kind.width(model.dims(), len));
+    let widths = reads.iter().map(|site| site.width(model.dims(), len));
     // What is read is held twice while its steps are joined.
     let read = widths.sum::<usize>().saturating_mul(2 * len * size_of::<f32>());
     Past::bytes_for(model, len).saturating_add(read)
@@ -314,9 +314,9 @@ impl<'a> Member<'a> {
         let join = |(index, site): (usize, &Site)| {
             let rows: Vec<&[f32]> =
                 self.tables.iter().flat_map(|step| step[index].rows()).collect();
-            let parts = if site.kind.has_keys() { dims.heads } else { 1 };
+            let parts = site.heads(dims).filter(|_| site.kind.has_keys()).unwrap_or(1);
             let masked = if site.kind == crate::SiteKind::Scores { f32::NEG_INFINITY } else { 0.0 };
-            Activations::from_fn(len, site.kind.width(dims, len), |position, out| {
+            Activations::from_fn(len, site.width(dims, len), |position, out| {
                 let old = rows[position].chunks(rows[position].len() / parts);
                 for (out, old) in out.chunks_mut(out.len() / parts).zip(old) {
                     out[..old.len()].copy_from_slice(old);

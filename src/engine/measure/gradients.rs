@@ -178,7 +178,7 @@ impl Model {
         let value = values.iter().copied().reduce(|a, b| metric.join(a, b)).unwrap_or(f64::NAN);
 
         let dims = self.dims();
-        let zeros = |site: &Site| Activations::zeros(prompt_len, site.kind.width(dims, prompt_len));
+        let zeros = |site: &Site| Activations::zeros(prompt_len, site.width(dims, prompt_len));
         let mut tables: Vec<_> = sites.iter().map(zeros).collect();
         let objectives =
             traces.iter().zip(starts).map(|(trace, start)| Objective::new(trace, start.seeds));
@@ -188,7 +188,7 @@ impl Model {
             let share = if is_log { libm::exp(values[sequence] - value) as f32 } else { 1.0 };
             for ((site, sum), table) in sites.iter().zip(&mut tables).zip(gradients.tables()) {
                 // A head at a time, since the pattern of a longer sequence has more keys for each.
-                let heads = site.kind.heads(dims).unwrap_or(1);
+                let heads = site.heads(dims).unwrap_or(1);
                 let width = sum.width() / heads;
                 let of_heads = table.as_slice().chunks(table.width() / heads);
                 for (sum, gradient) in sum.as_mut_slice().chunks_mut(width).zip(of_heads) {

@@ -101,7 +101,7 @@ fn mean(
     ensure!(!prompts.is_empty(), "a mean needs at least one prompt");
     sites.iter().try_for_each(|&site| model.check_site(site))?;
     let dims = model.dims();
-    let width_of = |site: &Site| site.kind.width(dims, rows);
+    let width_of = |site: &Site| site.width(dims, rows);
     let sizes = sites.iter().map(|site| rows.saturating_mul(width_of(site)));
     let what = "the number of values in the means";
     limits::check(what, sizes.clone().fold(0, usize::saturating_add), limits::MEANS)?;
@@ -117,7 +117,7 @@ fn mean(
             counts[row_of(position)] += 1.0;
             for ((site, sums), table) in sites.iter().zip(&mut sums).zip(output.reads()) {
                 let width = width_of(site);
-                let heads = site.kind.heads(dims).unwrap_or(1);
+                let heads = site.heads(dims).unwrap_or(1);
                 add_by_head(
                     &mut sums[row_of(position) * width..][..width],
                     &table[position],

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{cost, plan::Plan, rows::Rows, state::Pass};
 use crate::{
     Site,
-    SiteKind::{Pattern, Scores, Z},
+    SiteKind::{Pattern, Scores},
     engine::run::Activations,
     kernels::{CausalAttention, KeyValues, Matrix, Sequences},
     model::Attention,
@@ -17,13 +17,13 @@ use crate::{
 
 impl<'p> Pass<'p> {
     /// Each head's weighted sum of values.
-    pub fn attend(&mut self, layer: usize, attention: &Attention, qkv: &[Rows; 3]) -> Rows<'p> {
-        let plan = self.plan;
-        let dims = plan.dims;
-        let heads = HeadsToCompute::find(plan, layer, attention, qkv);
+    pub fn attend(&mut self, site: Site, attention: &Attention, qkv: [&Rows; 3]) -> Rows<'p> {
+        let (plan, layer) = (self.plan, site.layer);
+        let dims = &plan.dims.of_layer(layer);
+        let heads = HeadsToCompute::find(plan, site, attention, qkv);
         let dirty: Vec<bool> = (0..plan.slots.len()).map(|slot| heads.count(slot) > 0).collect();
         let slots = (0..plan.slots.len()).filter(|&slot| dirty[slot]).collect();
-        let mut z = Rows::new(self.model, plan, Z.at(layer), slots, dirty);
+        let mut z = Rows::new(self.model, plan, site, slots, dirty);
         for row in 0..z.slots.len() {
             let count = heads.count(z.slots[row]);
             let slot = plan.slots[z.slots[row]];
@@ -38,8 +38,11 @@ impl<'p> Pass<'p> {
 
         let mut read = [Scores, Pattern].map(|kind| ByKey::to_read(plan, kind.at(layer), &z.slots));
         let settings = attention.for_kernel(dims);
-        let mut pasts: Vec<_> = plan.runs.iter().map(|run| Some(run.past?.layer(layer))).collect();
-        self.remember(&settings, pasts.iter_mut().map(Option::as_deref_mut).collect(), qkv);
+        let owner = qkv[1].site.layer;
+        let mut pasts: Vec<_> = plan.runs.iter().map(|run| Some(run.past?.layer(owner))).collect();
+        if owner == layer {
+            self.remember(&settings, pasts.iter_mut().map(Option::as_deref_mut).collect(), qkv);
+        }
         let packed = |run: usize| match pasts[run].as_deref() {
             Some(past) => Some((past, past.len().div_ceil(KeyValues::PAGE))),
             None => self.unchanged_pages(run, &z, qkv),
@@ -83,7 +86,7 @@ impl<'p> Pass<'p> {
         &self,
         settings: &CausalAttention,
         pasts: Vec<Option<&mut KeyValues>>,
-        [_, k, v]: &[Rows; 3],
+        [_, k, v]: [&Rows; 3],
     ) {
         let pasts: Vec<_> = (0..).zip(pasts).filter_map(|(run, past)| Some((run, past?))).collect();
         pasts.into_par_iter().for_each(|(run, past)| {
@@ -98,7 +101,7 @@ impl<'p> Pass<'p> {
         &self,
         run: usize,
         z: &Rows,
-        [_, k, v]: &[Rows; 3],
+        [_, k, v]: [&Rows; 3],
     ) -> Option<(&'p KeyValues, usize)> {
         /// Fewer pages than this are not worth keeping a second copy for.
         const LEAST_PAGES: usize = 2;
@@ -121,8 +124,10 @@ struct HeadsToCompute {
 }
 
 impl HeadsToCompute {
-    fn find(plan: &Plan, layer: usize, attention: &Attention, qkv: &[Rows; 3]) -> Self {
-        let heads = plan.dims.heads;
+    /// `output` is the site that the step fills.
+    fn find(plan: &Plan, output: Site, attention: &Attention, qkv: [&Rows; 3]) -> Self {
+        let layer = output.layer;
+        let heads = plan.dims.of_layer(layer).heads;
         let mut found = Self { heads, flags: vec![false; plan.slots.len() * heads] };
         for run in 0..plan.runs.len() {
             let is_dirty = |slot: usize| qkv.iter().any(|rows| rows.dirty[slot]);
@@ -130,7 +135,7 @@ impl HeadsToCompute {
                 found.add_reached(plan, run, Scores.at(layer), attention.window, qkv);
             }
             for slot in plan.slots_of(run) {
-                found.add_forced(plan, layer, slot);
+                found.add_forced(plan, output, slot);
             }
         }
         found
@@ -143,9 +148,9 @@ impl HeadsToCompute {
         run: usize,
         scores: Site,
         window: usize,
-        [q, k, v]: &[Rows; 3],
+        [q, k, v]: [&Rows; 3],
     ) {
-        let dims = plan.dims;
+        let dims = plan.dims.of_layer(scores.layer);
         for kv_head in 0..dims.kv_heads {
             let mut latest_change = None;
             for slot in plan.slots_of(run) {
@@ -166,14 +171,14 @@ impl HeadsToCompute {
     }
 
     /// Adds the heads of a slot that have to be computed for another reason.
-    fn add_forced(&mut self, plan: &Plan, layer: usize, slot: usize) {
-        for site in [Scores.at(layer), Pattern.at(layer)] {
+    fn add_forced(&mut self, plan: &Plan, output: Site, slot: usize) {
+        for site in [Scores.at(output.layer), Pattern.at(output.layer)] {
             if !plan.is_forced(site, slot) {
                 continue;
             }
             let wants_all_heads = plan.is_read(site, slot)
                 || plan.is_stale(site, slot)
-                || plan.is_forced(Z.at(layer), slot);
+                || plan.is_forced(output, slot);
             for (head, flag) in self.of_slot(slot).iter_mut().enumerate() {
                 let mut interventions = plan.own_interventions(site, plan.slots[slot]);
                 *flag |= wants_all_heads || interventions.any(|own| own.part.covers_head(head));
@@ -181,7 +186,7 @@ impl HeadsToCompute {
         }
         // The trace's heads have any inherited intervention in them already, and must not get it
         // a second time beside the new ones.
-        if plan.has_inherited(Z.at(layer), slot) && self.count(slot) > 0 {
+        if plan.has_inherited(output, slot) && self.count(slot) > 0 {
             self.of_slot(slot).fill(true);
         }
     }
@@ -209,7 +214,7 @@ impl ByKey {
         let is_read = |&row: &usize| plan.any_run_reads(site) && plan.is_read(site, slots[row]);
         let rows: Vec<usize> = (0..slots.len()).filter(is_read).collect();
         let keys = rows.iter().map(|&row| plan.slots[slots[row]].position + 1).max().unwrap_or(0);
-        Self { site, values: Matrix::zeros(rows.len(), plan.dims.heads * keys), rows }
+        Self { site, values: Matrix::zeros(rows.len(), site.width(plan.dims, keys)), rows }
     }
 
     /// Some positions of a run, each with a value for every token of that run.
@@ -221,7 +226,7 @@ impl ByKey {
         run: usize,
         positions: std::ops::Range<usize>,
     ) -> Activations {
-        let heads = plan.dims.heads;
+        let heads = plan.dims.of_layer(self.site.layer).heads;
         let len = plan.runs[run].tokens.len();
         Activations::from_fn(positions.len(), heads * len, |row, out| {
             let position = positions.start + row;
@@ -243,7 +248,7 @@ impl ByKey {
 struct KernelInputs<'a> {
     plan: &'a Plan<'a>,
     layer: usize,
-    qkv: &'a [Rows<'a>; 3],
+    qkv: [&'a Rows<'a>; 3],
     /// By run.
     packed: Vec<Option<(&'a KeyValues, usize)>>,
     slots: &'a [usize],

@@ -17,8 +17,12 @@ pub(super) fn of_row(model: &Model, site: Site) -> u64 {
 
 /// Those of one head's query at a position.
 pub(super) fn of_query(model: &Model, layer: usize, position: usize) -> u64 {
-    let keys = model.blocks()[layer].attention.window.min(position + 1);
-    (2 * keys * model.dims().d_head) as u64
+    let attention = &model.blocks()[layer].attention;
+    let for_a_dimension = match &attention.delta {
+        Some(delta) => 4 * delta.rule.d_key,
+        None => 2 * attention.window.min(position + 1),
+    };
+    (for_a_dimension * model.dims().of_layer(layer).d_head) as u64
 }
 
 /// Those that a scored run would take if it skipped nothing, and its change reached every later row.
@@ -30,14 +34,17 @@ pub(in crate::engine) fn planned_multiplications(model: &Model, run: &Run) -> u6
         intervention.positions.iter(run.prompt_len, positions.end).count()
     });
     let scored = run.reads.iter().map(|read| read.positions.len()).sum::<usize>();
+    let last_with_keys = model.sites_of(SiteKind::K).last().map_or(0, |site| site.layer);
     let mut total = 0;
     for (layer, block) in model.blocks().iter().enumerate().skip(first.layer) {
         // A change spreads to other positions only in attention, and at the end only some are read.
         let rows_at = |kind: SiteKind| {
-            let has_spread = layer > first.layer && kind > SiteKind::V
+            let (last_input, is_before) = (SiteKind::Strength, kind <= SiteKind::Strength);
+            let has_spread = layer > first.layer && !is_before
                 || layer > first.layer + 1
-                || first.kind <= SiteKind::V && (layer, kind) > (first.layer, SiteKind::V);
-            let is_read = layer + 1 < dims.layers || matches!(kind, SiteKind::K | SiteKind::V);
+                || first.kind <= last_input && (layer, kind) > (first.layer, last_input);
+            let is_read = layer < last_with_keys
+                || layer == last_with_keys && matches!(kind, SiteKind::K | SiteKind::V);
             let rows = if has_spread { positions.len() } else { changed };
             let rows = if is_read { rows } else { rows.min(scored) };
             if (layer, kind) > first.order() { rows as u64 } else { 0 }
@@ -46,7 +53,9 @@ pub(in crate::engine) fn planned_multiplications(model: &Model, run: &Run) -> u6
             total += rows_at(output) * (linear.shape.inputs * linear.shape.outputs) as u64;
         }
         let middle = positions.start.midpoint(positions.end);
-        total += rows_at(SiteKind::Z) * dims.heads as u64 * of_query(model, layer, middle);
+        total += rows_at(SiteKind::Z)
+            * dims.of_layer(layer).heads as u64
+            * of_query(model, layer, middle);
     }
     total
 }

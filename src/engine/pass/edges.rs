@@ -18,10 +18,10 @@ use rayon::prelude::*;
 use super::{plan::Plan, rows::Rows};
 use crate::{
     Model, Site,
-    SiteKind::{MlpOut, ResidPre},
+    SiteKind::{MlpOut, PleOut, ResidPre},
     engine::run::{EdgePatch, Receiver, ReceiverInput, Sender, Trace},
     kernels::{Kernels, Matrix},
-    model::{Attention, Qkv},
+    model::{Attention, Reader},
 };
 
 /// The senders' differences in one batch. If no run patches edges, this does nothing.
@@ -65,6 +65,7 @@ impl<'p> Edges<'p> {
         let sender = match rows.site {
             Site { kind: ResidPre, layer: 0 } => Sender::Embed,
             Site { kind: MlpOut, layer } => Sender::Mlp(layer),
+            Site { kind: PleOut, layer } => Sender::Ple(layer),
             _ => return,
         };
         let slots = self.slots_that_want(sender, rows.site);
@@ -72,10 +73,17 @@ impl<'p> Edges<'p> {
         self.differences.push(SomeRows { slots, rows });
     }
 
+    /// A factor on the whole stream is one on every term so far.
+    pub fn scale_differences(&mut self, factor: f32) {
+        for SomeRows { rows, .. } in self.differences.iter_mut().filter(|_| factor != 1.0) {
+            rows.for_each_row(|_, row| row.iter_mut().for_each(|x| *x *= factor));
+        }
+    }
+
     /// Keeps the differences of a layer's heads. `sum` is `z · W_O`, with its bias.
     pub fn note_heads(&mut self, attention: &Attention, z: &Rows, sum: &Rows) {
         if self.any_are_patched {
-            let heads = (0..self.plan.dims.heads).into_par_iter();
+            let heads = (0..self.plan.dims.of_layer(z.site.layer).heads).into_par_iter();
             let of_heads: Vec<_> =
                 heads.map(|head| self.head_difference(attention, head, z, sum)).collect();
             self.differences.extend(of_heads);
@@ -93,7 +101,7 @@ impl<'p> Edges<'p> {
         z: &Rows,
         sum: &Rows,
     ) -> SomeRows {
-        let dims = self.plan.dims;
+        let dims = self.plan.dims.of_layer(z.site.layer);
         let slots = self.slots_that_want(Sender::Head { layer: z.site.layer, head }, sum.site);
         let scales = |slot: usize| match attention.norm_after() {
             Some(norm) => [self.donated(sum.site, slot), sum.get(slot)]
@@ -145,7 +153,7 @@ impl<'p> Edges<'p> {
         })
     }
 
-    /// The stream as an MLP or the unembedding receives it, under the name `site`.
+    /// The stream as anything but a head receives it, under the name `site`.
     pub fn receive(&self, receiver: Receiver, site: Site, stream: &Rows) -> Rows<'p> {
         let mut out = Rows::to_compute(self.model, self.plan, site, |slot| {
             stream.dirty[slot] || self.input(receiver, slot).is_some()
@@ -155,11 +163,11 @@ impl<'p> Edges<'p> {
         out
     }
 
-    /// Computes again, in a layer's queries, keys or values, each head that has a patched edge.
+    /// Computes again, in one of the projections to a layer's heads, each head that has a patched edge.
     pub fn redo_patched_heads(
         &self,
         attention: &Attention,
-        input: Qkv,
+        Reader { projection, input, .. }: Reader,
         stream: &Rows,
         out: &mut Rows,
     ) {
@@ -184,13 +192,13 @@ impl<'p> Edges<'p> {
             if let Some(norm) = attention.norm_before() {
                 rows = self.kernels.normalized(rows.rows(), |row| rows.row(row), norm);
             }
-            let projection = attention.projection(input).outputs(dims.columns(head));
+            let projection = projection.outputs(site.columns(dims, head));
             SomeRows { slots, rows: projection.apply(self.kernels, &rows) }
         };
-        let heads = 0..site.kind.heads(dims).unwrap_or(0);
+        let heads = 0..site.heads(dims).unwrap_or(0);
         let projected: Vec<_> = heads.into_par_iter().map(project_head).collect();
         for (head, projected) in projected.iter().enumerate() {
-            let columns = dims.columns(head);
+            let columns = site.columns(dims, head);
             for slot in
                 (0..self.plan.slots.len()).filter(|&slot| patched_input(head, slot).is_some())
             {

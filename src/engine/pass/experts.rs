@@ -5,8 +5,8 @@
 use super::{rows::Rows, state::Pass};
 use crate::{
     Site,
-    SiteKind::{MlpLinear, MlpPost, MlpPre, Routing},
-    kernels::{Activation, Epilogue, Kernels, Matrix},
+    SiteKind::{MlpLinear, MlpParts, MlpPost, MlpPre, Routing},
+    kernels::{Activation, Kernels, Matrix},
     model::{Block, Experts, Linear, Mlp, Router},
 };
 
@@ -35,6 +35,17 @@ impl Routed<'_> {
             |expert| self.experts.block(expert),
             |expert, rows| compute(expert, &Vec::from_iter(rows.iter().map(|&row| slots[row]))),
         );
+    }
+
+    /// One of an expert's projections of some slots, gathered into one tall product.
+    fn project(
+        &self,
+        kernels: &Kernels,
+        of: (usize, &Linear),
+        slots: &[usize],
+        input: &Rows,
+    ) -> Matrix {
+        self.experts.project(kernels, of, slots.len(), |row| input.get(slots[row]))
     }
 
     /// Turns an expert's first projection in some slots into its neurons, times its weights there.
@@ -75,7 +86,18 @@ impl<'p> Pass<'p> {
             self.experts_step_by_step(layer, &routed, normed)
         };
         let neurons = self.intervene_and_read(neurons);
-        self.sum_experts(site, &routed, &neurons)
+        let Some(branches) = &experts.branches else {
+            return self.sum_experts(site, &routed, &neurons);
+        };
+        let parts = self.sum_experts(MlpParts.at(layer), &routed, &neurons);
+        let mut out = self.rows_to_compute(site, |slot| parts.dirty[slot]);
+        out.matrix.for_each_row(|row, sum| {
+            let (routed, shared) = parts.get(out.slots[row]).split_at(sum.len());
+            self.kernels.normalize_parts(&branches[0].norm_after, routed, sum);
+            let shared = self.kernels.parts_under(Some(&branches[1].norm_after), shared);
+            self.kernels.add_multiple(sum, 1.0, &shared);
+        });
+        self.intervene_and_read(out)
     }
 
     /// The sum of the experts' outputs. Any expert that has a neuron which is not zero takes part,
@@ -90,7 +112,7 @@ impl<'p> Pass<'p> {
             experts.sum_into(
                 &mut out.matrix,
                 |row, expert| block(row, expert).iter().any(|&neuron| neuron != 0.0),
-                |_| 0..self.plan.dims.d_model,
+                |expert| experts.columns_of_sum(expert),
                 |expert, rows| {
                     let output = weights.matrix(site.kind, expert).weights();
                     self.kernels.affine(
@@ -103,7 +125,8 @@ impl<'p> Pass<'p> {
             );
             let biases = weights.mlp().and_then(Mlp::biases_of_experts);
             if let Some((biases, routing)) = biases.zip(routed.routing) {
-                let weighted = self.product_at(&out.slots, routing, biases);
+                let of_row = |row: usize| routing.get(out.slots[row]);
+                let weighted = self.kernels.affine(out.slots.len(), of_row, biases.weights(), None);
                 out.matrix.add(&weighted);
             }
         };
@@ -115,7 +138,8 @@ impl<'p> Pass<'p> {
 
     fn route(&mut self, layer: usize, router: &Router, normed: &Rows) -> Rows<'p> {
         let mut out = self.rows_to_compute(Routing.at(layer), |slot| normed.dirty[slot]);
-        let logits = self.product_at(&out.slots, normed, &router.logits);
+        let logits =
+            router.logits_of(self.kernels, out.slots.len(), |row| normed.get(out.slots[row]));
         out.matrix.for_each_row(|row, weights| {
             weights.copy_from_slice(logits.row(row));
             router.route(self.kernels, weights);
@@ -150,7 +174,7 @@ impl<'p> Pass<'p> {
         routed.fill(&mut out, |expert, slots| {
             let projections = &routed.experts.each[expert];
             let [pre, linear] = [&projections.input, projections.gate()]
-                .map(|projection| self.product_at(slots, normed, projection));
+                .map(|linear| routed.project(self.kernels, (expert, linear), slots, normed));
             routed.neurons(self.kernels, (expert, slots), pre, |row| linear.row(row))
         });
         self.count_work(&out);
@@ -164,20 +188,12 @@ impl<'p> Pass<'p> {
         let project = |weights: &Block, out: &mut Rows| {
             routed.fill(out, |expert, slots| {
                 let linear = weights.matrix(site.kind, expert);
-                self.product_at(slots, normed, linear)
+                routed.project(self.kernels, (expert, linear), slots, normed)
             });
         };
         project(&self.model.blocks()[site.layer], &mut out);
         self.redo_swapped(&mut out, project);
         self.count_work(&out);
         self.intervene_and_read(out)
-    }
-
-    /// A projection of some slots, gathered into one tall product.
-    fn product_at(&self, slots: &[usize], input: &Rows, linear: &Linear) -> Matrix {
-        let (mut out, row) = (Matrix::default(), |row: usize| input.get(slots[row]));
-        let epilogue = Epilogue { bias: linear.bias(), ..Epilogue::default() };
-        self.kernels.product(slots.len(), row, linear.weights(), epilogue, &mut out);
-        out
     }
 }

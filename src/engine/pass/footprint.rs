@@ -4,14 +4,14 @@
 //! One long prompt is not cut further: the keys and values that its later part would need of the
 //! earlier, in every layer, would take about as much as the cut saves.
 
-use std::fmt::Display;
+use std::{collections::BTreeSet, fmt::Display};
 
 use super::plan::span;
 use crate::{
     Arithmetic, Model, Reservation, Result,
-    SiteKind::{AttnResult, Pattern, Scores},
+    SiteKind::{self, *},
     engine::run::Run,
-    kernels::RoundedWeights,
+    kernels::{DeltaState, RoundedWeights},
 };
 
 /// However small the budget, so many rows of logits share a product.
@@ -35,30 +35,52 @@ pub(in crate::engine) struct Footprint {
 impl Footprint {
     pub fn of(model: &Model) -> Self {
         let dims = model.dims();
-        let queries = dims.heads * dims.d_head;
-        let keys = dims.kv_heads * dims.d_head;
+        // Layers of each shape have matrices of their own widths.
+        let mut shapes = Vec::new();
+        for shape in dims.each_layer().chain((dims.layers == 0).then_some(*dims)) {
+            shapes.extend((!shapes.contains(&shape)).then_some(shape));
+        }
+        let in_all = |kind: SiteKind| {
+            let widths = BTreeSet::from_iter(shapes.iter().map(|shape| kind.width(shape, 0)));
+            widths.into_iter().sum::<usize>()
+        };
+        let [queries, keys, d_mlp] = [Z, V, MlpPost].map(in_all);
+        let has = |kind| usize::from(model.sites_of(kind).next().is_some());
+        // Values that are normed and lent, gates, a recurrence's inputs and outputs, and per-layer embeddings.
+        let newer = has(VNormed) * 3 * keys
+            + has(AttnGate) * 3 * queries
+            + has(Decay) * (queries + 2 * in_all(Q) + 2 * dims.heads)
+            + has(MlpParts) * 3 * dims.d_model
+            + has(PleOut) * (4 * dims.d_model + 4 * dims.d_ple);
         let networks = model.blocks().iter().filter_map(|block| Some(&block.mlp()?.network));
         let inputs = networks.clone().map(|network| 1 + usize::from(network.is_gated())).max();
-        let inputs = inputs.unwrap_or(0) * dims.d_mlp;
+        let inputs = inputs.unwrap_or(0) * d_mlp;
         // Each chosen expert has its own rows of neurons and of output, until they are summed.
         let of_experts = networks.filter_map(|network| {
-            Some(network.router()?.chosen * (dims.d_model + 2 * network.neurons_of(0).len()))
+            let (router, last) = (network.router()?, network.parts().len() - 1);
+            let of = |expert| dims.d_model + 2 * network.neurons_of(expert).len();
+            Some(router.chosen * of(0) + router.shared.as_ref().map_or(0, |_| of(last)))
         });
         let experts = of_experts.max().map_or(0, |chosen| chosen + dims.d_mlp);
         // Matrices of one width serve each other, so queries as wide as the stream need no more.
         let own_queries = if queries == dims.d_model { 0 } else { 2 * queries };
-        let forward = 7 * dims.d_model + own_queries + 3 * keys + inputs + dims.d_mlp + experts;
-        let backward = 5 * dims.d_model + (inputs + experts).max(3 * queries + 4 * keys);
+        let forward = 7 * dims.d_model + own_queries + 3 * keys + inputs + d_mlp + experts + newer;
+        let backward = 5 * dims.d_model + (inputs + experts).max(3 * queries + 4 * keys) + newer;
 
         // In int8, weights that are not kept rounded are rounded by each batch for itself.
         let widest = dims.d_mlp.max(queries + 2 * keys).max(dims.vocab);
         let is_rounding = model.arithmetic() != Arithmetic::F32;
         let rounded = if is_rounding { RoundedWeights::bytes_for(dims.d_model, widest) } else { 0 };
+        // A task of a recurrence has two states, and a few dozen rows of one head.
+        let rules = model.blocks().iter().filter_map(|block| block.attention.delta.as_ref());
+        let of_task =
+            rules.map(|it| 4 * DeltaState::bytes_for(it.rule.d_key, it.rule.d_head)).max();
+        let states = rayon::current_num_threads() * of_task.unwrap_or(0);
         Self {
             busy_row_bytes: (4 * dims.d_model + 2 * (queries + keys) + inputs) * VALUE_BYTES,
             row_bytes: forward * VALUE_BYTES,
             backward_row_bytes: backward * VALUE_BYTES,
-            fixed_bytes: rounded + LEAST_LOGIT_ROWS * dims.vocab * VALUE_BYTES,
+            fixed_bytes: rounded + states + LEAST_LOGIT_ROWS * dims.vocab * VALUE_BYTES,
         }
     }
 
@@ -72,8 +94,13 @@ impl Footprint {
     /// For going back through some rows of a prompt of `len` tokens.
     pub fn of_backward(&self, model: &Model, rows: usize, len: usize) -> usize {
         // Each task in attention has a head's pattern, its gradient, and perhaps its scores.
-        let tasks = rayon::current_num_threads().min(model.dims().kv_heads);
-        rows.saturating_mul(self.backward_row_bytes + 3 * tasks * len * VALUE_BYTES)
+        let tasks = |count: usize| rayon::current_num_threads().min(count);
+        let of_tasks = 3 * tasks(model.dims().kv_heads) * len * VALUE_BYTES;
+        let of_patterns = rows.saturating_mul(self.backward_row_bytes + of_tasks);
+        // One in a recurrence has a dozen rows of a head for each position, and the references to its inputs.
+        let is_recurrent = model.blocks().iter().any(|block| block.attention.is_recurrent());
+        let of_position = if is_recurrent { 12 * model.dims().d_head + 40 } else { 0 };
+        of_patterns.saturating_add(tasks(model.dims().heads) * len * of_position * VALUE_BYTES)
     }
 }
 
@@ -93,7 +120,7 @@ pub(super) fn unusual_bytes(model: &Model, run: &Run, slots: usize) -> usize {
     });
     let weights = (by_key[0] + by_key[1]).saturating_mul(dims.heads * run.tokens.len());
     let swaps = run.interventions.iter().filter(|any| any.swapped_in().is_some());
-    let swapped = swaps.map(|swap| swap.site.kind.width(dims, 0)).max().unwrap_or(0);
+    let swapped = swaps.map(|swap| swap.site.width(dims, 0)).max().unwrap_or(0);
     let row = (senders + results) * dims.d_model + swapped;
     (slots * row).saturating_add(weights).saturating_mul(VALUE_BYTES)
 }

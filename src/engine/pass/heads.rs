@@ -44,7 +44,7 @@ impl<'p> Pass<'p> {
 
     /// Fills a row of `out` with the results of each of some slots.
     fn project_each_head(&self, w_o: &Linear, z: &Rows, slots: &[usize], out: &mut Matrix) {
-        let dims = self.plan.dims;
+        let dims = self.plan.dims.of_layer(z.site.layer);
         let project = |head| {
             let of_head = |row: usize| &z.get(slots[row])[dims.columns(head)];
             self.kernels.affine(slots.len(), of_head, w_o.rows(dims.columns(head)), None)

@@ -9,7 +9,7 @@
 //! | `hooks` | a function that sees the whole batch |
 //! | `skip`, `cost` | leaves small changes to the gradient, and counts the multiplications |
 //! | `int8` | projections as changes in 8-bit integers |
-//! | `steps`, `attention`, `heads`, `neurons`, `experts` | the steps |
+//! | `steps`, `attention`, `recurrence`, `heads`, `neurons`, `experts` | the steps |
 //! | `forward` | the transformer |
 //! | `unembed` | the final norm and the logits |
 //! | `footprint`, `wave` | the memory that a pass takes, and how runs are cut into batches within it |
@@ -34,6 +34,7 @@ mod plan;
 mod prefixes;
 mod preview;
 mod record;
+mod recurrence;
 mod rows;
 mod sequence;
 mod skip;

@@ -34,17 +34,7 @@ impl<'p> Pass<'p> {
         let pre = self.project(MlpPre.at(layer), &mlp.input, normed);
         let linear =
             mlp.linear.as_ref().map(|weights| self.project(MlpLinear.at(layer), weights, normed));
-        let mut out = self.rows_to_compute(MlpPost.at(layer), |slot| {
-            pre.dirty[slot] || linear.as_ref().is_some_and(|linear| linear.dirty[slot])
-        });
-        out.matrix.for_each_row(|row, neurons| {
-            let slot = out.slots[row];
-            neurons.copy_from_slice(pre.get(slot));
-            self.kernels.activate(activation, neurons);
-            if let Some(linear) = &linear {
-                neurons.iter_mut().zip(linear.get(slot)).for_each(|(neuron, gate)| *neuron *= gate);
-            }
-        });
+        let out = self.gate(MlpPost.at(layer), activation, &pre, linear.as_ref(), None);
         self.count_work(&out);
         out
     }

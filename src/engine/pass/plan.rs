@@ -24,9 +24,9 @@ use std::ops::Range;
 
 use crate::{
     Dims, Model, Site,
-    SiteKind::{self, KNormed, Pattern, ResidPost, ResidPre, Scores, V},
+    SiteKind::{self, *},
     engine::run::{Intervention, Run, same_bits, shared_prefix},
-    model::{Kept, Kinds},
+    model::{Attention, Block, Kept, Kinds},
 };
 
 /// One position of one run that may have to be computed.
@@ -145,8 +145,8 @@ impl<'a> Plan<'a> {
             plan.mark_reads(run);
             plan.mark_interventions(run);
             plan.mark_hook(run);
-            plan.propagate(model, run);
         }
+        (0..levels).rev().for_each(|layer| plan.propagate(model, layer));
         plan
     }
 
@@ -206,7 +206,7 @@ impl<'a> Plan<'a> {
         }
         for intervention in run.interventions.iter().filter(|any| !is_swap(any)) {
             self.mark(index, intervention, |plan, marks, site, slot| {
-                if site.kind.kept() == Kept::OnRequest && plan.leaves_row_as_it_is(site, slot) {
+                if !site.kind.is_kept(Kept::ForResuming) && plan.leaves_row_as_it_is(site, slot) {
                     // Like an inherited one, it matters only if the row is computed again. That
                     // spares forcing the rows around it.
                     marks.inherited.insert(site.kind);
@@ -249,10 +249,23 @@ impl<'a> Plan<'a> {
         same_bits(old, &new)
     }
 
-    /// Carries need from the last layer to the embedding, and from later positions to earlier ones.
-    fn propagate(&mut self, model: &Model, run: usize) {
-        for layer in (0..=self.dims.layers).rev() {
-            let block = model.blocks().get(layer);
+    /// Carries need through a layer to its inputs, and from later positions to earlier ones.
+    fn propagate(&mut self, model: &Model, layer: usize) {
+        let block = model.blocks().get(layer);
+        let inputs = |kind: SiteKind| (kind, block.map_or(kind.inputs(), |it| it.inputs(kind)));
+        let mut wiring = Vec::from_iter(SiteKind::all().rev().map(inputs));
+        // What neither exists nor is passed over on the way to something else cannot be needed.
+        let fed = wiring.iter().fold(Kinds::default(), |all, &(_, inputs)| all | inputs);
+        wiring.retain(|&(kind, _)| fed.contains(kind) || model.has_site(kind.at(layer)));
+        // The step that reads earlier positions, what it reads of them, and in which layer.
+        let attention = block.map(Block::attention);
+        let (mixing, of_earlier) = match attention.is_some_and(Attention::is_recurrent) {
+            true => (Ungated, Kinds::of(&Attention::RECURRENT_INPUTS)),
+            false => (Scores, Kinds::of(&[KNormed, VNormed])),
+        };
+        let lender = attention.and_then(|attention| attention.lender);
+
+        for run in 0..self.runs.len() {
             let lendable = lendable(&self.runs[run], layer);
             // A sequence's later steps attend to every position.
             let mut is_attended_to = block.is_some() && self.runs[run].past.is_some();
@@ -261,14 +274,13 @@ impl<'a> Plan<'a> {
                 if block.is_some() && self.must_follow_inputs(ResidPre.at(layer + 1), slot) {
                     marks.needed.insert(ResidPost);
                 }
-                if is_attended_to {
-                    marks.needed |= Kinds::of(&[KNormed, V]);
+                if is_attended_to && lender.is_none() {
+                    marks.needed |= of_earlier;
                 }
-                for kind in SiteKind::all().rev() {
+                for &(kind, inputs) in &wiring {
                     if !(marks.needed - marks.overwritten).contains(kind) {
                         continue;
                     }
-                    let inputs = block.map_or(kind.inputs(), |block| block.inputs(kind));
                     marks.needed |= inputs;
                     // An intervention needs a row to change. The row that follows from it needs
                     // all of its inputs, changed or not.
@@ -277,8 +289,14 @@ impl<'a> Plan<'a> {
                         marks.forced |= inputs - lendable;
                     }
                 }
-                is_attended_to |= marks.needed.contains(Scores);
+                is_attended_to |= marks.needed.contains(mixing);
                 *self.marks_mut(layer, slot) = marks;
+                if let Some(lender) = lender.filter(|_| is_attended_to) {
+                    self.marks_mut(lender, slot).needed |= of_earlier;
+                }
+                if marks.needed.contains(PleEmbed) {
+                    self.marks_mut(0, slot).needed.insert(Embed);
+                }
             }
         }
     }

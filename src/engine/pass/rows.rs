@@ -56,7 +56,7 @@ impl<'p> Rows<'p> {
             row_of_slot[slot] = Some(row as u32);
         }
         // There is room for every slot, so that the rows stay in place if more are added.
-        let width = site.kind.width(plan.dims, 0);
+        let width = site.width(plan.dims, 0);
         let mut matrix = model.scratch.borrow(plan.slots.len(), width);
         matrix.reshape(slots.len(), width);
         Self { plan, site, matrix, computed: slots.len(), slots, row_of_slot, dirty }

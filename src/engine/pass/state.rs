@@ -168,7 +168,9 @@ impl<'p> Pass<'p> {
         }
     }
 
-    pub fn end_layer(&mut self) -> Result<()> {
+    /// `scale` is what the layer has multiplied the stream by.
+    pub fn end_layer(&mut self, scale: f32) -> Result<()> {
+        self.edges.scale_differences(scale);
         for (slot, has_worked) in self.plan.slots.iter().zip(&mut self.has_worked) {
             self.work[slot.run].rows += u64::from(std::mem::take(has_worked));
         }

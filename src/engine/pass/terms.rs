@@ -38,6 +38,8 @@ pub enum Term {
     AttnBias(usize),
     /// A layer's MLP, with its output bias.
     Mlp(usize),
+    /// A layer's own embedding of the token, as the stream gates it.
+    Ple(usize),
 }
 
 impl Term {
@@ -45,7 +47,8 @@ impl Term {
     pub fn layer(self) -> Option<usize> {
         match self {
             Self::Embed => None,
-            Self::Head { layer, .. } | Self::AttnBias(layer) | Self::Mlp(layer) => Some(layer),
+            Self::Head { layer, .. } | Self::AttnBias(layer) => Some(layer),
+            Self::Mlp(layer) | Self::Ple(layer) => Some(layer),
         }
     }
 }
@@ -57,6 +60,7 @@ impl fmt::Display for Term {
             Self::Head { layer, head } => format!("head {layer}.{head}"),
             Self::AttnBias(layer) => format!("attention bias {layer}"),
             Self::Mlp(layer) => format!("mlp {layer}"),
+            Self::Ple(layer) => format!("per-layer embedding {layer}"),
         })
     }
 }
@@ -66,9 +70,11 @@ impl Model {
     pub fn terms(&self) -> Vec<Term> {
         let mut terms = vec![Term::Embed];
         for (layer, block) in self.blocks().iter().enumerate() {
-            terms.extend((0..self.dims().heads).map(|head| Term::Head { layer, head }));
+            let heads = 0..self.dims().of_layer(layer).heads;
+            terms.extend(heads.map(|head| Term::Head { layer, head }));
             terms.push(Term::AttnBias(layer));
             terms.extend(block.mlp().map(|_| Term::Mlp(layer)));
+            terms.extend(block.ple.as_ref().map(|_| Term::Ple(layer)));
         }
         terms
     }
@@ -81,13 +87,26 @@ impl Trace {
     /// under an intervention on the stream or on attention's whole output. Where a norm follows
     /// attention, a head's term has passed through it, with the scale that it had in this run.
     ///
+    /// Where layers scale the stream, a term is given as it is in the final one. The sum up to a layer is
+    /// then the stream there times what the later ones [carry](Model::carried) it by.
+    ///
     /// # Errors
     /// If the model has no such layer or head.
     pub fn term(&self, term: Term) -> Result<Activations> {
+        let mut added = self.as_added(term)?;
+        let factor = self.model().carried(term.layer().unwrap_or(0)..) as f32;
+        if factor != 1.0 {
+            added.as_mut_slice().iter_mut().for_each(|x| *x *= factor);
+        }
+        Ok(added)
+    }
+
+    fn as_added(&self, term: Term) -> Result<Activations> {
         let model = self.model();
         match term {
             Term::Embed => self.activations(model.stream(0)).cloned(),
             Term::Mlp(layer) => self.activations(SiteKind::MlpOut.at(layer)).cloned(),
+            Term::Ple(layer) => self.activations(SiteKind::PleOut.at(layer)).cloned(),
             Term::AttnBias(layer) => {
                 model.check_site(SiteKind::AttnOut.at(layer))?;
                 let attention = &model.blocks()[layer].attention;
@@ -112,7 +131,7 @@ impl Trace {
 
     fn result_of_head(&self, layer: usize, head: usize) -> Result<Matrix> {
         let model = self.model();
-        let dims = model.dims();
+        let dims = model.dims().of_layer(layer);
         let results = SiteKind::AttnResult.at(layer);
         if self.interventions.iter().any(|intervention| intervention.site == results) {
             let rows = self.activations(results)?.rows();

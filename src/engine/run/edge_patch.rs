@@ -73,7 +73,10 @@ impl EdgePatch {
     pub fn donor_sites(model: &Model) -> Vec<Site> {
         let mut sites = model.all_sites();
         sites.retain(|site| {
-            matches!(site.kind, ResidPre | Q | K | V | Z | AttnRaw | ResidMid | MlpOut | Final)
+            let is_stream = matches!(site.kind, ResidPre | ResidMid | ResidLate | Final);
+            is_stream
+                || (Q..=Strength).contains(&site.kind)
+                || matches!(site.kind, Z | AttnRaw | MlpOut | PleOut)
         });
         sites
     }

@@ -28,6 +28,8 @@ pub enum Sender {
     },
     /// A layer's MLP.
     Mlp(usize),
+    /// A layer's per-layer embedding. It looks the token up, whichever edges lead into it.
+    Ple(usize),
 }
 
 /// What reads the residual stream.
@@ -55,6 +57,8 @@ pub enum Receiver {
     Mlp(usize),
     /// The unembedding.
     Logits,
+    /// The gate of a layer's per-layer embedding.
+    Ple(usize),
 }
 
 /// A model's senders and receivers, and the edges between them.
@@ -81,6 +85,8 @@ pub struct EdgeGraph {
     first_edges: Vec<usize>,
     /// For each layer, and once more for the logits: its first sender and its first receiver.
     layer_starts: Vec<(usize, usize)>,
+    /// For each layer, the one whose keys and values it reads.
+    owners: Vec<usize>,
 }
 
 impl EdgeGraph {
@@ -103,25 +109,43 @@ impl EdgeGraph {
             receivers: Vec::new(),
             first_edges: vec![0],
             layer_starts: Vec::new(),
+            owners: (0..dims.layers).map(|layer| model.attended(layer, Qkv::Key).layer).collect(),
         };
         for (layer, block) in model.blocks().iter().enumerate() {
             let before_layer = graph.senders.len();
             graph.layer_starts.push((before_layer, graph.receivers.len()));
             for input in Qkv::ALL {
-                for head in 0..input.kind().heads(&dims).unwrap_or(0) {
+                for head in 0..graph.heads_that_receive(layer, input) {
                     graph.add_receiver(Receiver::Head { layer, head, input }, before_layer);
                 }
             }
-            graph.senders.extend((0..dims.heads).map(|head| Sender::Head { layer, head }));
+            let heads = 0..dims.of_layer(layer).heads;
+            graph.senders.extend(heads.map(|head| Sender::Head { layer, head }));
             if block.mlp().is_some() {
                 let senders = if block.is_parallel() { before_layer } else { graph.senders.len() };
                 graph.add_receiver(Receiver::Mlp(layer), senders);
                 graph.senders.push(Sender::Mlp(layer));
             }
+            if block.ple.is_some() {
+                graph.add_receiver(Receiver::Ple(layer), graph.senders.len());
+                graph.senders.push(Sender::Ple(layer));
+            }
         }
         graph.layer_starts.push((graph.senders.len(), graph.receivers.len()));
         graph.add_receiver(Receiver::Logits, graph.senders.len());
         graph
+    }
+
+    fn heads_that_receive(&self, layer: usize, input: Qkv) -> usize {
+        let is_own = input == Qkv::Query || self.owners.get(layer) == Some(&layer);
+        input.kind().at(layer).heads(&self.dims).filter(|_| is_own).unwrap_or(0)
+    }
+
+    /// Whether all the layers have alike heads with keys and values of their own, and nothing else
+    /// but MLPs. Other libraries' graphs assume that.
+    pub fn is_uniform(&self) -> bool {
+        let are_own = self.owners.iter().copied().eq(0..self.dims.layers);
+        are_own && !self.dims.differ_by_layer() && self.dims.d_ple == 0
     }
 
     fn add_receiver(&mut self, receiver: Receiver, senders: usize) {
@@ -155,21 +179,25 @@ impl EdgeGraph {
         let index = match sender {
             Sender::Embed => 0,
             Sender::Head { layer, head } => first(layer)?.checked_add(head)?,
-            Sender::Mlp(layer) => first(layer)? + self.dims.heads,
+            Sender::Mlp(layer) => first(layer)? + self.dims.of_layer(layer).heads,
+            Sender::Ple(layer) => first(layer.checked_add(1)?)? - 1,
         };
         (self.senders.get(index) == Some(&sender)).then_some(index)
     }
 
     /// A receiver's place among [`receivers`](Self::receivers), if the model has it.
     pub fn receiver_index(&self, receiver: Receiver) -> Option<usize> {
-        let Dims { heads, kv_heads, .. } = self.dims;
-        let first = |layer: usize| self.layer_starts.get(layer).map(|starts| starts.1);
+        // The first of a layer's receivers that comes after some of its heads' inputs.
+        let after = |layer: usize, inputs: usize| {
+            let heads = Qkv::ALL[..inputs].iter().map(|&it| self.heads_that_receive(layer, it));
+            Some(self.layer_starts.get(layer)?.1 + heads.sum::<usize>())
+        };
         let index = match receiver {
             Receiver::Head { layer, head, input } => {
-                let earlier_inputs = [0, heads, heads + kv_heads][input as usize];
-                (first(layer)? + earlier_inputs).checked_add(head)?
+                after(layer, input as usize)?.checked_add(head)?
             }
-            Receiver::Mlp(layer) => first(layer)? + heads + 2 * kv_heads,
+            Receiver::Mlp(layer) => after(layer, Qkv::ALL.len())?,
+            Receiver::Ple(layer) => after(layer, Qkv::ALL.len())? + 1,
             Receiver::Logits => self.receivers.len() - 1,
         };
         (self.receivers.get(index) == Some(&receiver)).then_some(index)
@@ -200,12 +228,15 @@ impl EdgeGraph {
             Sender::Embed => Vec::new(),
             Sender::Head { layer, head } => {
                 let receiver = |input| {
-                    let head = if input == Qkv::Query { head } else { self.dims.kv_head(head) };
+                    let head = self.dims.of_layer(layer).head_read_by(head, input);
+                    let owner = self.owners.get(layer).filter(|_| input != Qkv::Query);
+                    let layer = owner.copied().unwrap_or(layer);
                     Receiver::Head { layer, head, input }
                 };
                 Qkv::ALL.map(receiver).to_vec()
             }
             Sender::Mlp(layer) => vec![Receiver::Mlp(layer)],
+            Sender::Ple(layer) => vec![Receiver::Ple(layer)],
         }
     }
 }

@@ -239,14 +239,14 @@ impl<'a> Intervention<'a> {
             }
             Action::Replace(vector) | Action::Add(vector) => {
                 ensure!(
-                    vector.len() == part_width || vector.len() == site.kind.width(dims, len),
+                    vector.len() == part_width || vector.len() == site.width(dims, len),
                     "a vector for {site} needs {part_width} values, not {}",
                     vector.len()
                 );
             }
             Action::Patch(source) | Action::AddEach(source) => {
                 let positions = source.positions();
-                let width = site.kind.width(dims, positions);
+                let width = site.width(dims, positions);
                 ensure!(
                     source.width() == width,
                     "a patch for {site} needs rows of {width} values, not {}",
@@ -363,7 +363,7 @@ impl<'a> Intervention<'a> {
     /// Applies the change to one position's row.
     pub(in crate::engine) fn apply(&self, dims: &Dims, position: usize, row: &mut [f32]) {
         if self.site.kind.has_keys() {
-            let keys = row.len() / dims.heads;
+            let keys = row.len() / dims.of_layer(self.site.layer).heads;
             for (head, weights) in row.chunks_mut(keys).enumerate() {
                 self.apply_to_keys(dims, head, &mut weights[..=position]);
             }
@@ -384,7 +384,8 @@ impl<'a> Intervention<'a> {
     pub(in crate::engine) fn apply_to_keys(&self, dims: &Dims, head: usize, weights: &mut [f32]) {
         if self.part.covers_head(head) {
             let position = weights.len() - 1;
-            self.act(position, weights, |_| 0, |table_width| table_width / dims.heads * head);
+            let heads = dims.of_layer(self.site.layer).heads;
+            self.act(position, weights, |_| 0, |table_width| table_width / heads * head);
         }
     }
 

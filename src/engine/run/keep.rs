@@ -84,13 +84,13 @@ impl Keep {
 
     /// The memory that a trace takes for each token, apart from any patterns.
     pub fn bytes_per_token(&self, model: &Model) -> usize {
-        let widths = self.list(model).into_iter().map(|site| site.kind.width(model.dims(), 0));
+        let widths = self.list(model).into_iter().map(|site| site.width(model.dims(), 0));
         widths.sum::<usize>() * size_of::<f32>()
     }
 
     /// The memory that the trace of a prompt of so many tokens takes.
     pub fn bytes(&self, model: &Model, tokens: usize) -> usize {
-        let widths = self.list(model).into_iter().map(|site| site.kind.width(model.dims(), tokens));
+        let widths = self.list(model).into_iter().map(|site| site.width(model.dims(), tokens));
         widths
             .fold(0, usize::saturating_add)
             .saturating_mul(tokens)
@@ -112,10 +112,12 @@ impl Keep {
     pub(in crate::engine) fn list(&self, model: &Model) -> Vec<Site> {
         let has_experts = model.dims().experts > 0;
         let is_kept = |kind: SiteKind| {
-            let is_routers_input = has_experts && kind == MlpNormed;
-            self.for_resuming && kind.kept() == Kept::Always
-                || self.has_projections(model) && AROUND_PROJECTIONS.contains(&kind)
-                || self.for_gradients && (READ_BY_BACKWARD.contains(&kind) || is_routers_input)
+            // The backward pass takes these through a router or to a per-layer embedding again.
+            let is_read_again =
+                has_experts && kind == MlpNormed || model.dims().d_ple > 0 && kind == Embed;
+            self.for_resuming && kind.is_kept(Kept::ForResuming)
+                || self.has_projections(model) && kind.is_kept(Kept::ForInt8)
+                || self.for_gradients && (kind.is_kept(Kept::ForGradients) || is_read_again)
         };
         let mut sites = model.all_sites();
         sites.retain(|site| is_kept(site.kind));
@@ -132,12 +134,3 @@ impl Keep {
         sites
     }
 }
-
-/// The input of each step that is not linear.
-const READ_BY_BACKWARD: [SiteKind; 13] = [
-    ResidPre, Q, K, V, QNormed, KNormed, AttnRaw, MlpIn, Routing, MlpPre, MlpLinear, MlpRaw, Final,
-];
-
-/// The inputs and outputs of projections that a resumable trace does not have anyway.
-const AROUND_PROJECTIONS: [SiteKind; 6] =
-    [AttnNormed, MlpNormed, MlpPre, MlpLinear, MlpPost, MlpRaw];

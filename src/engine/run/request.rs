@@ -241,7 +241,7 @@ impl<'a> Run<'a> {
     /// The bytes of the activations and logits that are reported.
     pub(in crate::engine) fn reported_bytes(&self, dims: &Dims) -> usize {
         let values = self.reads.iter().map(|read| {
-            read.positions.len().saturating_mul(read.site.kind.width(dims, self.tokens.len()))
+            read.positions.len().saturating_mul(read.site.width(dims, self.tokens.len()))
         });
         let logits = self.logit_positions().len().saturating_mul(dims.vocab);
         values.fold(logits, usize::saturating_add).saturating_mul(size_of::<f32>())

@@ -116,7 +116,7 @@ impl Trace {
     ) -> Option<&KeyValues> {
         let (model, place) = (&self.model, &self.packed[keys.layer]);
         if place.get().is_none() {
-            let (dims, len) = (model.dims(), self.tokens.len());
+            let (dims, len) = (&model.dims().of_layer(keys.layer), self.tokens.len());
             let bytes = KeyValues::bytes_for(len, dims.kv_heads, dims.d_head);
             if bytes * dims.layers > model.room_for(Purpose::Cache, bytes_of_pass) {
                 return None;

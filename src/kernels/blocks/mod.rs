@@ -174,8 +174,10 @@ impl Block for &[u8] {
 
 /// Weights `16 · index` onward of a run of blocks, which may have their scales apart.
 pub(super) fn line_of_blocks(dtype: Dtype, [blocks, scales]: [&[u8]; 2], index: usize) -> Line {
-    if dtype == Dtype::Mxfp4 {
-        return mxfp4::line(blocks, scales, index);
+    match dtype {
+        Dtype::Mxfp4 => return mxfp4::line(blocks, scales, index),
+        Dtype::Mxfp4Inline => return mxfp4::inline_line(blocks, index),
+        _ => {}
     }
     let block = &blocks[dtype.bytes_before(index * LANES)..];
     let found = Sixteen::of(dtype, block, index % (dtype.block_len() / LANES));

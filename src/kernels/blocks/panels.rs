@@ -12,7 +12,7 @@ use crate::kernels::{
 /// Evaluates `$body` with `$dtype` as a constant, so that each quantised type gets a loop of its own.
 macro_rules! for_each_type {
     ($dtype:ident, $body:expr) => {
-        for_each_type!($dtype, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Mxfp4)
+        for_each_type!($dtype, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Mxfp4 Mxfp4Inline)
     };
     ($dtype:ident, $body:expr, $($name:ident)*) => {
         match $dtype {
@@ -263,8 +263,10 @@ pub(in crate::kernels) fn sixteen_weights<S: Simd>(
     words: &[Line],
     start: usize,
 ) -> [Line; LANES] {
-    if dtype == Dtype::Mxfp4 {
-        return mxfp4::sixteen_weights(simd, words, start);
+    match dtype {
+        Dtype::Mxfp4 => return mxfp4::sixteen_weights(simd, words, start),
+        Dtype::Mxfp4Inline => return mxfp4::sixteen_inline_weights(simd, words, start),
+        _ => {}
     }
     let (byte, part) = (dtype.bytes_before(start), start % dtype.block_len() / LANES);
     let words = words[byte / 4..].first_chunk().expect("there is room for a block");

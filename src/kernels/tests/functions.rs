@@ -27,7 +27,7 @@ struct Function {
     precise: fn(&Real) -> Real,
 }
 
-const FUNCTIONS: [Function; 5] = [
+const FUNCTIONS: [Function; 6] = [
     Function {
         name: "exp",
         activation: None,
@@ -41,6 +41,13 @@ const FUNCTIONS: [Function; 5] = [
         bound: 2.0,
         wide: libm::tanh,
         precise: Real::tanh,
+    },
+    Function {
+        name: "sigmoid",
+        activation: Some(Activation::Sigmoid),
+        bound: 4.0,
+        wide: |x| 1.0 / (1.0 + libm::exp(-x)),
+        precise: |x| real(1) / (real(1) + (-x).exp()),
     },
     Function {
         name: "SiLU",

@@ -4,8 +4,8 @@ mod view;
 
 use super::prelude::*;
 use crate::{
-    Selection,
-    analysis::{attention_between, attention_patterns},
+    Selection, SiteKind,
+    analysis::{attention_between, attention_patterns, heads::with_patterns},
     limits,
 };
 
@@ -66,12 +66,10 @@ fn patterns(workspace: &Workspace, request: &AttentionRequest) -> Result<Outcome
         "patterns are of one prompt; to average over a task, give --to, such as --from last --to IO"
     );
     let dims = task.model.dims();
-    let heads = if request.heads.is_empty() {
-        "all".parse()?
-    } else {
-        Selection::from_iter(request.heads.clone())
+    let heads = match &request.heads[..] {
+        [] => with_patterns(&task.model),
+        named => Selection::from_iter(named.to_vec()).members_at(SiteKind::Pattern, dims)?,
     };
-    let heads = heads.members(dims.layers, dims.heads, "head")?;
     let (tokens, len) = (&task.examples[0].clean, task.examples[0].clean.len());
     let what = "the number of weights, which fewer --heads would lower,";
     limits::check(what, heads.len().saturating_mul(len * (len + 1) / 2), View::ATTENTION_WEIGHTS)?;

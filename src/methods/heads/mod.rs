@@ -133,7 +133,7 @@ fn run(workspace: &Workspace, request: &HeadsRequest) -> Result<Outcome> {
     let model = &prepared.model;
 
     let (dims, most) = (model.dims(), View::ATTENTION_WEIGHTS);
-    let weights = dims.layers * dims.heads * tokens.len() * (tokens.len() + 1) / 2;
+    let weights = heads::with_patterns(model).len() * tokens.len() * (tokens.len() + 1) / 2;
     let wanted = workspace.frontend().wants_page();
     ensure!(
         wanted < Wanted::Yes || weights <= most,
@@ -168,7 +168,8 @@ fn run(workspace: &Workspace, request: &HeadsRequest) -> Result<Outcome> {
         );
         Ok((scores, maps))
     })?;
-    if scores.induction.iter().flatten().any(|score| score.is_nan()) {
+    let attending = heads::with_patterns(model);
+    if attending.iter().any(|&(layer, head)| scores.induction[layer][head].is_nan()) {
         workspace.warn([
             "no token of the prompt repeats, so there are no duplicate-token or induction scores",
         ]);
@@ -217,14 +218,13 @@ fn show_patterns(
     tokens: &[u32],
     tokenizer: Option<&Tokenizer>,
 ) -> Result<()> {
-    let layers = 0..model.dims().layers;
-    let sites = layers.clone().map(|layer| SiteKind::Pattern.at(layer));
-    let output = model.run(Run::new(tokens).read_all(sites).logits(Logits::None))?;
-    let heads: Vec<_> =
-        layers.flat_map(|layer| (0..model.dims().heads).map(move |head| (layer, head))).collect();
+    let sites = Vec::from_iter(model.sites_of(SiteKind::Pattern));
+    let output = model.run(Run::new(tokens).read_all(sites.clone()).logits(Logits::None))?;
+    let heads = heads::with_patterns(model);
     let texts: Vec<_> = tokens.iter().map(|&id| piece_of(tokenizer, id)).collect();
     view.attention(&texts, &heads, |index, query, key| {
         let (layer, head) = heads[index];
-        output.reads()[layer][query][head * tokens.len() + key]
+        let table = &output.reads()[sites.partition_point(|site| site.layer() < Some(layer))];
+        table[query][head * tokens.len() + key]
     })
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fmt, str::FromStr};
 
 use super::places::absolute;
-use crate::{Error, Result, error::ensure};
+use crate::{Dims, Error, Result, SiteKind, error::ensure};
 
 /// Some of a model's layers, or some heads or neurons of a layer.
 ///
@@ -166,11 +166,41 @@ impl Selection {
         count: usize,
         noun: &str,
     ) -> Result<Vec<(usize, Option<usize>)>> {
+        self.parts_among(layers, |_| count, noun)
+    }
+
+    /// Like [`parts`](Self::parts), among the heads or neurons that each layer has at one kind of site.
+    ///
+    /// # Errors
+    /// If a layer or a member does not exist.
+    pub fn parts_at(&self, kind: SiteKind, dims: &Dims) -> Result<Vec<(usize, Option<usize>)>> {
+        let noun = if kind.has_neurons() { "neuron" } else { "head" };
+        self.parts_among(dims.layers, |layer| kind.at(layer).members(dims).unwrap_or(0), noun)
+    }
+
+    /// Like [`members`](Self::members), among those that each layer has at one kind of site.
+    ///
+    /// # Errors
+    /// If a layer or a member does not exist.
+    pub fn members_at(&self, kind: SiteKind, dims: &Dims) -> Result<Vec<(usize, usize)>> {
+        self.spelled_out().parts_at(kind, dims).map(only_members)
+    }
+
+    fn spelled_out(&self) -> Self {
+        let every = Entry::Range(None, None);
+        Self(self.0.iter().map(|&(layers, members)| (layers, members.or(Some(every)))).collect())
+    }
+
+    fn parts_among(
+        &self,
+        layers: usize,
+        count: impl Fn(usize) -> usize,
+        noun: &str,
+    ) -> Result<Vec<(usize, Option<usize>)>> {
         let mut parts = Vec::new();
         for (layers_named, members) in &self.0 {
-            let members = members.map(|members| members.among(count, noun)).transpose()?;
             for layer in layers_named.among(layers, "layer")? {
-                match members.clone() {
+                match members.map(|members| members.among(count(layer), noun)).transpose()? {
                     Some(members) => parts.extend(members.map(|member| (layer, Some(member)))),
                     None => parts.push((layer, None)),
                 }
@@ -188,14 +218,14 @@ impl Selection {
     /// # Errors
     /// As for [`parts`](Self::parts).
     pub fn members(&self, layers: usize, count: usize, noun: &str) -> Result<Vec<(usize, usize)>> {
-        let every = Entry::Range(None, None);
-        let spelled_out = self.0.iter().map(|&(layers, members)| (layers, members.or(Some(every))));
-        let parts = Self(spelled_out.collect()).parts(layers, count, noun)?;
-        Ok(parts.into_iter().filter_map(|(layer, member)| Some((layer, member?))).collect())
+        self.spelled_out().parts(layers, count, noun).map(only_members)
     }
 }
 
-/// Joins several lists, as when a flag is repeated.
+fn only_members(parts: Vec<(usize, Option<usize>)>) -> Vec<(usize, usize)> {
+    parts.into_iter().filter_map(|(layer, member)| Some((layer, member?))).collect()
+}
+
 impl FromIterator<Self> for Selection {
     fn from_iter<I: IntoIterator<Item = Self>>(lists: I) -> Self {
         Self(lists.into_iter().flat_map(|list| list.0).collect())

@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use crate::model::{
-    dims::Dims,
-    site::{Site, SiteKind},
-};
+use crate::model::{dims::Dims, site::Site};
 
 /// Some columns of a site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,11 +16,8 @@ impl Part {
     /// Where this part lies in a row of any site but scores or a pattern.
     pub fn columns(self, site: Site, dims: &Dims) -> Range<usize> {
         match self {
-            Self::Whole => 0..site.kind.width(dims, 0),
-            Self::Head(head) if site.kind == SiteKind::AttnResult => {
-                head * dims.d_model..(head + 1) * dims.d_model
-            }
-            Self::Head(head) => dims.columns(head),
+            Self::Whole => 0..site.width(dims, 0),
+            Self::Head(head) => site.columns(dims, head),
             Self::Neuron(neuron) => neuron..neuron + 1,
         }
     }

@@ -30,13 +30,15 @@ fn byte_level_steps(name: &str) -> Option<Steps> {
     const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
     const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
+    // Qwen3.5 counts a combining mark as a letter.
+    let letters = if name == "qwen35" { r"\p{L}\p{M}" } else { r"\p{L}" };
     let split = |word: &str, digits: usize, after_signs: &str| {
-        let signs = format!(r" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*");
+        let signs = format!(r" ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*");
         let pattern = format!(r"{word}|\p{{N}}{{1,{digits}}}|{signs}|\s*[\r\n]+|\s+(?!\S)|\s+");
         let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         vec![split, bytes(false)]
     };
-    let word = format!(r"{CONTRACTION}|{LEAD}\p{{L}}+");
+    let word = format!(r"{CONTRACTION}|{LEAD}[{letters}]+");
     let cased_word = |ending: &str| {
         let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
         format!("{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}")
@@ -45,12 +47,12 @@ fn byte_level_steps(name: &str) -> Option<Steps> {
         "gpt-2" | "phi-2" | "olmo" | "mpt" => vec![bytes(true)],
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "llama-bpe" | "llama3" | "llama-v3" | "dbrx" | "smaug-bpe" => split(&word, 3, ""),
-        "qwen2" | "deepseek-r1-qwen" => split(&word, 1, ""),
+        "qwen2" | "qwen35" | "deepseek-r1-qwen" => split(&word, 1, ""),
         "tekken" => split(&cased_word(""), 1, "/"),
         "gpt-4o" => split(&cased_word(&format!("{CONTRACTION}?")), 3, "/"),
         _ => return None,
     };
-    let composes = matches!(name, "olmo" | "mpt" | "qwen2" | "deepseek-r1-qwen");
+    let composes = matches!(name, "olmo" | "mpt" | "qwen2" | "qwen35" | "deepseek-r1-qwen");
     Some(Steps {
         normalizer: if composes { json!({"type": "NFC"}) } else { Value::Null },
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": splitters}),
@@ -101,8 +103,12 @@ pub(super) fn build(gguf: &Gguf) -> Result<(Tokenizer, BTreeMap<String, String>)
         return Err(Error::file(&gguf.path, format!("has no tokenizer; {ADVICE}")));
     }
     let architecture = gguf.setting("general.architecture").as_str().unwrap_or_default();
-    let is_sentence_piece = gguf.setting(&key("model")) == "llama";
-    let (steps, mut merges) = if is_sentence_piece {
+    let is_gemma4 = gguf.setting(&key("model")) == "gemma4";
+    let is_sentence_piece = is_gemma4 || gguf.setting(&key("model")) == "llama";
+    let listed_merges = || texts("merges").filter_map(|merge| merge.split_once(' ')).collect();
+    let (steps, mut merges) = if is_gemma4 {
+        (sentence_piece_steps(false), listed_merges())
+    } else if is_sentence_piece {
         let merges = merges_by_score(&tokens, gguf.list(&key("scores")));
         (sentence_piece_steps(flag("add_space_prefix", true)), merges)
     } else if gguf.setting(&key("model")) == "gpt2" {
@@ -110,8 +116,7 @@ pub(super) fn build(gguf: &Gguf) -> Result<(Tokenizer, BTreeMap<String, String>)
         let usual = [("gpt2", "gpt-2"), ("phi2", "gpt-2"), ("gptneox", "olmo"), ("qwen2", "qwen2")];
         let usual = usual.iter().find(|(own, _)| *own == architecture).map(|(_, name)| *name);
         let steps = gguf.setting(&key("pre")).as_str().or(usual).and_then(byte_level_steps);
-        let merges = texts("merges").filter_map(|merge| merge.split_once(' ')).collect();
-        (steps.ok_or_else(|| refuse("pre"))?, merges)
+        (steps.ok_or_else(|| refuse("pre"))?, listed_merges())
     } else {
         return Err(refuse("model"));
     };

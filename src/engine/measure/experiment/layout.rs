@@ -1,6 +1,6 @@
 //! What a sweep's cells are, and the axes that they lie on.
 
-use std::{fmt, ops::Range, str::FromStr};
+use std::{collections::BTreeMap, fmt, ops::Range, str::FromStr};
 
 use crate::{
     At, Error, Example, Indices, Model, Place, Result, SiteKind, Target, error::ensure, limits,
@@ -226,19 +226,29 @@ impl GridLayout {
             self.kind.at(0)
         );
         ensure!(self.window > 0, "a window needs at least one layer");
-        let layers = self.layers.among(dims.layers, "layer")?;
+        let mut layers = self.layers.among(dims.layers, "layer")?;
+        // Layers may differ. Those without the site have no cells, and a head or a neuron that one
+        // lacks has a cell that changes nothing.
+        let has_site = |&layer: &usize| model.has_site(self.kind.at(layer));
+        if layers.iter().any(has_site) {
+            layers.retain(has_site);
+        }
         let first = layers.first().copied().unwrap_or(0);
+        let most = layers.iter().map(|&layer| self.kind.at(layer).members(dims)).max();
+        let most = most.unwrap_or(self.kind.heads(dims));
         let members = match self.unit {
             Unit::Whole => None,
-            Unit::Head => self.kind.heads(dims).map(|heads| Axis::numbered("head", 0..heads)),
+            Unit::Head => self.kind.heads(dims).and(most).map(|it| Axis::numbered("head", 0..it)),
             Unit::Neuron => {
                 ensure!(self.window == 1, "a neuron lies in one layer, so it takes no window");
                 model.check_site(self.kind.at(first))?;
-                Some(Axis::numbered("neuron", 0..dims.d_mlp))
+                Some(Axis::numbered("neuron", 0..most.unwrap_or(0)))
             }
             Unit::Matrix => {
-                let names = model.block(first)?.matrices().map(|(name, _)| name.into());
-                Some(Axis::new("tensor", names.collect()))
+                model.block(first)?;
+                let all = layers.iter().flat_map(|&layer| model.blocks()[layer].matrices());
+                let by_site = BTreeMap::from_iter(all.map(|(name, kind)| (kind, name.into())));
+                Some(Axis::new("tensor", by_site.into_values().collect()))
             }
         };
         let in_a_layer = members.as_ref().map_or(1, |axis| axis.ticks.len());
@@ -251,7 +261,7 @@ impl GridLayout {
         for &layer in &layers {
             for member in 0..in_a_layer {
                 for at in &places {
-                    let member = members.as_ref().map(|_| member);
+                    let member = members.as_ref().map(|axis| (member, &*axis.ticks[member]));
                     let window = self.window_around(layer, dims.layers);
                     let targets = window.filter_map(|layer| self.target(model, layer, member));
                     cells.push(targets.map(|target| target.at(at.clone())).collect());
@@ -266,18 +276,25 @@ impl GridLayout {
         layer.saturating_sub(self.window / 2)..layers.min(layer + self.window.div_ceil(2))
     }
 
-    fn target(&self, model: &Model, layer: usize, member: Option<usize>) -> Option<Target> {
+    /// `member` is a place on the second axis, with its tick.
+    fn target(&self, model: &Model, layer: usize, member: Option<(usize, &str)>) -> Option<Target> {
+        let site = self.kind.at(layer);
         let whole = match &self.keys {
             Some(keys) => Target::knockout(layer, keys.clone()),
-            None => Target::new(self.kind.at(layer)),
+            None => Target::new(site),
         };
+        // A window passes over the layers that lack the site. Any other cell is refused when it is run.
+        if !model.has_site(site) && model.sites_of(self.kind).next().is_some() && self.window > 1 {
+            return None;
+        }
         Some(match (self.unit, member) {
-            (Unit::Matrix, Some(matrix)) => {
-                let (_, kind) = model.blocks()[layer].matrices().nth(matrix)?;
+            (Unit::Matrix, Some((_, tick))) => {
+                let (_, kind) = model.blocks()[layer].matrices().find(|&(name, _)| name == tick)?;
                 Target::new(kind.at(layer)).swap_weights()
             }
-            (Unit::Neuron, Some(neuron)) => whole.neuron(neuron),
-            (_, Some(head)) => whole.head(head),
+            (_, Some((member, _))) if Some(member) >= site.members(model.dims()) => return None,
+            (Unit::Neuron, Some((neuron, _))) => whole.neuron(neuron),
+            (_, Some((head, _))) => whole.head(head),
             (_, None) => whole,
         })
     }
