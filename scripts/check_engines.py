@@ -27,8 +27,10 @@ COMMAND, PREFIX = (Path(argument).resolve() for argument in sys.argv[1:])
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE = [2427, 5361, 284, 2322, 2422, 288, 260, 3658, 28, 2322, 3952, 253, 4322, 288]
-# llama.cpp does not load our tiny OLMoE, whose heads share keys and values.
+# llama.cpp does not load our tiny OLMoE, whose heads share keys and values. It gives all layers of
+# OLMo 3 one rotary base, and ours has two. The dense Qwen3.5 has tensors that are newer than CI's llama.cpp.
 ARCHITECTURES = "gemma gemma2 gemma3 gpt2 gptneox llama mixtral olmo2 phi2 phi3 qwen2 qwen3 qwen3moe".split()
+ARCHITECTURES += "smollm3 gpt-oss gemma4 gemma4-moe qwen35moe".split()
 
 
 def run(*line: object) -> str:
@@ -63,10 +65,10 @@ def check_transformers(work: Path) -> None:
     assert len(verify(folder, TOKENS, work / "debugger")["sites"]) > 15
 
 
-def with_settings(file: Path, out: Path, settings: dict[str, float]) -> Path:
+def with_settings(file: Path, out: Path, settings: dict[str, Any]) -> Path:
     reader = gguf.GGUFReader(file)
     architecture = reader.fields["general.architecture"].contents()
-    types = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32}
+    types = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, list: gguf.GGUFValueType.ARRAY}
     new = {f"{architecture}.{key}": MetadataDetails(types[type(value)], value) for key, value in settings.items()}
     copy_with_new_metadata(reader, gguf.GGUFWriter(out, architecture), new, [])
     return out
@@ -84,11 +86,14 @@ def check_llama_cpp(work: Path) -> None:
     for name in ARCHITECTURES:
         file = ROOT / f"tests/fixtures/gguf/{name}.gguf"
         # Without a tokenizer, llama.cpp needs to be told the size of the vocabulary.
-        settings: dict[str, float] = {"vocab_size": 11}
+        settings: dict[str, Any] = {"vocab_size": 11}
         tokens = TOKENS
         if name == "phi3":
             # llama.cpp ignores the window, and chooses the rotary factors by its context, not by the prompt.
             settings["rope.scaling.original_context_length"], tokens = 4096, TOKENS[:7]
+        if name == "qwen35moe":
+            # The converter's sections are those of the published heads, which are wider.
+            settings["rope.dimension_sections"] = [1, 1, 0, 0]
         dump = dumped(with_settings(file, work / file.name, settings), tokens)
         assert len(verify(file, tokens, dump)["sites"]) > 15
 

@@ -36,7 +36,11 @@ def record(model: Any, tokens: list[int], has_patterns: bool = True) -> dict[str
         module.register_forward_hook(lambda _, x, y, name=name: keep(name, x, y))
     result = model(torch.tensor([tokens]), output_attentions=has_patterns, output_hidden_states=True, use_cache=False)
     dump |= {f"hidden_states.{layer}": stream for layer, stream in enumerate(result.hidden_states)}
-    dump |= {f"blocks.{layer}.attn.hook_pattern": pattern for layer, pattern in enumerate(result.attentions or [])}
+    # A DeltaNet has no pattern, and so no place in that list.
+    config = model.config.get_text_config()
+    types = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
+    layers = (layer for layer, own in enumerate(types) if own != "linear_attention")
+    dump |= {f"blocks.{next(layers)}.attn.hook_pattern": pattern for pattern in result.attentions or []}
     dump["logits"] = result.logits
     return {name: values.contiguous().clone() for name, values in dump.items()}
 

@@ -166,7 +166,9 @@ def tokenizers() -> None:
     name, known = "gemma4-pieces.gguf", set(tokens)
     cuts = [(token[:at], token[at:]) for token in tokens for at in range(1, len(token))]
     merges = [f"{start} {end}" for start, end in cuts if start in known and end in known]
-    found[name] = tokenizer_file(OUT / name, "gemma4", tokens, token_types=[*kinds, 3], token_merges=merges, add_bos_token=True)
+    found[name] = tokenizer_file(
+        OUT / name, "gemma4", tokens, token_types=[*kinds, 3], token_merges=merges, add_bos_token=True
+    )
 
     # Merges that cross every kind of boundary show where a pattern splits.
     bytewise = ByteLevelBPETokenizer()

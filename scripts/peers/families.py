@@ -69,6 +69,9 @@ def write(name: str, folder: str, llama_cpp: str) -> Result:
     save_file(tensors, Path(folder, "model.safetensors"))
     del tensors
 
+    # Gemma's converter counts the tokens there, and nothing else of a tokenizer is read.
+    counted = Path(folder, "tokenizer.json")
+    counted.write_text(json.dumps({"model": {"vocab": [""] * config.vocab_size}, "added_tokens": []}))
     converter = conversion.get_model_class(config.architectures[0])
     converter.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
     converter.no_mtp = True
@@ -76,5 +79,6 @@ def write(name: str, folder: str, llama_cpp: str) -> Result:
     converter = converter(Path(folder), gguf.LlamaFileType.MOSTLY_BF16, Path(f"{folder}.part"), hparams=stated)
     converter.gguf_writer.add_vocab_size(config.vocab_size)
     converter.write()
+    counted.unlink()
     Path(f"{folder}.part").rename(f"{folder}.gguf")
     return {}

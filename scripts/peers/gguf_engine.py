@@ -35,7 +35,8 @@ class Sequences:
     def run(self, start: int, end: int) -> None:
         """Cuts every sequence at `start`, and runs it up to `end`, for the last position's logits."""
         # A recurrent state can only be cleared, so such a model's steps go on from where it is.
-        if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), -1, start, -1):
+        memory = llama_cpp.llama_get_memory(self.context)
+        if not all(llama_cpp.llama_memory_seq_rm(memory, sequence, start, -1) for sequence in range(self.count)):
             start, end = self.end, self.end + end - start
         self.end = end
         batch = self.batch

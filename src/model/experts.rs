@@ -79,7 +79,7 @@ pub(crate) struct Router {
 #[derive(Clone, Debug)]
 pub(crate) enum Shared {
     One,
-    SigmoidOf(Linear),
+    SigmoidOf(Box<Linear>),
 }
 
 /// A product whose input is first multiplied by a gain, if there is one.

@@ -23,8 +23,9 @@ pub(super) fn in_llama_cpp(model: &Model, name: &str) -> Option<Point> {
     };
     let layer: usize = layer.parse().ok()?;
     let block = model.blocks().get(layer)?;
-    // The node after the rotation has the name of the node before it.
-    let is_rotated = block.attention.is_rotary() && !is_unrotated;
+    let is_gemma4 = block.attention.value_norm.is_some();
+    // In every other family, the node after the rotation has the name of the node before it.
+    let is_rotated = block.attention.is_rotary() && !is_unrotated && !is_gemma4;
     let dense = block.mlp().and_then(|mlp| mlp.network.dense());
     let up = dense.map(|dense| dense.linear.as_ref().unwrap_or(&dense.input));
     let up_kind = if block.lacks(MlpLinear).is_some() { MlpPre } else { MlpLinear };
@@ -35,6 +36,8 @@ pub(super) fn in_llama_cpp(model: &Model, name: &str) -> Option<Point> {
     let kind = match node {
         "Qcur" if is_rotated => return Some(Point::RotatedQ(layer)),
         "Kcur" if is_rotated => return Some(Point::RotatedK(layer)),
+        "Qcur_pos" => return Some(Point::RotatedQ(layer)),
+        "Kcur_pos" => return Some(Point::RotatedK(layer)),
         "attn_norm" => AttnNormed,
         "ffn_norm" | "ffn_out" | "ffn_moe_out" if has_shared_expert => return None,
         "Qcur" => Q,
@@ -42,20 +45,27 @@ pub(super) fn in_llama_cpp(model: &Model, name: &str) -> Option<Point> {
         "Vcur" => V,
         "Qcur_normed" => QNormed,
         "Kcur_normed" => KNormed,
-        "kqv_out" if block.lacks(Ungated).is_none() => Ungated,
-        "kqv_out" => Z,
-        "attn_out" => before_norm(block, AttnRaw, AttnOut),
-        "attn_post_norm" => AttnOut,
-        "ffn_inp" | "sa_out" => ResidMid,
-        "ffn_norm" => MlpNormed,
+        "Vcur_normed" => VNormed,
+        "z" => AttnGate,
+        "alpha" => Decay,
+        "beta" => Strength,
+        "kqv_out" | "attn_pregate" if block.lacks(Ungated).is_none() => Ungated,
+        "kqv_out" | "attn_gated" | "final_output" => Z,
+        "attn_out" if is_gemma4 => ResidMid,
+        "attn_out" | "linear_attn_out" => before_norm(block, AttnRaw, AttnOut),
+        "attn_post_norm" if block.lacks(AttnRaw).is_none() => AttnOut,
+        "ffn_inp" | "sa_out" | "attn_residual" => ResidMid,
+        "ffn_norm" | "attn_post_norm" => MlpNormed,
         "ffn_gate" if dense?.input.bias.is_none() => MlpPre,
         "ffn_gate_b" => MlpPre,
         "ffn_up" if up?.bias.is_none() && !is_fused => up_kind,
         "ffn_up_b" => up_kind,
-        "ffn_swiglu" | "ffn_geglu" | "ffn_gate_par" => MlpPost,
+        "ffn_swiglu" | "ffn_geglu" | "ffn_gate_par" if dense.is_some() => MlpPost,
         "ffn_gelu" | "ffn_relu" if up_kind == MlpPre => MlpPost,
         "ffn_out" | "ffn_moe_out" => before_norm(block, MlpRaw, MlpOut),
         "ffn_post_norm" => MlpOut,
+        "pe_in" => ResidLate,
+        "per_layer_embd_out" => PleOut,
         "l_out" => ResidPost,
         _ => return None,
     };

@@ -87,8 +87,9 @@ fn a_heads_scores_from_token_to_token_are_those_of_the_first_layer() {
 fn the_normed_bigram_path_has_the_unembeddings_bias_and_cap() {
     for model in models() {
         let kinds = [PosEmbed, AttnOut, MlpOut, PleOut];
-        let dropped = model.sites().into_iter().filter(|site| kinds.contains(&site.kind()));
-        let run = Run::new(&[7]).with_all(dropped.map(residuum::Intervention::zero));
+        let dropped = model.all_sites().into_iter().filter(|site| kinds.contains(&site.kind()));
+        let unscaled = residuum::Intervention::scale(Final.at(0), model.carried(..).recip() as f32);
+        let run = Run::new(&[7]).with_all(dropped.map(residuum::Intervention::zero)).with(unscaled);
         let row = bigram::row(&model, 7, bigram::DirectPath::Normed).unwrap();
         assert_near(&row, model.run(run).unwrap().logits().as_slice(), 1e-5);
     }

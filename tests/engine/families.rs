@@ -78,6 +78,10 @@ fn configs_as_they_are_published_give_the_same_logits() {
     });
     let su = json!({"type": "su", "short_factor": [1.1, 1.5, 2.5], "long_factor": [2, 5, 9]});
     let yarn = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 16});
+    let mrope = json!({
+        "mrope_interleaved": true, "mrope_section": [2, 1, 1], "rope_type": "default",
+        "rope_theta": 10_000, "partial_rotary_factor": 0.25,
+    });
     for (name, without, settings) in [
         (
             "gemma",
@@ -90,6 +94,19 @@ fn configs_as_they_are_published_give_the_same_logits() {
             json!({"hidden_act": "gelu_pytorch_tanh"}),
         ),
         ("gemma3", &["layer_types"], gemma3),
+        (
+            "gemma4",
+            &["per_layer_config"],
+            json!({"global_head_dim": 32, "num_global_key_value_heads": null, "expert_intermediate_size": null}),
+        ),
+        (
+            "qwen3.5",
+            &["layer_types"],
+            json!({
+                "full_attention_interval": 2, "attn_output_gate": true, "mlp_only_layers": [],
+                "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1, "rope_parameters": mrope,
+            }),
+        ),
         ("olmo2", &["rms_norm_eps"], json!({"rope_theta": 10_000, "rope_scaling": null})),
         ("phi", &["num_key_value_heads"], json!({})),
         ("phi3-longrope", &[], json!({"rope_scaling": su, "partial_rotary_factor": 0.75})),
@@ -123,6 +140,12 @@ fn a_setting_that_a_family_does_not_implement_is_refused_by_name() {
         ("gemma", json!({"final_logit_softcapping": 30})),
         ("gemma2", json!({"use_bidirectional_attention": true})),
         ("gemma3", json!({"attn_logit_softcapping": 50})),
+        ("gemma4", json!({"use_bidirectional_attention": "all"})),
+        ("gemma4", json!({"num_kv_shared_layers": 3})),
+        ("gemma4", json!({"per_layer_config": {"1": {"head_dim": 32}}})),
+        ("gemma4", json!({"vocab_size_per_layer_input": 96})),
+        ("qwen3.5", json!({"attn_output_gate": false})),
+        ("qwen3.5", json!({"hidden_act": "relu"})),
         ("olmoe", json!({"clip_qkv": 8})),
         ("olmo3", json!({"rope_theta": 100, "rope_parameters": null})),
         ("olmo2", json!({"num_experts": 4})),
@@ -200,6 +223,8 @@ fn each_later_setting_changes_the_fingerprint() {
             "gemma3",
             json!({"rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 2}}}),
         ),
+        ("gemma4", json!({"sliding_window": 4})),
+        ("gpt-oss", json!({"swiglu_limit": 3})),
         ("qwen2-yarn", json!({"rope_parameters": yarn})),
         ("qwen3-moe", json!({"num_experts_per_tok": 3})),
         ("qwen3-moe", json!({"norm_topk_prob": false})),

@@ -28,5 +28,6 @@ mod same_bits;
 mod sequences;
 mod sites;
 mod traces;
+mod unlike_layers;
 mod verdicts;
 mod verification;

@@ -143,7 +143,7 @@ fn experts(mixture: &Mixture, tensors: &mut Tensors, layer: usize, dims: &Dims) 
     experts.each.push(gated(tensors, &module, GATED, sizes, false)?);
     let gate = tensors.linear(&format!("{module}_gate"), OutIn, [dims.d_model, 1], false)?;
     if let Some(router) = &mut experts.router {
-        router.shared = Some(Shared::SigmoidOf(gate));
+        router.shared = Some(Shared::SigmoidOf(gate.into()));
     }
     Ok(experts)
 }

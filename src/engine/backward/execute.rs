@@ -9,7 +9,7 @@ use super::{
     hook::{BatchGradient, GradientHook},
     layers::backward,
     objective::{Objective, Rule, Seed, SiteGradients},
-    state::Backward,
+    state::{Backward, read_in_layer},
 };
 use crate::{
     Model, Purpose, Result, Site,
@@ -112,9 +112,8 @@ impl Model {
     /// the gradients that it reports.
     pub fn memory_for_gradients(&self, tokens: usize) -> usize {
         let sites = Keep::for_gradients().list(self);
-        let layers = sites.chunk_by(|a, b| a.layer == b.layer);
-        let layer = layers.map(|own| Keep::only(own.iter().copied()).bytes(self, tokens)).max();
-        let layer = layer.unwrap_or(0);
+        let bytes_of = |layer| Keep::only(read_in_layer(self, &sites, layer)).bytes(self, tokens);
+        let layer = (0..self.dims().layers).map(bytes_of).max().unwrap_or(0);
         Footprint::of(self).of_backward(self, tokens, tokens) + layer + self.memory_for_pass(tokens)
     }
 }

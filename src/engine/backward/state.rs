@@ -10,7 +10,7 @@ use crate::{
     Error, Model, Result, Site, SiteKind,
     engine::run::{Activations, Trace},
     kernels::{Activation, Kernels, Matrix, Norm},
-    model::{Linear, PerLayerEmbedding},
+    model::{Linear, PerLayerEmbedding, Qkv},
 };
 
 /// A site's gradient, with a row for each position of each objective. `None` is all zeros, which
@@ -94,7 +94,7 @@ impl<'a> Backward<'a> {
     pub fn begin_layer(&mut self, layer: usize) -> Result<()> {
         let Some(sites) = self.recomputed else { return Ok(()) };
         self.layer_traces.clear();
-        let sites: Vec<Site> = sites.iter().copied().filter(|site| site.layer == layer).collect();
+        let sites = read_in_layer(self.model, sites, layer);
         let groups = self.objectives.chunk_by(|a, b| std::ptr::eq(a.trace, b.trace));
         let copies: Vec<Trace> = groups.clone().map(|group| group[0].trace.clone()).collect();
         self.model.complete(&Vec::from_iter(&copies), &sites)?;
@@ -380,4 +380,11 @@ pub(super) fn sum(a: Gradient, b: Gradient) -> Gradient {
         }
         (a, b) => a.or(b),
     }
+}
+
+/// Those of some sites that lie in a layer, and the keys and values that it borrows from an earlier one.
+pub(super) fn read_in_layer(model: &Model, sites: &[Site], layer: usize) -> Vec<Site> {
+    let borrowed = Qkv::ALL.map(|input| model.attended(layer, input));
+    let borrowed = borrowed.into_iter().filter(|site| site.layer != layer);
+    sites.iter().copied().filter(|site| site.layer == layer).chain(borrowed).collect()
 }

@@ -58,10 +58,6 @@ pub(super) use for_each_slab;
 /// Some columns of a state, by row.
 pub(super) struct Slab<'a, const LINES: usize>(pub &'a mut [[Line; LINES]]);
 
-#[expect(
-    clippy::needless_range_loop,
-    reason = "a loop with a fixed count keeps the sums in registers"
-)]
 impl<const LINES: usize> Slab<'_, LINES> {
     /// `Sᵀ · along`.
     #[inline(always)]
