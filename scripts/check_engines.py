@@ -68,7 +68,8 @@ def check_transformers(work: Path) -> None:
 def with_settings(file: Path, out: Path, settings: dict[str, Any]) -> Path:
     reader = gguf.GGUFReader(file)
     architecture = reader.fields["general.architecture"].contents()
-    types = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, list: gguf.GGUFValueType.ARRAY}
+    kinds = gguf.GGUFValueType
+    types = {int: kinds.UINT32, float: kinds.FLOAT32, bool: kinds.BOOL, list: kinds.ARRAY}
     new = {f"{architecture}.{key}": MetadataDetails(types[type(value)], value) for key, value in settings.items()}
     copy_with_new_metadata(reader, gguf.GGUFWriter(out, architecture), new, [])
     return out
@@ -91,6 +92,9 @@ def check_llama_cpp(work: Path) -> None:
         if name == "phi3":
             # llama.cpp ignores the window, and chooses the rotary factors by its context, not by the prompt.
             settings["rope.scaling.original_context_length"], tokens = 4096, TOKENS[:7]
+        if name == "gpt-oss":
+            # CI's llama.cpp always rounds the ends of YaRN's ramp.
+            file = with_settings(file, work / "rounded.gguf", {"rope.scaling.yarn_truncate": True})
         if name == "qwen35moe":
             # The converter's sections are those of the published heads, which are wider.
             settings["rope.dimension_sections"] = [1, 1, 0, 0]

@@ -157,6 +157,11 @@ impl Matrix {
 
     /// Calls `each` on every row with its index, in parallel where there is enough to share.
     pub fn for_each_row(&mut self, each: impl Fn(usize, &mut [f32]) + Sync) {
+        self.share_rows(&each);
+    }
+
+    /// This is not generic, because a copy of rayon's loop for each closure takes minutes to compile.
+    fn share_rows(&mut self, each: &(dyn Fn(usize, &mut [f32]) + Sync)) {
         if self.rows == 0 {
             return;
         }

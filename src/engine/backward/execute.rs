@@ -163,7 +163,7 @@ impl<'m> Job<'m> {
             let _results = model.count_memory(result_bytes);
             let working = model.make_room(working_bytes);
             let at_once = if by_layer.is_some() { 1 } else { at_once };
-            let results = share_among_cores(model, batches, at_once, |kernels, batch| {
+            let results = share_among_cores(model, batches, at_once, &|kernels, batch| {
                 let mut back = Backward::new(model, kernels, &batch, &self.sites, self.rule);
                 back.recomputed = by_layer.as_deref();
                 Ok((batch.len(), run(back, self.layers(batch.iter()))?))

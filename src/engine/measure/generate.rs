@@ -316,7 +316,7 @@ impl<'a> Member<'a> {
                 self.tables.iter().flat_map(|step| step[index].rows()).collect();
             let parts = site.heads(dims).filter(|_| site.kind.has_keys()).unwrap_or(1);
             let masked = if site.kind == crate::SiteKind::Scores { f32::NEG_INFINITY } else { 0.0 };
-            Activations::from_fn(len, site.width(dims, len), |position, out| {
+            Activations::from_fn(len, site.width(dims, len), &|position, out| {
                 let old = rows[position].chunks(rows[position].len() / parts);
                 for (out, old) in out.chunks_mut(out.len() / parts).zip(old) {
                     out[..old.len()].copy_from_slice(old);

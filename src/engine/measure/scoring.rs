@@ -38,7 +38,7 @@ pub(super) fn map_scored<T: Send>(
         let each = |index: usize, values: &[f32]| each(&rows[index], values);
         results.extend(match rows[0].scorer.skips_logits() {
             true => map_normed(model, kernels, &streams, each),
-            false => map_logits_from(model, kernels, &streams, unchanged.as_deref(), each),
+            false => map_logits_from(model, kernels, &streams, unchanged.as_deref(), &each),
         });
     }
     results

@@ -73,7 +73,7 @@ impl<'p> Pass<'p> {
             }
         }
         for by_key in &read {
-            self.fill_reads(by_key.site, |run, read| {
+            self.fill_reads(by_key.site, &|run, read| {
                 by_key.table(plan, &z.slots, attention.window, run, read.positions.clone())
             });
         }
@@ -228,7 +228,7 @@ impl ByKey {
     ) -> Activations {
         let heads = plan.dims.of_layer(self.site.layer).heads;
         let len = plan.runs[run].tokens.len();
-        Activations::from_fn(positions.len(), heads * len, |row, out| {
+        Activations::from_fn(positions.len(), heads * len, &|row, out| {
             let position = positions.start + row;
             let slot = plan.slot(run, position);
             let index = self.rows.binary_search_by_key(&slot, |&row| Some(slots[row]));

@@ -66,7 +66,7 @@ pub(in crate::engine) fn execute<'a, T: Send, R: Send>(
         // its own, could take up another batch and then wait for itself.
         let has_state = |(run, _): &(Run, T)| closures_of_sequence(run).next().is_some();
         let at_once = if batches.iter().flatten().any(has_state) { 1 } else { at_once };
-        let results = share_among_cores(model, batches, at_once, |kernels, batch| {
+        let results = share_among_cores(model, batches, at_once, &|kernels, batch| {
             Ok(finish(kernels, run_batch(model, kernels, batch)?))
         })?;
         drop(working);
@@ -131,7 +131,7 @@ pub(in crate::engine) fn share_among_cores<B: Send, R: Send>(
     model: &Model,
     batches: Vec<B>,
     at_once: usize,
-    work: impl Fn(&Kernels, B) -> Result<R> + Sync,
+    work: &(dyn Fn(&Kernels, B) -> Result<R> + Sync),
 ) -> Result<Vec<R>> {
     let workers = at_once.min(batches.len());
     let queue = Mutex::new(batches.into_iter().enumerate());

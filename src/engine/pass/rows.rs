@@ -111,7 +111,7 @@ impl<'p> Rows<'p> {
 
     /// A copy of the values at some positions of a run.
     pub fn table(&self, run: usize, positions: Range<usize>) -> Activations {
-        Activations::from_fn(positions.len(), self.matrix.columns(), |row, out| {
+        Activations::from_fn(positions.len(), self.matrix.columns(), &|row, out| {
             out.copy_from_slice(self.at(run, positions.start + row));
         })
     }

@@ -116,7 +116,7 @@ impl<'p> Pass<'p> {
 
     pub fn read_some(&mut self, rows: &Rows, is_due: impl Fn(&Read) -> bool + Sync) {
         let plan = self.plan;
-        self.fill_reads(rows.site, |run, read| {
+        self.fill_reads(rows.site, &|run, read| {
             if !is_due(read) {
                 return Activations::default();
             }
@@ -141,7 +141,7 @@ impl<'p> Pass<'p> {
     }
 
     /// Sets the table of every read of a site that has none yet to `table(run, read)`.
-    pub fn fill_reads(&mut self, site: Site, table: impl Fn(usize, &Read) -> Activations + Sync) {
+    pub fn fill_reads(&mut self, site: Site, table: &(dyn Fn(usize, &Read) -> Activations + Sync)) {
         let plan = self.plan;
         if !plan.any_run_reads(site) {
             return;

@@ -45,7 +45,7 @@ pub(in crate::engine) fn map_logits<T: Send>(
     rows: &[&[f32]],
     each: impl Fn(usize, &[f32]) -> T + Sync,
 ) -> Vec<T> {
-    map_logits_from(model, kernels, rows, None, each)
+    map_logits_from(model, kernels, rows, None, &each)
 }
 
 /// [`map_logits`], in int8 if each row comes with the trace's that it is a change of.
@@ -54,7 +54,7 @@ pub(in crate::engine) fn map_logits_from<'u, T: Send>(
     kernels: &Kernels,
     rows: &[&[f32]],
     unchanged: Option<&[Unembedded<'u>]>,
-    each: impl Fn(usize, &[f32]) -> T + Sync,
+    each: &(dyn Fn(usize, &[f32]) -> T + Sync),
 ) -> Vec<T> {
     let dims = model.dims();
     let unembedding = model.unembedding();

@@ -50,7 +50,7 @@ impl Activations {
     pub(crate) fn from_fn(
         positions: usize,
         width: usize,
-        fill: impl Fn(usize, &mut [f32]) + Sync,
+        fill: &(dyn Fn(usize, &mut [f32]) + Sync),
     ) -> Self {
         let mut values = vec![0.0; positions * width];
         let rows = values.par_chunks_mut(width.max(1)).with_min_len(COPY_TASK / width.max(1) + 1);
