@@ -122,7 +122,7 @@ pub mod gradients {
 pub mod targets {
     pub use crate::{
         engine::RowChange,
-        model::{Indices, Selection, Verb},
+        model::{Indices, Selection, Subspace, Verb},
     };
 }
 

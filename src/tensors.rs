@@ -92,6 +92,21 @@ impl TensorFile {
         Ok(Self { path: path.into(), description, tensors })
     }
 
+    /// The same, or else a dict that `torch.save` wrote. Its integers and texts are the description, and
+    /// what lies in an inner dict is named `OUTER.INNER`.
+    ///
+    /// # Errors
+    /// If the file is neither.
+    pub fn open_described_or_saved(
+        path: impl AsRef<Path>,
+        format: &str,
+        latest: u32,
+    ) -> Result<Self> {
+        let path = path.as_ref();
+        let (description, tensors) = formats::open_own_or_saved(path, format, latest)?;
+        Ok(Self { path: path.into(), description, tensors })
+    }
+
     /// Where the file is.
     pub fn path(&self) -> &Path {
         &self.path

@@ -9,9 +9,13 @@
 (12, 12)
 """
 
+from typing import TYPE_CHECKING
+
+from . import _missing
 from ._base import Config
 from ._cache import Cache, Gradients
-from ._changes import Change, add, knockout, patch, project_out, replace, scale, zero
+from ._changes import Change, add, interchange, knockout, patch, project_out, replace, scale, zero
+from ._factored import FactoredMatrix
 from ._hooks import HookPoint
 from ._methods import *  # noqa: F403
 from ._methods import __all__ as _without_model
@@ -40,6 +44,7 @@ from ._results import (
 from ._sae import Sae
 from ._sites import get_act_name
 from ._task import Example
+from ._test_prompt import test_prompt
 from ._trace import Trace
 
 __version__ = VERSION
@@ -56,6 +61,7 @@ __all__ = [
     "Edit",
     "Evaluation",
     "Example",
+    "FactoredMatrix",
     "Feature",
     "FeatureSweep",
     "Gradients",
@@ -76,6 +82,7 @@ __all__ = [
     "get_act_name",
     "get_num_threads",
     "heat_map",
+    "interchange",
     "knockout",
     "patch",
     "project_out",
@@ -83,6 +90,13 @@ __all__ = [
     "scale",
     "set_num_threads",
     "set_progress",
+    "test_prompt",
     "zero",
 ]
 __all__ += _without_model
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        _missing.refuse(name)
+        raise AttributeError(f"module 'residuum' has no attribute {name!r}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _native
+from ._missing import NamesOurs
 from ._native import InputError
 from ._sites import Sites
 
@@ -36,10 +37,11 @@ class SetHook:
 
     name: str
     function: Callable[..., Any]
+    is_backward: bool = False
     has_ended: bool = False
 
 
-class Base:
+class Base(NamesOurs):
     """The state that the parts of `Model` share."""
 
     def __init__(self, handle: _native.Handle, cfg: Config) -> None:
@@ -47,22 +49,26 @@ class Base:
         self._handle = handle
         self._sites = Sites(handle, cfg.n_layers)
         self._set_hooks: list[SetHook] = []
+        self._is_folded = False
 
     @property
     def _hooks(self) -> list[tuple[str, Callable[..., Any]]]:
-        return [(hook.name, hook.function) for hook in self._set_hooks if not hook.has_ended]
+        return self._hooks_going(backward=False)
+
+    def _hooks_going(self, backward: bool) -> list[tuple[str, Callable[..., Any]]]:
+        return [(it.name, it.function) for it in self._set_hooks if not it.has_ended and it.is_backward == backward]
 
     def _sharing_weights(self, handle: _native.Handle) -> Self:
         """A model that was made from this one. It starts with this one's hooks."""
         model = type(self)(handle, self.cfg)
-        model._set_hooks = self._set_hooks
+        model._set_hooks, model._is_folded = self._set_hooks, self._is_folded
         return model
 
     def _without_hooks(self) -> _native.Handle:
         """The model, for a call that cannot run Python's hooks. Leaving them out silently would give wrong figures."""
-        if self._hooks:
+        if hooks := self._hooks + self._hooks_going(backward=True):
             raise InputError(
-                f"a hook is set at {self._hooks[0][0]}, and hooks hold only in forward passes and `generate`; "
+                f"a hook is set at {hooks[0][0]}, and hooks hold only in forward passes and `generate`; "
                 "remove it with `reset_hooks`, or use `under` for a change that holds in every call"
             )
         return self._handle

@@ -28,4 +28,6 @@ class Edits(Base):
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the whole checkpoint, with any edits, into a new folder."""
+        if self._is_folded:
+            raise _native.InputError("a checkpoint has no place for folded weights; save it before they are folded")
         _native.save_checkpoint(self._handle, to_write(folder))

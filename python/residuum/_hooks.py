@@ -46,7 +46,7 @@ def by_site(hooks: Hooks, sites: Sites) -> list[tuple[str, Hook]]:
     return pairs
 
 
-def _positional(function: Hook) -> Hook:
+def positional(function: Hook) -> Hook:
     """The function, to be called with the values and the hook point."""
     # TransformerLens passes `hook` by name, which `functools.partial` relies on.
     try:
@@ -60,7 +60,7 @@ def dispatch(hooks: list[tuple[str, Hook]], sites: Sites, own_lengths: list[int]
     """The hooked sites, and the one function that the library calls at each."""
     functions: dict[str, list[Hook]] = {}
     for name, function in hooks:
-        functions.setdefault(name, []).append(_positional(function))
+        functions.setdefault(name, []).append(positional(function))
     points = {name: HookPoint(name) for name in functions}
 
     def hook(name: str, flat: Floats, tables: list[tuple[int, int]]) -> Floats:

@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
+import numpy as np
+
 from . import _native
+from ._arrays import ArrayLike, Floats, flat, shaped, to_numpy
 from ._base import Config
 from ._cache import Gradients
 from ._changes import Changes, as_options
@@ -12,18 +15,19 @@ from ._edits import Edits
 from ._keywords import EVALUATING
 from ._passes import Passes
 from ._paths import Path, to_read
+from ._progress import warn
 from ._run import cached_sites
 from ._sae import Autoencoders
 from ._sites import Filter
-from ._task import Prompting, Scoring, Task
+from ._task import Example, Prompting, Scoring, Task
 from ._weights import Weights
 
 
 class Model(Passes, Weights, Edits, Autoencoders):
     """A transformer, with its tokenizer. `Model.load` makes one.
 
-    Its weights never change: `under` and `with_edit` give another model that shares them. Several threads may use
-    one model at once. Every call releases the GIL, and stops on Ctrl-C.
+    Only `enable_compatibility_mode` changes its weights: `under` and `with_edit` give another model that shares them.
+    Several threads may use one model at once. Every call releases the GIL, and stops on Ctrl-C.
     """
 
     @classmethod
@@ -59,12 +63,36 @@ class Model(Passes, Weights, Edits, Autoencoders):
             return self._sharing_weights(_native.under(self._handle, each, self._passed(task, settings, Prompting)))
 
     def gradients(self, task: Task, names_filter: Filter | None = None, **settings: Unpack[Scoring]) -> Gradients:
-        """The gradient of a metric on each clean prompt, at some sites. `Trace.backward` starts from anything else."""
-        names = cached_sites(self._sites, names_filter)
+        """The gradient of a metric on each clean prompt, at some sites. `Trace.backward` starts from anything else.
+
+        A `metric` of your own takes the last token's logits and the `Example`, and returns its figure and that
+        figure's gradient with respect to the logits.
+        """
+        options: dict[str, Any] = {"sites": (names := cached_sites(self._sites, names_filter))}
+        if callable(function := settings.get("metric")):
+            del settings["metric"]
+
+            def metric(logits: Floats, *parts: Any) -> tuple[float, Floats]:
+                both: Any = function(logits, Example(*parts))
+                if not isinstance(both, tuple) or len(both) != 2:
+                    raise TypeError("here a metric returns its figure, and that figure's gradient by the logits")
+                return float(both[0]), flat(shaped(both[1], logits.shape, "the metric's gradient"))
+
+            options["metric"] = metric
         with EVALUATING.naming_keywords():
             keywords = self._passed(task, settings, Scoring)
-            lengths, metric, tables = _native.gradients(self._without_hooks(), {"sites": names}, keywords)
-        return Gradients(self._sites, self._sites.unpack_all(names, tables, lengths), metric)
+            lengths, figures, tables = _native.gradients(self._without_hooks(), options, keywords)
+        return Gradients(self._sites, self._sites.unpack_all(names, tables, lengths), figures)
+
+    def tokens_to_residual_directions(self, tokens: str | ArrayLike) -> Floats:
+        """Each token's column of `W_U`, `[…, d_model]`. A lone token, as text or an id, gives `[d_model]`."""
+        ids = np.asarray(self.to_single_token(tokens)) if isinstance(tokens, str) else to_numpy(tokens)
+        if ids.dtype.kind not in "iu" or not ((ids >= 0) & (ids < self.cfg.d_vocab)).all():
+            raise _native.InputError(f"token ids are integers from 0 to {self.cfg.d_vocab - 1}")
+        if not self._is_folded:
+            warn("these directions lack the final norm's gain; for attribution, call `enable_compatibility_mode` first")
+        directions: Floats = self.W_U.T[ids.item() if ids.size == 1 else ids]
+        return directions
 
     def _passed(self, task: Task | None, settings: Mapping[str, Any], known: type) -> dict[str, Any]:
         """A task and its settings as the library takes them. `known` is the `TypedDict` of those."""

@@ -13,6 +13,7 @@ from ._changes import Change, add
 from ._grammar import Where
 from ._native import InputError
 from ._paths import Path, to_write
+from ._snapshot import Snapshot
 
 if TYPE_CHECKING:
     import pandas
@@ -63,8 +64,12 @@ class Result:
     str_tokens: list[str | None] | None
 
     def __init__(self, found: _native.Found, handle: _native.Handle | None = None) -> None:
-        self._found = found
+        self._found: _native.Found | Snapshot = found
         self._handle = handle
+
+    def __getstate__(self) -> dict[str, Any]:
+        found = self._found if isinstance(self._found, Snapshot) else Snapshot(self._found)
+        return {name: value for name, value in vars(self).items() if name[0] != "_"} | {"_found": found, "_handle": None}
 
     def _read(self, name: str) -> Any:
         read = self._found.read(name)
@@ -115,6 +120,10 @@ class Result:
     def save_html(self, path: Path) -> None:
         """Write the page as one self-contained file."""
         self._found.save("html", to_write(path))
+
+    def save_svg(self, path: Path) -> None:
+        """Write the page's maps, charts and circuits, one below another."""
+        self._found.save("svg", to_write(path))
 
     def save_csv(self, path: Path) -> None:
         """Write every table as the command's `--csv` does, so that text stays text in a spreadsheet."""
@@ -287,6 +296,10 @@ class Circuit(Measured):
     """`completeness`, `necessity`, and the `curve` of faithfulness against size."""
     strongest_edges: list[dict[str, Any]]
     """Under `show_edges`: each edge's `name`, and its `exact` effect."""
+    cpr: float
+    """Under `mib`, with `cmd` and their `curve`. The `members` are then all the edges, with MIB's sign on `scores`."""
+    cmd: float
+    curve: list[dict[str, Any]] | None
 
     def save(self, path: Path, format: Literal["residuum", "eap", "dot"] = "residuum") -> None:
         """Write a file for `judge`, the EAP-IG library's graph JSON, or Graphviz's."""
@@ -326,8 +339,9 @@ class Graph(Result):
 
     def save(self, path: Path, *, scan: str | None = None) -> None:
         """Write the JSON that circuit-tracer's viewer opens. For Neuronpedia, `scan` must be one of its model ids."""
+        held = self._held
         assert self._handle
-        _native.save_graph(self._handle, self._held, to_write(path), scan)
+        _native.save_graph(self._handle, held, to_write(path), scan)
 
 
 class Edit(Result):

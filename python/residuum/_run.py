@@ -22,7 +22,7 @@ Start: TypeAlias = list[int] | _native.Recorded
 
 def cached_sites(sites: Sites, names_filter: Filter | None) -> list[str]:
     if names_filter is not None:
-        if not (names := sites.select(names_filter)) and callable(names_filter):
+        if not (names := sites.select(names_filter, to_read=True)) and callable(names_filter):
             warn("`names_filter` lets no site through; see `model.hook_names`")
         return names
     # As in TransformerLens, the heads' outputs have to be asked for. They are larger than all the rest.

@@ -30,6 +30,8 @@ def get_act_name(name: str, layer: int | None = None, layer_type: str | None = N
     if short := re.fullmatch(r"([a-z_]+)(\d+)(ln[12])?", name):
         name, layer, layer_type = short[1], int(short[2]), short[3]
     name = _SYNONYMS.get(name, name)
+    if name in ("scale", "normalized") and layer is None:
+        layer_type = "ln_final"
     parts = [None if layer is None else f"blocks.{layer}", _MODULES.get(name, layer_type), f"hook_{name}"]
     return ".".join(part for part in parts if part)
 
@@ -39,10 +41,25 @@ class Sites:
 
     def __init__(self, handle: _native.Handle, layers: int) -> None:
         self._handle: _native.Handle | None = handle
-        self._layers = layers
+        self.layers = layers
         # The shape of one position's values. `None` stands for the number of keys.
         self._rows = {name: tuple(shape) for name, shape in _native.sites(handle)}
         self.names = list(self._rows)
+        # The pass does not keep these, and a cache works each out from the first of its inputs that it has.
+        last = ["ln_final.hook_in", f"blocks.{layers - 1}.hook_resid_post"]
+        self.derived = {"ln_final.hook_scale": last, "ln_final.hook_normalized": last}
+        for layer in range(layers):
+            block = f"blocks.{layer}"
+            after = "mid" if f"{block}.hook_resid_mid" in self._rows else "pre"
+            for norm, inputs in [("ln1", ["hook_resid_pre"]), ("ln2", ["hook_mlp_in", f"hook_resid_{after}"])]:
+                if f"{block}.{norm}.hook_normalized" in self._rows:
+                    self.derived[f"{block}.{norm}.hook_scale"] = [f"{block}.{name}" for name in inputs]
+
+    @property
+    def handle(self) -> _native.Handle:
+        if self._handle is None:
+            raise InputError("this needs the model's weights, which a pickled cache does not have")
+        return self._handle
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled cache needs the sites' names, and not the model."""
@@ -55,7 +72,7 @@ class Sites:
         if not _is_short_name(name):
             raise TypeError(f"expected a site such as 'blocks.9.attn.hook_z' or ('z', 9), not {name!r}")
         kind, layer, *module = name
-        return get_act_name(kind, layer + self._layers if -self._layers <= layer < 0 else layer, *module)
+        return get_act_name(kind, layer + self.layers if -self.layers <= layer < 0 else layer, *module)
 
     def find(self, name: Name) -> str:
         full = self.spelled_out(name)
@@ -64,28 +81,41 @@ class Sites:
         if f"blocks.0.{full}" in self._rows:
             raise InputError(f"{name!r} needs a layer, as in ({name!r}, 0)")
         if full.startswith("blocks.-"):
-            raise InputError(f"there is no site {name!r}: the model has {self._layers} layers")
-        if full.endswith("hook_scale") or full in ("hook_normalized", "ln_final.hook_normalized"):
-            raise InputError(f"there is no site {name!r}; `unembed` and `attribute` apply the final norm themselves")
+            raise InputError(f"there is no site {name!r}: the model has {self.layers} layers")
+        if full in self.derived:
+            raise InputError(f"{full} can only be read from a cache; to change it, change {self.derived[full][0]}")
         if self._handle is None:
             raise InputError(f"the model has no site {name!r}")
         _native.check_site(self._handle, full)
         return full
 
-    def select(self, wanted: Filter) -> list[str]:
-        """The sites that a filter lets through, in the order of the forward pass."""
+    def select(self, wanted: Filter, to_read: bool = False) -> list[str]:
+        """The sites that a filter lets through, in the order of the forward pass.
+
+        If they are only `to_read`, a norm's scale stands for that norm's input.
+        """
+        derived = self.derived if to_read else {}
         if callable(wanted):
-            return [name for name in self.names if wanted(name)]
+            chosen = {name for name in self.names if wanted(name)}
+            chosen |= {inputs[0] for name, inputs in derived.items() if wanted(name) and chosen.isdisjoint(inputs)}
+            return [name for name in self.names if name in chosen]
         names: Iterable[Any] = [wanted] if isinstance(wanted, str) or _is_short_name(wanted) else wanted
         chosen = set()
         for name in names:
+            if (full := self.spelled_out(name)) in derived:
+                chosen.add(derived[full][0])
+                continue
             is_kind = isinstance(name, str) and not re.search(r"[.\d]", name)
-            in_layers = {get_act_name(name, layer) for layer in range(self._layers)} if is_kind else set()
+            in_layers = {get_act_name(name, layer) for layer in range(self.layers)} if is_kind else set()
             chosen |= in_layers & self._rows.keys() or {self.find(name)}
         return [name for name in self.names if name in chosen]
 
     def _has_keys(self, name: str) -> bool:
         return self._rows[name][-1] is None
+
+    def position_axis(self, name: str) -> int:
+        """In a batch. In a pattern it is the queries'."""
+        return 2 if self._has_keys(name) else 1
 
     def later_keys(self, name: str, shape: tuple[int, ...]) -> Flags | None:
         """For scores or a pattern: `[query, key]`, true where the key comes after the query."""

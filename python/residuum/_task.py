@@ -71,6 +71,8 @@ class Prompting(TypedDict, total=False):
     chat: bool
     """Put each prompt through the model's chat template, as a user's turn."""
     system: str
+    prefill: str
+    """The text with which the assistant's reply begins."""
     chat_options: dict[str, Any]
     """What else the template is told, such as `{"enable_thinking": False}`."""
     marks: dict[str, str]

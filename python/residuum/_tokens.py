@@ -25,19 +25,19 @@ class Tokens(Base):
         return self._encoded(prompts, prepend_bos)[0]
 
     def _encoded(
-        self, prompts: Prompts, prepend_bos: bool | None, chat: bool = False, system: str | None = None
+        self, prompts: Prompts, prepend_bos: bool | None, chat: bool = False, system: str | None = None, prefill: str | None = None
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Each prompt's tokens, and in each the positions that a chat template wrote. Under `chat`, text is a turn."""
         each: list[Any] = split(prompts)[0]
         start = None if prepend_bos is None else bool(prepend_bos)
         if chat and any(map(is_ids, each)):
-            raise InputError("`chat` and `system` need text or messages, not token ids")
+            raise InputError("`chat`, `system` and `prefill` need text or messages, not token ids")
         are_chats = [chat or not isinstance(prompt, str) and not is_ids(prompt) for prompt in each]
         chats = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if is_chat]
         plain = [prompt for prompt, is_chat in zip(each, are_chats, strict=True) if not is_chat]
         with EVALUATING.naming_keywords():
             of_plain = iter(_native.encode(self._handle, plain, start))
-            of_chats = iter(_native.encode_chats(self._handle, as_json(chats), start, system) if chats else [])
+            of_chats = iter(_native.encode_chats(self._handle, as_json(chats), start, system, prefill) if chats else [])
         both = [next(of_chats) if is_chat else (next(of_plain), []) for is_chat in are_chats]
         return [ids for ids, _ in both], [template for _, template in both]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from . import _native
-from ._arrays import ArrayLike, Batch, Floats, flat, prompts_of, read_only, shaped
+from ._arrays import ArrayLike, Batch, Floats, flat, floats, prompts_of, read_only, shaped
 from ._base import Base
-from ._cache import Cache
+from ._cache import Cache, SiteGradients
 from ._changes import Changes, as_options
 from ._hooks import Hooks, by_site
 from ._native import InputError
@@ -21,9 +21,11 @@ class Trace(Cache):
     Its arrays are read-only, since writing to them would not change what `resume` starts from.
     """
 
+    _computes_lazily = True
+
     def __init__(self, model: Base, prompts: list[list[int]], templates: list[list[int]]) -> None:
-        super().__init__(model._sites, {})
-        self._handle = model._without_hooks()
+        super().__init__(model._sites, {}, prompts)
+        self._handle = model._handle
         self._vocab = model.cfg.d_vocab
         self._recorded = _native.trace(self._handle, prompts)
         self._lengths = [len(prompt) for prompt in prompts]
@@ -75,7 +77,7 @@ class Trace(Cache):
     ) -> tuple[Any, Cache]:
         """`resume`, with the changed run's activations."""
         output, arrays = self._run([changes], return_type, fwd_hooks, cached_sites(self._sites, names_filter))
-        return output, Cache(self._sites, arrays)
+        return output, Cache(self._sites, arrays, self._prompts)
 
     def resume_each(self, variants: Iterable[Changes | Iterable[Changes]]) -> Floats:
         """The last token's logits under each change, or each list of changes: `[variant, batch, d_vocab]`.
@@ -93,16 +95,19 @@ class Trace(Cache):
     ) -> Cache:
         """Carry a gradient back from a site to the others, as `Tensor.backward(gradient)` does.
 
-        `gradient` has the site's shape. The site `"logits"` is the last token's, `[batch, d_vocab]`. With `frozen`,
-        attention patterns, the norms' scales and the MLPs' outputs are held constant, as in attribution graphs.
+        `gradient` has the site's shape. The site `"logits"` is the last token's, `[batch, d_vocab]`, or every token's.
+        With `frozen`, attention patterns, the norms' scales and the MLPs' outputs are held constant, as in graphs.
         """
         start = None if site == "logits" else self._sites.find(site)
         if start is None:
             rows = prompts_of(gradient, len(self._lengths), "the gradient")
-            values = [flat(shaped(row, (self._vocab,), "each prompt's gradient")) for row in rows]
+            values = []
+            for row, length in zip(rows, self._lengths, strict=True):
+                shape = (length, self._vocab) if floats(row, "the gradient").ndim == 2 else (self._vocab,)
+                values.append(flat(shaped(row, shape, "each prompt's gradient")))
         else:
             values = self._sites.pack_each(start, gradient, self._lengths, "gradient")
         starts = [(recorded, {"gradient": own}) for recorded, own in zip(self._recorded, values, strict=True)]
         names = cached_sites(self._sites, names_filter)
         tables = _native.backward(self._handle, starts, {"start": start, "sites": names, "frozen": frozen})
-        return Cache(self._sites, self._sites.unpack_all(names, tables, self._lengths))
+        return SiteGradients(self._sites, self._sites.unpack_all(names, tables, self._lengths))

@@ -9,6 +9,7 @@ import numpy as np
 from . import _native
 from ._arrays import Floats, read_only
 from ._base import Base, Config
+from ._factored import FactoredMatrix
 
 
 def _refuse_to_set(name: str) -> NoReturn:
@@ -50,7 +51,7 @@ class Norm(_ReadOnly):
 
     def __init__(self, handle: _native.Handle, name: str, layer: int = 0) -> None:
         try:
-            vars(self).update(zip("wb", map(read_only, _native.norm(handle, name, layer)), strict=True))
+            vars(self).update(zip("wb", map(read_only, _native.norm(handle, name, layer)[:2]), strict=True))
         except _native.InputError as error:
             raise AttributeError(str(error)) from None
 
@@ -103,6 +104,22 @@ class Attention(_Reader):
     def b_O(self) -> Floats:
         """`[d_model]`"""
         return self._bias("O", -1)
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        """`[head, d_model, d_model]`, without the scores' scale or any rotary embedding."""
+        return _circuit(self.W_Q, self.W_K.swapaxes(-1, -2))
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        """`[head, d_model, d_model]`"""
+        return _circuit(self.W_V, self.W_O)
+
+
+def _circuit(*factors: Floats) -> FactoredMatrix:
+    """Each head gets a copy of the keys or values that it shares."""
+    heads = max(factor.shape[-3] for factor in factors)
+    return FactoredMatrix(*(factor.repeat(heads // factor.shape[-3], axis=-3) for factor in factors))
 
 
 class Mlp(_Reader):
@@ -168,7 +185,7 @@ def _stacked(part: type[Attention] | type[Mlp], name: str) -> "cached_property[F
 
 
 class Weights(Base):
-    """The weights as the checkpoint stores them: no norm is folded in, and nothing is centred."""
+    """The weights as the checkpoint stores them, unless `enable_compatibility_mode` has folded and centred them."""
 
     W_Q = _stacked(Attention, "W_Q")
     W_K = _stacked(Attention, "W_K")
@@ -188,6 +205,28 @@ class Weights(Base):
         if isinstance(vars(Weights).get(name), cached_property):
             _refuse_to_set(name)
         super().__setattr__(name, value)
+
+    def enable_compatibility_mode(self, disable_warnings: bool = False) -> None:
+        """Fold the norms into the weights and centre those, as `HookedTransformer` did by default.
+
+        Probabilities stay the same. Every later call on this model has the shifted weights, activations and logits.
+        """
+        if self._is_folded:
+            return
+        folded = self._sharing_weights(_native.folded(self._handle))
+        # That drops the copies of the old weights, and any trace.
+        vars(self).clear()
+        vars(self).update(vars(folded), _is_folded=True)
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        """`[layer, head, d_model, d_model]`, without the scores' scale or any rotary embedding."""
+        return _circuit(self.W_Q, self.W_K.swapaxes(-1, -2))
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        """`[layer, head, d_model, d_model]`"""
+        return _circuit(self.W_V, self.W_O)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:

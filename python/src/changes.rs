@@ -8,11 +8,12 @@ use residuum::{
     analysis::changes::Instruction,
     control::Warnings,
     request::{Argument, Records, Request},
+    targets::{Subspace, Verb},
     workspace::{Manner, Start, only_prompts},
 };
 
 use crate::{
-    errors::InputError,
+    errors::{self, InputError},
     methods::{Held, Keywords, Passed, arguments},
     model::{Handle, Job},
     options::Options,
@@ -22,8 +23,8 @@ use crate::{
 pub enum Change {
     /// Its text may name a file or every layer, so it is read only once there is a model.
     Standing(Arc<Instruction>),
-    /// The targets take their values from a flat table for each prompt.
-    Patch(Vec<Target>, Vec<Vec<f32>>),
+    /// The targets take their values from a flat table for each prompt, which may come with its tokens.
+    Patch(Vec<Target>, Vec<(Vec<f32>, Option<Vec<u32>>)>),
 }
 
 impl Change {
@@ -34,16 +35,27 @@ impl Change {
         let site: Site = options.parsed("site")?;
         let verb: String = options.get("verb")?;
         let whole = Target::new(site);
-        let target = match &*verb {
+        let is_per_prompt = options.or("per_prompt", false)?;
+        let by_prompt = |verb: fn(&[f32]) -> Verb| -> PyResult<_> {
+            Ok(Target::new(site).by_prompt(options.rows("vector")?.rows().map(verb)))
+        };
+        let mut target = match &*verb {
             "zero" => whole.zero(),
             "scale" => whole.scale(options.get("by")?),
+            "add" if is_per_prompt => by_prompt(|vector| Verb::Add(vector.into()))?,
+            "replace" if is_per_prompt => by_prompt(|vector| Verb::Replace(vector.into()))?,
+            "project-out" if is_per_prompt => by_prompt(|vector| Verb::ProjectOut(vector.into()))?,
             "add" => whole.steer(options.floats("vector")?),
             "replace" => whole.replace(options.floats("vector")?),
             "project-out" => whole.project_out(options.floats("vector")?),
             "knockout" => Target::knockout(site.layer().unwrap_or(0), options.parsed("keys")?),
-            "patch" => whole,
+            "patch" | "interchange" => whole,
             _ => return Err(InputError::new_err(format!("there is no verb {verb:?}"))),
         };
+        if options.or("has_subspace", false)? {
+            target = target
+                .within(Subspace::of(options.rows("subspace")?.rows()).map_err(errors::exception)?);
+        }
         let target = target.at(options.parsed::<At>("at")?);
         let heads: Option<Vec<usize>> = options.get("heads")?;
         let neurons: Option<Vec<usize>> = options.get("neurons")?;
@@ -64,7 +76,7 @@ impl Change {
                 targets,
             ))));
         };
-        let tables = tables.iter().map(|table| table.floats("values"));
+        let tables = tables.iter().map(|table| Ok((table.floats("values")?, table.get("tokens")?)));
         Ok(Self::Patch(targets, tables.collect::<PyResult<_>>()?))
     }
 
@@ -75,9 +87,6 @@ impl Change {
     /// This change on each of some prompts, over which any mean is taken.
     pub fn bind(self, job: &Job, prompts: &[Example], padded_to: Option<usize>) -> Result<Bound> {
         let weights = &job.model;
-        let reach = |targets: &[Target]| {
-            targets.iter().try_for_each(|target| target.check_reaches(prompts, |_| 0))
-        };
         let (targets, tables) = match self {
             Self::Patch(targets, tables) => (targets, tables),
             Self::Standing(instruction) => {
@@ -85,7 +94,10 @@ impl Change {
                 let changed = weights
                     .under(Arc::unwrap_or_clone(instruction).on_task(prompts).targets(weights)?)?
                     .on_task(prompts)?;
-                reach(changed.changes())?;
+                changed
+                    .changes()
+                    .iter()
+                    .try_for_each(|target| target.check_reaches(prompts, |_| 0))?;
                 return prompts
                     .iter()
                     .map(|prompt| changed.interventions(prompt))
@@ -93,36 +105,49 @@ impl Change {
                     .map(Bound::Ready);
             }
         };
-        reach(&targets)?;
-        let site = targets[0].site();
-        let table = |(values, prompt): (Vec<f32>, &Example)| {
-            let width = values.len() / prompt.clean.len();
-            let table = Activations::new(values, width)?;
-            tables::resized(table, site, weights.dims(), padded_to.unwrap_or(prompt.clean.len()))
+        let pair = |(prompt, (_, tokens)): (&Example, &(_, Option<Vec<u32>>))| {
+            prompt.clone().corrupt(tokens.as_deref().unwrap_or(&prompt.clean))
         };
-        Ok(Bound::Patch(
-            targets,
-            tables.into_iter().zip(prompts).map(table).collect::<Result<_>>()?,
-        ))
+        let pairs: Vec<_> = prompts.iter().zip(&tables).map(pair).collect();
+        targets.iter().try_for_each(|target| target.check_reaches(&pairs, |_| 0))?;
+        let site = targets[0].site();
+        let table = |((values, _), pair): ((Vec<f32>, _), Example)| {
+            let len = pair.corrupt.as_ref().map_or(1, Vec::len);
+            let table = Activations::new(values, site.width(weights.dims(), len))?;
+            Ok((
+                tables::resized(table, site, weights.dims(), padded_to.unwrap_or(0).max(len))?,
+                pair,
+            ))
+        };
+        Ok(Bound::Patch(targets, tables.into_iter().zip(pairs).map(table).collect::<Result<_>>()?))
     }
 }
 
 /// A change that has been fitted to a batch of prompts.
 pub enum Bound {
     Ready(Vec<Vec<Intervention<'static>>>),
-    Patch(Vec<Target>, Vec<Activations>),
+    /// Each table comes with an example whose corrupt prompt is the one that it is of.
+    Patch(Vec<Target>, Vec<(Activations, Example)>),
 }
 
 impl Bound {
-    pub fn interventions(&self, index: usize, prompt: &Example) -> Result<Vec<Intervention<'_>>> {
-        let (targets, table) = match self {
+    pub fn interventions(&self, index: usize) -> Result<Vec<Intervention<'_>>> {
+        let (targets, (table, pair)) = match self {
             Self::Ready(each) => return Ok(each[index].clone()),
             Self::Patch(targets, tables) => (targets, &tables[index]),
         };
         let patch = |target: &Target| {
-            let positions = target.positions().positions(prompt, prompt.clean.len())?;
-            let patch = Intervention::patch(target.site(), table)
-                .at(positions.into_iter().map(usize::cast_signed));
+            let pairs = pair.pairs(target.positions(), 0)?;
+            let mut patch = match pairs.iter().all(|[own, other]| own == other)
+                && table.positions() >= pair.clean.len()
+            {
+                true => Intervention::patch(target.site(), table)
+                    .at(pairs.iter().map(|[own, _]| own.cast_signed())),
+                false => Intervention::patch_pairs(target.site(), table, pairs),
+            };
+            if let Some(subspace) = target.chosen_subspace() {
+                patch = patch.within(subspace.clone());
+            }
             Ok(match (target.chosen_head(), target.chosen_neuron()) {
                 (Some(head), _) => patch.head(head),
                 (_, Some(neuron)) => patch.neuron(neuron),

@@ -1,10 +1,12 @@
 //! Backward passes.
 
-use numpy::PyArray1;
+use std::sync::Arc;
+
+use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use residuum::{
-    Activations, Example, Model, Result, Site, Source, Trace,
-    experiments::{CustomMetric, Scorer},
+    Activations, Example, Keep, Metric, Model, Result, Run, Site, SiteKind, Source, Trace,
+    analysis::all_logits,
     gradients::{Objective, Rule, Seed},
     request::Request,
     text::TaskOptions,
@@ -12,6 +14,7 @@ use residuum::{
 };
 
 use crate::{
+    job::Link,
     methods::{Keywords, arguments},
     model::Handle,
     options::Options,
@@ -41,12 +44,16 @@ pub fn gradients<'py>(
     keywords: Keywords,
 ) -> PyResult<Found<'py>> {
     let sites = options.sites("sites")?;
+    let function = options.get::<Option<Py<PyAny>>>("metric")?.map(Arc::new);
+    let is_own = function.is_some();
     let (task, metric) = handle.work(py, move |job| {
         let mut arguments = arguments(keywords, job.link)?;
         let Measuring { prompts, answers, metric, loss_at, .. } = Measuring::take(&mut arguments)?;
         let metric = metric.at(loss_at.as_ref())?.named()?;
-        // Nothing is patched, so the task needs no corrupt prompts.
-        let needs = TaskOptions::default().for_source(Source::Zero).for_metric(&metric);
+        // Only a standing change patches, and the workspace sees to what that needs.
+        let needs = TaskOptions::default().for_source(Source::Zero);
+        let (metric, needs) =
+            if is_own { (Metric::Kl, needs) } else { (metric.clone(), needs.for_metric(&metric)) };
         let workspace = job.workspace.in_manner(&Manner::take(&mut arguments)?)?;
         Ok((workspace.examples(&prompts, &answers, needs)?.examples, metric))
     })?;
@@ -59,9 +66,20 @@ pub fn gradients<'py>(
             target.check_reaches(&task, |example| metric.tokens_after(example))?;
         }
         for example in &task {
-            let gradients = model.gradients(example, &metric, &[], &sites)?;
-            values.push(gradients.value);
-            tables.push(gradients.tables);
+            let (value, own) = match &function {
+                Some(function) => of_function(
+                    &model,
+                    job.link,
+                    function.clone(),
+                    (values.len(), example),
+                    &sites,
+                )?,
+                None => model
+                    .gradients(example, &metric, &[], &sites)
+                    .map(|it| (it.value, it.tables))?,
+            };
+            values.push(value);
+            tables.push(own);
             job.link.report("running", values.len() as u64, task.len() as u64);
         }
         let lengths = task.iter().map(|example| example.clean.len()).collect();
@@ -70,20 +88,28 @@ pub fn gradients<'py>(
     Ok((lengths, PyArray1::from_vec(py, values), tables::arrays(py, tables)))
 }
 
-/// A function of the last logits, of which only the gradient is known.
-struct GivenGradient<'a>(&'a [f32]);
-
-impl CustomMetric for GivenGradient<'_> {
-    fn score(&self, _: &Example, _: &[f32]) -> f64 {
-        0.0
-    }
-
-    fn gradient(&self, _: &Example, _: &[f32]) -> Option<Vec<f32>> {
-        Some(self.0.into())
-    }
+/// The same on one prompt, for a function that gives a figure of the last logits, and its gradient.
+fn of_function(
+    model: &Model,
+    link: &Link,
+    function: Arc<Py<PyAny>>,
+    (index, example): (usize, &Example),
+    sites: &[Site],
+) -> Result<(f64, Vec<Activations>)> {
+    let trace = model.record(Run::of(example), &Keep::for_gradients())?;
+    let last = Vec::from_iter(trace.activations(SiteKind::Final.at(0))?.rows().last());
+    let logits = all_logits(model, &last)?.into_vec();
+    let Example { clean, corrupt, answers, foils, .. } = example.clone();
+    let (value, gradient) = link.call(move |py| {
+        let arguments = (PyArray1::from_vec(py, logits), index, clean, corrupt, answers, foils);
+        let (value, gradient): (f64, Flat) = function.bind(py).call1(arguments)?.extract()?;
+        Ok((value, gradient.to_vec()?))
+    })?;
+    let seeds = seeds(model, &trace, None, gradient)?;
+    Ok((value, model.backward(&trace, seeds, sites, Rule::gradient())?.tables().to_vec()))
 }
 
-/// Where a backward pass starts: at every row of a site, or without one at the last logits.
+/// Where a backward pass starts: at every row of a site, or without one at the last rows of the logits.
 fn seeds(
     model: &Model,
     trace: &Trace,
@@ -91,10 +117,7 @@ fn seeds(
     gradient: Vec<f32>,
 ) -> Result<Vec<Seed>> {
     let Some(site) = start else {
-        let example = Example::new(trace.tokens());
-        let metric = GivenGradient(&gradient);
-        let scorer = Scorer::custom(model, &metric, &example)?;
-        return Ok(model.metric_gradients(&[(trace, &scorer)])?.swap_remove(0).seeds);
+        return model.seeds_of_logits(trace, &Activations::new(gradient, model.dims().vocab)?);
     };
     let width = site.width(model.dims(), trace.tokens().len());
     let rows = Activations::new(gradient, width)?;

@@ -35,14 +35,14 @@ mod _native {
         gradients::{backward, gradients},
         methods::{Held, call, commands},
         model::{Handle, as_other, check_site, config, load, memory, sites},
-        outcome::{Found, heat_map},
+        outcome::{Found, heat_map, save_snapshot},
         passes::{Recorded, generate, run, trace, trace_bytes, unembed},
         pools::{get_num_threads, set_num_threads},
         products::{
             HeldProbe, HeldSae, load_sae, save_checkpoint, save_graph, with_edit, with_neuron,
         },
         tokens::{decode, encode, encode_chats, encode_continuation, prompt_warnings, token_texts},
-        weights::{bias, head_width, matrix, norm},
+        weights::{bias, carried, folded, head_width, matrix, norm},
     };
 
     #[pymodule_init]

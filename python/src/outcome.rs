@@ -7,7 +7,8 @@ use pyo3::{IntoPyObjectExt, exceptions::PyOSError, prelude::*};
 use residuum::{
     Error, Result,
     control::Warnings,
-    report::{Column, Field, Figures, Outcome, Values, embed},
+    files,
+    report::{Column, Field, Figures, Outcome, Values, embed, pictures},
 };
 
 use crate::{errors, job, methods::Held, options::Options};
@@ -77,14 +78,26 @@ impl Found {
         self.outcome.view.to_string()
     }
 
+    fn html(&self, py: Python<'_>) -> PyResult<String> {
+        self.work(py, |outcome| written(|out| outcome.write_html(out)))
+    }
+
+    fn csv(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.work(
+            py,
+            |Outcome { view, .. }| Ok((!view.figures().is_empty()).then(|| view.to_csv())),
+        )
+    }
+
     fn embedded(&self, py: Python<'_>) -> PyResult<String> {
         self.work(py, |outcome| Ok(embed(&written(|out| outcome.write_html(out))?)))
     }
 
-    /// Writes the page, the CSV, or the file of one of the method's own parameters.
+    /// Writes the page, its pictures, the CSV, or the file of one of the method's own parameters.
     fn save(&self, py: Python<'_>, parameter: String, path: PathBuf) -> PyResult<()> {
         self.work(py, move |outcome| match &*parameter {
             "html" => outcome.save_html(&path),
+            "svg" => outcome.save_svg(&path),
             "csv" => outcome.save_csv(&path),
             own => outcome.save(own, &path),
         })
@@ -116,6 +129,19 @@ impl Found {
             Some(_) => Err(errors::InputError::new_err(failures.join("; "))),
         }
     }
+}
+
+/// Writes the page or the CSV of a result that was pickled, or the pictures of that page.
+#[pyfunction]
+pub fn save_snapshot(
+    py: Python<'_>,
+    text: String,
+    as_pictures: bool,
+    path: PathBuf,
+) -> PyResult<()> {
+    job::run(py, move |_| {
+        files::write(&path, if as_pictures { pictures(&text)? } else { text }.as_bytes())
+    })
 }
 
 /// Draws an array of the user's own.

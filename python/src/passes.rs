@@ -38,6 +38,11 @@ impl Start {
     }
 }
 
+/// Prompts as a task, so that a change for each prompt knows which is which.
+fn numbered(prompts: impl IntoIterator<Item = Vec<u32>>) -> Vec<Example> {
+    (0..).zip(prompts).map(|(number, tokens)| Example::new(tokens).number(number)).collect()
+}
+
 /// What is reported of each run.
 struct Wanted {
     sites: Vec<Site>,
@@ -122,7 +127,7 @@ pub fn run<'py>(
         last_logits: options.get("last_logits")?,
         losses: options.get("losses")?,
     };
-    let prompts: Vec<_> = starts.iter().map(|start| Example::new(start.run().tokens())).collect();
+    let prompts = numbered(starts.iter().map(|start| start.run().tokens().to_vec()));
     let lengths: Vec<_> = prompts.iter().map(|prompt| prompt.clean.len()).collect();
     // A hook sees the whole batch as one array, so shorter prompts are padded on the right.
     let is_ragged = lengths.iter().any(|&len| len != lengths[0]);
@@ -156,11 +161,12 @@ pub fn run<'py>(
         for changes in &variants {
             for (index, start) in starts.iter().enumerate() {
                 let mut run = match &padded {
-                    Some(padded) => Run::new(&padded[index]).prompt_len(lengths[index]),
+                    Some(padded) => Run::new(&padded[index]).example(&prompts[index]),
+                    None if matches!(start, Start::Tokens(_)) => Run::of(&prompts[index]),
                     None => start.run(),
                 };
                 for change in changes {
-                    run = run.with_all(change.interventions(index, &prompts[index])?);
+                    run = run.with_all(change.interventions(index)?);
                 }
                 runs.push(run);
             }
@@ -181,9 +187,8 @@ pub fn trace(py: Python<'_>, handle: &Handle, prompts: Vec<Vec<u32>>) -> PyResul
     let tokens: usize = prompts.iter().map(Vec::len).sum();
     handle.check_room(tokens.saturating_mul(trace_bytes(handle)) / (2 * size_of::<f32>()))?;
     handle.work(py, move |job| {
-        let model =
-            job.changed_for(&prompts.iter().cloned().map(Example::new).collect::<Vec<_>>(), 0)?;
-        let runs = prompts.iter().map(|tokens| Run::new(tokens));
+        let prompts = numbered(prompts);
+        let (model, runs) = (job.changed_for(&prompts, 0)?, prompts.iter().map(Run::of));
         let traces = model.record_all(runs, &Keep::for_resuming())?;
         Ok(traces.into_iter().map(|trace| Recorded(Arc::new(trace))).collect())
     })
@@ -227,11 +232,13 @@ pub fn generate<'py>(
     let (continuations, tables) = handle.work(py, move |job| {
         // The last token is run only to be read.
         let after = count.saturating_sub(usize::from(reads.is_empty()));
+        let prompts = numbered(prompts);
         let generations = prompts.iter().zip(0..).map(|(prompt, index)| {
             // Each prompt is a task of its own, so that it gives what it would alone.
-            let model = job.changed_for(&[Example::new(prompt.clone())], after)?;
+            let model = job.changed_for(std::slice::from_ref(prompt), after)?.on_example(prompt);
             let sampling = Sampling::random(temperature, first_seed.wrapping_add(index));
-            let generation = model.generate(prompt, count, &[], sampling.top_k(top_k).top_p(top_p));
+            let generation =
+                model.generate(&prompt.clean, count, &[], sampling.top_k(top_k).top_p(top_p));
             generation.map(|own| if stops { own } else { own.past_stop_tokens() })
         });
         let call = |site, tables: &mut [Activations]| hooks.call(job.link, site, tables);

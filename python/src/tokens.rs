@@ -50,9 +50,10 @@ pub fn encode_chats(
     chats: Passed,
     prepend_bos: Option<bool>,
     system: Option<String>,
+    prefill: Option<String>,
 ) -> PyResult<Vec<(Vec<u32>, Vec<usize>)>> {
     handle.work(py, move |job| {
-        let manner = Manner { chat: true, system, ..Manner::default() };
+        let manner = Manner { chat: true, system, prefill, ..Manner::default() };
         let workspace = starting(job, prepend_bos, manner)?;
         let file = workspace.task_file(
             &Records::read(chats.given(job.link)?)?,

@@ -83,23 +83,29 @@ pub fn bias<'py>(
     Ok(PyArray1::from_vec(py, values))
 }
 
-/// A norm's gain and bias.
+/// A norm's gain, its bias, its epsilon, and whether it centres.
 #[pyfunction]
 pub fn norm<'py>(
     py: Python<'py>,
     handle: &Handle,
     name: String,
     layer: usize,
-) -> PyResult<(Flat<'py>, Flat<'py>)> {
+) -> PyResult<(Flat<'py>, Flat<'py>, f64, bool)> {
     let norm: Norm = handle.work(py, move |job| {
         let norm = match &*name {
             "ln1" => job.model.block(layer)?.attention().norm_before(),
+            "ln1_post" => job.model.block(layer)?.attention().norm_after(),
             "ln2" => job.model.mlp(layer)?.norm_before(),
             _ => Some(job.model.final_norm()),
         };
         norm.cloned().ok_or_else(|| Error::Input(format!("this model has no {name}")))
     })?;
-    Ok((PyArray1::from_vec(py, norm.gain().into()), PyArray1::from_vec(py, norm.bias().into())))
+    Ok((
+        PyArray1::from_vec(py, norm.gain().into()),
+        PyArray1::from_vec(py, norm.bias().into()),
+        norm.epsilon(),
+        norm.is_centred(),
+    ))
 }
 
 /// The width of one head in a layer's `"Q"`, `"K"`, `"V"` or `"O"`.
@@ -107,4 +113,15 @@ pub fn norm<'py>(
 pub fn head_width(handle: &Handle, name: &str, layer: usize) -> usize {
     let kind = if matches!(name, "Q" | "K") { SiteKind::Q } else { SiteKind::Z };
     kind.at(layer).columns(handle.model.dims(), 0).len()
+}
+
+/// What the layers from `start` up to `end` multiply the stream by.
+#[pyfunction]
+pub fn carried(handle: &Handle, start: usize, end: usize) -> f64 {
+    handle.model.carried(start..end)
+}
+
+#[pyfunction]
+pub fn folded(py: Python<'_>, handle: &Handle) -> PyResult<Handle> {
+    handle.work(py, |job| Handle::new(job.workspace.folded()?))
 }

@@ -1,7 +1,7 @@
 //! The logit lens.
 
-use super::Ranked;
-use crate::{Logits, Model, Result, Run, SiteKind, top_tokens};
+use super::{Ranked, jacobian::JacobianLens};
+use crate::{Logits, Model, Output, Result, Run, SiteKind, top_tokens};
 
 /// What the model would predict at one position if it stopped after some layer.
 ///
@@ -35,16 +35,60 @@ impl Prediction {
 /// # Errors
 /// If the prompt does not fit the model, or a logit is not finite.
 pub fn lens(model: &Model, tokens: &[u32], count: usize) -> Result<Vec<Vec<Prediction>>> {
-    let sites = (0..model.dims().layers).map(|layer| SiteKind::ResidPost.at(layer));
+    lens_through(None, model, tokens, count)
+}
+
+/// The layers that a lens reads. Without one of Jacobians, it is the logit lens.
+pub(super) fn layers_of(through: Option<&JacobianLens>, model: &Model) -> Result<Vec<usize>> {
+    through.map_or_else(|| Ok((0..model.dims().layers).collect()), |lens| lens.layers(model))
+}
+
+/// What `each` makes of the logits for each of those layers, which a run has read, and then each position.
+pub(super) fn unembed_layers<T: Send>(
+    through: Option<&JacobianLens>,
+    model: &Model,
+    output: &Output,
+    positions: &[usize],
+    each: impl Fn(usize, &[f32]) -> T + Sync,
+) -> Result<Vec<T>> {
+    let of_layers = output.reads().iter();
+    let mut rows = Vec::from_iter(
+        of_layers.flat_map(|table| positions.iter().map(|&position| &table[position])),
+    );
+    let mut carried = Vec::new();
+    let _carried =
+        through.map(|_| model.count_memory(rows.len() * model.dims().d_model * size_of::<f32>()));
+    if let Some(lens) = through {
+        for (layer, rows) in
+            lens.layers(model)?.into_iter().zip(rows.chunks(positions.len().max(1)))
+        {
+            carried.extend(lens.carry(model, layer, rows)?);
+        }
+    }
+    // Only the last layer has no matrix, so its rows stay.
+    rows.iter_mut()
+        .zip(carried.iter().flat_map(|matrix| matrix.iter()))
+        .for_each(|(row, new)| *row = new);
+    model.unembed(&rows, each)
+}
+
+pub(super) fn lens_through(
+    through: Option<&JacobianLens>,
+    model: &Model,
+    tokens: &[u32],
+    count: usize,
+) -> Result<Vec<Vec<Prediction>>> {
+    let layers = layers_of(through, model)?;
+    let sites = layers.iter().map(|&layer| SiteKind::ResidPost.at(layer));
     let listed = (model.dims().layers * tokens.len()).saturating_mul(count.min(model.dims().vocab));
     // The pass is refused if it does not fit beside the lists.
     let _listed = model.count_memory(listed * size_of::<(u32, f32)>());
     let streams = model.run(Run::new(tokens).read_all(sites).logits(Logits::None))?;
-    let rows: Vec<_> = streams.reads().iter().flat_map(|table| table.rows()).collect();
-    let predictions = model.unembed(&rows, |_, logits| {
+    let positions = Vec::from_iter(0..tokens.len());
+    let predictions = unembed_layers(through, model, &streams, &positions, |_, logits| {
         let top = top_tokens(logits, count)?;
         Ok(Prediction { top, log_sum: model.kernels().log_sum_exp(logits) })
     })?;
     let mut predictions = predictions.into_iter();
-    (0..model.dims().layers).map(|_| predictions.by_ref().take(tokens.len()).collect()).collect()
+    layers.iter().map(|_| predictions.by_ref().take(tokens.len()).collect()).collect()
 }

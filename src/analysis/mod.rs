@@ -5,7 +5,7 @@
 //! |---|---|
 //! | how well does the model do a task? | [`evaluate`], [`token_losses`] |
 //! | and under a change that was typed as text? | [`changes`] |
-//! | what does each term add to the answer? | [`attribute`], [`lens`], [`track`] |
+//! | what does each term add to the answer? | [`attribute`], [`lens`], [`track`], [`jacobian`] |
 //! | where does a head attend? | [`attention_patterns`], [`attention_between`] |
 //! | what does the model know without its layers? | [`bigram`] |
 //! | what does a head look for, and write? | [`heads`], [`Factored`] |
@@ -37,6 +37,7 @@ mod fingerprint;
 pub mod graph;
 pub mod heads;
 mod hooks;
+pub mod jacobian;
 mod lens;
 mod linalg;
 mod loss;

@@ -38,7 +38,10 @@ fn promoted_by(
     neurons: impl IntoIterator<Item = usize>,
 ) -> Result<Matrix> {
     let mlp = model.mlp(layer)?;
-    tokens::promoted(model, tokens::through_norm(mlp.norm_after(), mlp.values(neurons)?))
+    let mut values = tokens::through_norm(mlp.norm_after(), mlp.values(neurons)?);
+    let carried = model.carried(layer..) as f32;
+    values.for_each_row(|_, row| row.iter_mut().for_each(|x| *x *= carried));
+    tokens::promoted(model, values)
 }
 
 /// A neuron's value vector.
@@ -84,7 +87,8 @@ pub fn promoting(model: &Model, token: u32, count: usize) -> Result<Vec<(Neuron,
         let mlp = model.mlp(layer)?;
         let mut readout = readout.clone();
         tokens::fold(mlp.norm_after(), &mut readout[0]);
-        scores.extend(mlp.dots_with_values(kernels, &readout)?.to_vec());
+        let carried = model.carried(layer..) as f32;
+        scores.extend(mlp.dots_with_values(kernels, &readout)?[0].iter().map(|dot| dot * carried));
     }
     let neuron_of = |index: u32| {
         let layer = starts.partition_point(|&start| start <= index as usize) - 1;

@@ -2,6 +2,8 @@
 
 use super::{
     Progress,
+    jacobian::JacobianLens,
+    lens::{layers_of, unembed_layers},
     prompts::{RunningMean, for_each_example, positions_in_each, runs, texts_with_answers_if},
 };
 use crate::{
@@ -49,6 +51,17 @@ pub fn track(
     columns: &Columns,
     progress: Progress,
 ) -> Result<Tracked> {
+    track_through(None, model, task, token, columns, progress)
+}
+
+pub(super) fn track_through(
+    through: Option<&JacobianLens>,
+    model: &Model,
+    task: &[Example],
+    token: Option<u32>,
+    columns: &Columns,
+    progress: Progress,
+) -> Result<Tracked> {
     let tracked = for_each_example(task, |example| {
         let firsts = example.answers.iter().filter_map(|answer| answer.first().copied());
         let mut tokens: Vec<u32> = token.map_or_else(|| firsts.collect(), |token| vec![token]);
@@ -67,13 +80,14 @@ pub fn track(
     let in_each = |at| positions_in_each(task, &texts, at);
     let by_column: Vec<_> = places.iter().map(in_each).collect::<Result<_>>()?;
 
-    let layers = model.dims().layers;
-    let mut means = vec![vec![[RunningMean::default(); 2]; places.len()]; layers];
-    let sites = (0..layers).map(|layer| SiteKind::ResidPost.at(layer));
+    let layers = layers_of(through, model)?;
+    let mut means = vec![vec![[RunningMean::default(); 2]; places.len()]; layers.len()];
+    let sites = layers.iter().map(|&layer| SiteKind::ResidPost.at(layer));
     let runs = runs(task, &texts).map(|run| run.read_all(sites.clone()));
     model.run_each(runs, |prompt, output| {
         let positions: Vec<&[usize]> = by_column.iter().map(|all| &all[prompt][..]).collect();
-        let found = rank_and_probability(model, &output, &positions.concat(), &tracked[prompt])?;
+        let found =
+            rank_and_probability(through, model, &output, &positions.concat(), &tracked[prompt])?;
         let mut found = found.into_iter();
         for layer in &mut means {
             for ([rank, probability], positions) in layer.iter_mut().zip(&positions) {
@@ -119,15 +133,13 @@ fn separate(
 
 /// For each layer that was read, and then each of some positions.
 fn rank_and_probability(
+    through: Option<&JacobianLens>,
     model: &Model,
     output: &Output,
     positions: &[usize],
     tokens: &[u32],
 ) -> Result<Vec<[f64; 2]>> {
-    let of_layers = output.reads().iter();
-    let rows: Vec<&[f32]> =
-        of_layers.flat_map(|table| positions.iter().map(|&position| &table[position])).collect();
-    let found = model.unembed(&rows, |_, logits| {
+    let found = unembed_layers(through, model, output, positions, |_, logits| {
         let log_sum = model.kernels().log_sum_exp(logits);
         let own = || tokens.iter().map(|&token| logits[token as usize]);
         let best = own().fold(f32::NEG_INFINITY, f32::max);

@@ -22,6 +22,8 @@ request! {
         json: bool,
         /// Write the result as a self-contained page too
         html: Option<OutputFile>,
+        /// Write the page's maps, charts and circuits as one SVG too
+        svg: Option<OutputFile>,
         /// Write the figures as CSV too, one to a row
         csv: Option<OutputFile>,
         /// Threads to use [default: all cores]
@@ -175,7 +177,7 @@ pub(super) fn settings_of<M: Method>(workspace: &Workspace, request: &M) -> Map<
 /// Every parameter that can change the result, with the command, the version, the model and the back end.
 fn stated(command: &str, workspace: &Workspace, settings: Vec<Setting>) -> Map<String, Value> {
     let mut settings = by_name(settings);
-    settings.retain(|name, _| !matches!(&**name, "json" | "html" | "csv"));
+    settings.retain(|name, _| !matches!(&**name, "json" | "html" | "svg" | "csv"));
     settings.insert("command".into(), command.into());
     settings.insert("version".into(), env!("CARGO_PKG_VERSION").into());
     settings.insert("model".into(), workspace.name().to_string_lossy().into());

@@ -141,7 +141,7 @@ pub mod takes {
     /// The beginning-of-text token.
     pub const START: &[&str] = &["bos"];
     /// The chat template, and marks.
-    pub const CHAT: &[&str] = &["chat", "system", "chat_option", "mark"];
+    pub const CHAT: &[&str] = &["chat", "system", "prefill", "chat_option", "mark"];
     /// Other names for the keys of a file, if the method reads records.
     pub const KEYS: &[&str] = &["key"];
     /// The faster arithmetic of experiments.
@@ -217,7 +217,7 @@ impl Command {
                 ))
             },
         };
-        command.takes(&[&["json", "html", "csv"]])
+        command.takes(&[&["json", "html", "svg", "csv"]])
     }
 
     /// The method takes these [groups](takes) of shared parameters. Any other is refused.
@@ -234,10 +234,10 @@ impl Command {
         self
     }
 
-    /// Its result has no figures, so it takes no `csv`.
+    /// Its result has no figures, so it takes no `csv` or `svg`.
     #[must_use]
     pub fn without_figures(mut self) -> Self {
-        self.shared.retain(|parameter| parameter.name != "csv");
+        self.shared.retain(|parameter| !matches!(parameter.name, "csv" | "svg"));
         self
     }
 

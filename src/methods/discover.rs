@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{
     prelude::*,
-    shared::{CircuitFiles, CircuitReport, Effort, circuit},
+    shared::{CircuitFiles, CircuitReport, Effort, circuit, mib},
 };
 use crate::{
-    analysis::circuit::{Circuit, Goal, Judging, Level, Search, discover},
+    analysis::circuit::{Circuit, Goal, Judging, Level, Ranking, Search, discover},
     limits,
 };
 
@@ -16,8 +16,9 @@ method! {
     ///
     /// It gives what `judge` does, and each member's measured `effects`, those that were `rejected`, and
     /// the figures on the `unseen` prompts, which are those `held_out`. Its product is a `Circuit`.
+    /// With `mib` it gives the `cpr`, the `cmd` and their `curve`, and its product is a `Ranking`.
     #[command(
-        "discover", Circuits, takes(FOR_EXPERIMENT), one_of(&["max_heads", "max_edges", "faithfulness", "acdc"]),
+        "discover", Circuits, takes(FOR_EXPERIMENT), one_of(&["max_heads", "max_edges", "faithfulness", "acdc", "mib"]),
         example("--task @ioi:64 --max-heads 26 --out circuit.json"),
     )]
     pub struct DiscoverRequest {
@@ -33,6 +34,9 @@ method! {
         /// Search as ACDC does: drop each member that moves the metric by less than this
         #[flag(value("THRESHOLD"), between(0.0..))]
         acdc: Option<f64>,
+        /// Score every edge, and give the MIB benchmark's CPR and CMD on the unseen prompts. --eap writes its file
+        #[flag(excludes(mib::OF_ONE_CIRCUIT))]
+        mib: bool,
         /// With --faithfulness or --acdc: search among edges, not heads
         edges: bool,
         /// Steps of integrated gradients; 1 is plain attribution patching [default: 5, or 1 without another prompt]
@@ -63,14 +67,18 @@ impl DiscoverRequest {
 fn run(workspace: &Workspace, request: &DiscoverRequest) -> Result<Outcome> {
     let DiscoverRequest { measuring, effort, .. } = request;
     let (source, search, usual) = (measuring.source(), request.search(), Judging::default());
+    if request.mib {
+        return benchmark(workspace, request, &search);
+    }
     let is_judged = request.judge || workspace.frontend().wants_page() == Wanted::Yes;
     ensure!(
-        is_judged || (effort.members, effort.draws) == (usual.members, usual.draws),
-        "--members and --draws need --judge"
+        is_judged
+            || (effort.members, effort.draws) == (usual.members, usual.draws)
+                && effort.sizes.is_empty(),
+        "--members, --draws and --sizes need --judge"
     );
-    // A model may have too many edges to write, which is better known before the search.
     if request.files.eap.is_some() {
-        Circuit::whole(workspace.weights()?, Level::Edges)?;
+        Circuit::check_eap(workspace.weights()?)?;
     }
     effort.check(workspace.weights()?, search.level, source)?;
 
@@ -112,5 +120,27 @@ fn run(workspace: &Workspace, request: &DiscoverRequest) -> Result<Outcome> {
         judgement.as_ref(),
         besides,
     );
+    Ok(outcome)
+}
+
+fn benchmark(workspace: &Workspace, request: &DiscoverRequest, search: &Search) -> Result<Outcome> {
+    let measured =
+        workspace.experiment(&request.measuring, request.measuring.source(), |experiment| {
+            let (held_out, [seen, unseen]) = search.split(experiment)?;
+            let ranking = Ranking::estimate(&experiment.on_task(&seen), search.steps)?;
+            let (judged, prompts) = match unseen.len() {
+                0 => (&seen, "the very prompts that the scores came from".into()),
+                count => (&unseen, counted(count, "unseen prompt")),
+            };
+            let found =
+                ranking.benchmark(&experiment.on_task(judged), &request.effort.judging().sizes)?;
+            Ok((ranking, found, prompts, held_out))
+        })?;
+    let mut outcome = measured.outcome();
+    let (ranking, found, prompts, held_out) = measured.found;
+    outcome.resolve("steps", search.steps);
+    outcome.set("held_out", held_out);
+    mib::fill(&mut outcome, ranking, &found, &prompts)?;
+    outcome.view.text(format!("{:.2} s on {}", measured.seconds, workspace.isa()));
     Ok(outcome)
 }

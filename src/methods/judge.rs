@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use super::{
     prelude::*,
-    shared::{CircuitFiles, CircuitReport, Effort, circuit},
+    shared::{CircuitFiles, CircuitReport, Effort, circuit, mib},
 };
-use crate::{Model, analysis::circuit::Circuit};
+use crate::{
+    Model,
+    analysis::circuit::{Circuit, Ranking},
+};
 
 method! {
     /// Measure a circuit's faithfulness, completeness and necessity.
     ///
     /// It gives the `members` with their `scores`, the `faithfulness` with its `error`, the figures
-    /// behind it under `whole`, and the `judgement`. Its product is a `Circuit`.
+    /// behind it under `whole`, and the `judgement`. Its product is a `Circuit`. With `mib` it
+    /// gives what `discover` does then.
     #[command(
         "judge", Circuits, takes(FOR_EXPERIMENT), one_of(&["circuit", "heads", "edges"]),
         example("--task @ioi:32:1 --circuit circuit.json"),
@@ -21,8 +25,11 @@ method! {
         measuring: Measuring,
         /// A circuit file, or the EAP-IG library's graph JSON
         circuit: Option<Stored<Circuit>>,
+        /// Give the MIB benchmark's CPR and CMD for the scores in the graph JSON, of which a helpful edge's is positive
+        #[flag(needs(&["circuit"]), excludes(mib::OF_ONE_CIRCUIT))]
+        mib: bool,
         /// Keep this many of an EAP graph's edges, those with the largest scores, whatever it marks as kept
-        #[flag(needs(&["circuit"]))]
+        #[flag(needs(&["circuit"]), excludes(&["mib"]))]
         max_edges: Option<usize>,
         /// A circuit of these heads, each as layer.head; either may be a range
         heads: Members,
@@ -59,6 +66,18 @@ impl JudgeRequest {
 fn run(workspace: &Workspace, request: &JudgeRequest) -> Result<Outcome> {
     let JudgeRequest { measuring, effort, .. } = request;
     let (model, source) = (workspace.weights()?, measuring.source());
+    if request.mib {
+        let path = request.circuit.as_ref().and_then(Stored::path);
+        let path =
+            path.ok_or_else(|| Error::Input("--mib goes with the file of an EAP graph".into()))?;
+        let ranking = Ranking::load(model, path)?;
+        let measured = workspace.experiment(measuring, source, |experiment| {
+            Ok((ranking.benchmark(experiment, &effort.judging().sizes)?, experiment.task().len()))
+        })?;
+        let (mut outcome, (found, prompts)) = (measured.outcome(), &measured.found);
+        mib::fill(&mut outcome, ranking, found, &counted(*prompts, "prompt"))?;
+        return Ok(outcome);
+    }
     let judged = request.circuit(model)?;
     if judged.members().len() == 0 {
         workspace.warn([if request.max_edges.is_some() {

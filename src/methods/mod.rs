@@ -34,6 +34,7 @@ pub mod graph;
 pub mod heads;
 pub mod info;
 pub mod intervene;
+pub mod jacobian;
 pub mod judge;
 pub mod lens;
 pub mod logits;

@@ -14,6 +14,7 @@ mod dims;
 mod experts;
 #[cfg(feature = "analysis")]
 mod fingerprint;
+mod folded;
 mod ledger;
 mod linear;
 mod mlp;
@@ -35,7 +36,9 @@ pub use attention::{Attention, Qkv};
 pub(crate) use attention::{DeltaNet, Gate, Reader, Rotation};
 pub use block::Block;
 pub use cancel::Cancel;
-pub use changes::{At, Example, Indices, Place, Selection, Target, Verb};
+#[cfg(feature = "text")]
+pub(crate) use changes::Shown;
+pub use changes::{At, Example, Indices, Place, Selection, Subspace, Target, Verb};
 pub(crate) use changes::{Part, Standing, absolute, resolve_position};
 pub(crate) use dims::DeltaKeys;
 pub use dims::Dims;

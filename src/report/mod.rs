@@ -32,6 +32,8 @@ mod outcome;
 mod page;
 mod positions;
 mod section;
+#[cfg(feature = "svg")]
+mod svg;
 mod sweep;
 mod terminal;
 pub mod tokens;
@@ -44,6 +46,8 @@ pub use figures::{Column, Figures};
 pub use outcome::Outcome;
 pub use page::{PAGE_SCRIPT, embed};
 pub use positions::PromptLabels;
+#[cfg(feature = "svg")]
+pub use svg::pictures;
 pub use sweep::SweepReport;
 pub use values::Values;
 pub use view::View;

@@ -228,6 +228,16 @@ impl Outcome {
         files::write_with(path, |out| self.write_html(out).map_err(Error::io(path)))
     }
 
+    /// Writes that page's [pictures](super::pictures) to a file.
+    ///
+    /// # Errors
+    /// If it has none, or the file cannot be written.
+    #[cfg(feature = "svg")]
+    pub fn save_svg(&self, path: &Path) -> Result<()> {
+        let svg = super::pictures(&self.view.to_html(&self.title));
+        files::write(path, svg.map_err(|error| Error::file(path, error))?.as_bytes())
+    }
+
     /// Writes all its figures to a file, as [`View::to_csv`] gives them.
     ///
     /// # Errors

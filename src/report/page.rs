@@ -13,6 +13,19 @@ use crate::text::printable;
 /// which text stays text, lists warnings, and keeps the reader's choices in the address.
 pub const PAGE_SCRIPT: &str = include_str!("page/basics.js");
 
+/// The script that draws each kind of picture.
+pub(super) const DRAWING: &str = concat!(
+    include_str!("page/common.js"),
+    include_str!("page/colour.js"),
+    include_str!("page/map.js"),
+    include_str!("page/chart.js"),
+    include_str!("page/circuit.js"),
+    include_str!("page/attention.js"),
+);
+
+/// What comes before the data in a page.
+pub(super) const DATA: &str = r#"<script id="data" type="application/json">"#;
+
 /// What the page's script is given.
 #[derive(Serialize)]
 struct Data<'a> {
@@ -46,21 +59,13 @@ impl View {
 <style>{}</style>
 <main></main>
 <div id="tip" hidden></div>
-<script id="data" type="application/json">{}</script>
-<script>{PAGE_SCRIPT}{}</script>
+{DATA}{}</script>
+<script>{PAGE_SCRIPT}{DRAWING}{}</script>
 </html>
 "#,
             include_str!("page/style.css"),
             data.replace('<', "\\u003c"),
-            concat!(
-                include_str!("page/common.js"),
-                include_str!("page/colour.js"),
-                include_str!("page/map.js"),
-                include_str!("page/chart.js"),
-                include_str!("page/circuit.js"),
-                include_str!("page/attention.js"),
-                include_str!("page/sections.js"),
-            ),
+            include_str!("page/sections.js"),
         )
     }
 }

@@ -122,7 +122,12 @@ parsed_argument!(Isa, Text, "scalar|avx2|avx512|neon");
 parsed_argument!(Int8Kernel, Text, "KERNEL");
 parsed_argument!(Senders, Choice, "NAME", [("heads", "Each head"), ("mlps", "Each MLP")]);
 parsed_argument!(Precision, Text, "PRECISION");
-parsed_argument!(BuiltIn, Choice, "NAME", [("ioi", ""), ("induction", ""), ("greater-than", "")]);
+parsed_argument!(
+    BuiltIn,
+    Choice,
+    "NAME",
+    [("ioi", ""), ("ioi-flip", ""), ("induction", ""), ("greater-than", "")]
+);
 parsed_argument!(
     Source,
     Choice,
@@ -181,7 +186,7 @@ impl Argument for Instruction {
     }
 
     fn paths(&self) -> Vec<PathBuf> {
-        self.file().into_iter().map(PathBuf::from).collect()
+        self.file().into_iter().chain(self.subspace_file()).map(PathBuf::from).collect()
     }
 
     fn transcoders(&self) -> Option<PathBuf> {

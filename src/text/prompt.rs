@@ -80,7 +80,7 @@ impl Tokenizer {
     }
 
     /// A conversation as the model's chat template writes it, up to where the reply starts. Of
-    /// `options`, this reads the system text and the template's variables.
+    /// `options`, this reads the system text, the prefill and the template's variables.
     ///
     /// # Errors
     /// If the model has no chat template, or the template refuses the conversation.

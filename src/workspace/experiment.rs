@@ -20,7 +20,7 @@ request! {
         prompts: Prompts,
         answers: Answers,
         /// In place of a task: a text file, each of whose sequences is a prompt. --metric is then loss or kl
-        #[flag(kind(ValueKind::Corpus), in_place_of("task"), excludes(&["corrupt", "answer", "chat", "system", "chat_option", "mark"]))]
+        #[flag(kind(ValueKind::Corpus), in_place_of("task"), excludes(&["corrupt", "answer", "chat", "system", "prefill", "chat_option", "mark"]))]
         corpus: Option<Records>,
         cutting: Cutting,
         /// Where the new values come from [default: corrupt, or other if there is an --other]

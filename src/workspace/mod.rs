@@ -204,6 +204,16 @@ impl Workspace {
         workspace.with_models(edit.apply(self.weights()?)?)
     }
 
+    /// The same, with the model [folded](Model::folded). A result's settings list that as an edit.
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn folded(&self) -> Result<Self> {
+        let mut workspace = self.clone();
+        workspace.opening.edit.push(InputFile("folded norms".into()));
+        workspace.with_models(self.weights()?.folded()?)
+    }
+
     /// The model with any edits, and without the [changes](Self::changes). To run it under those, read
     /// the prompts or the corpus, which gives the model that is ready for them.
     ///

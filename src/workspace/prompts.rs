@@ -43,10 +43,10 @@ request! {
     /// One prompt, or a task.
     pub struct Prompts {
         one: OnePrompt,
-        /// A file of prompts, or a built-in task: @ioi, @induction or @greater-than, then :COUNT:SEED
+        /// A file of prompts, or a built-in task: @ioi, @ioi-flip, @induction or @greater-than, then :COUNT:SEED
         #[flag(or(OnePrompt::NAMES))]
         task: Option<Records>,
-        /// For one prompt: a prompt of as many tokens to patch from
+        /// For one prompt: a prompt to patch from
         #[flag(excludes(&["task"]))]
         corrupt: Option<String>,
     }
@@ -226,11 +226,8 @@ impl Workspace {
             text_of_file.clone().map(PromptText::Text).or_else(|| prompts.one.prompt.clone());
         let prompt = prompt.unwrap_or_else(|| PromptText::List(json!(prompts.one.tokens)));
         let is_chat = matches!(&prompt, PromptText::List(messages) if messages[0].is_object());
-        let examples = if answers.answer.is_empty() && !is_chat {
-            let mut example = self.lone_example(&prompt)?;
-            example.corrupt =
-                prompts.corrupt.as_ref().map(|text| self.unmarked(text)).transpose()?;
-            vec![example]
+        let examples = if answers.answer.is_empty() && prompts.corrupt.is_none() && !is_chat {
+            vec![self.lone_example(&prompt)?]
         } else {
             let [answers, foils] = [&answers.answer, &answers.foil]
                 .map(|texts| Some(texts).filter(|texts| !texts.is_empty()));
@@ -375,13 +372,6 @@ impl Workspace {
             "--chat, --system and --mark need a prompt that is text, not --tokens"
         );
         self.encode(prompt).map(Example::new)
-    }
-
-    /// A corrupt prompt's tokens. The marks are the clean prompt's, so they are not looked for.
-    fn unmarked(&self, text: &str) -> Result<Vec<u32>> {
-        let mut options = self.task_options(TaskOptions::default())?;
-        options.marks.clear();
-        Ok(self.example_of_text(text, &options)?.clean)
     }
 
     fn example_of_text(&self, text: &str, options: &TaskOptions) -> Result<Example> {

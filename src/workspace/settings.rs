@@ -26,6 +26,7 @@ request! {
         edit: Vec<InputFile>,
         /// Change the model in every run, as in "zero head 9.9,9.6 at=-1"; repeatable
         ///   verbs: zero, mean, corrupt, scale by=X, add file=F [by=X], project-out file=F, knockout keys=POSITIONS
+        ///   subspace=F confines a verb to the span of a file's rows, and vectors=F in place of file=F has a row for each prompt
         ///   sites: head, q, k, v, pattern, attn, mlp, resid, neuron, or a hook's name
         ///   parts: layers such as 3..6 or all, or heads and neurons such as 9.9,8.0..4
         ///   a graph's nodes: "scale feature 8_430_10 by=2"
@@ -47,6 +48,8 @@ request! {
         chat: bool,
         /// The system message of each conversation
         system: Option<String>,
+        /// Begin the assistant's reply with this text
+        prefill: Option<String>,
         /// Tell the chat template something, such as enable_thinking=false; repeatable
         chat_option: Vec<Pair>,
         /// Name the tokens of a text that appears once in each prompt, such as subject="Eiffel Tower"; repeatable
@@ -97,7 +100,11 @@ impl Argument for Start {
 impl Manner {
     /// Whether it says anything that only a prompt of text can honour.
     pub(super) fn needs_text(&self) -> bool {
-        self.chat || self.system.is_some() || !self.chat_option.is_empty() || !self.mark.is_empty()
+        self.chat
+            || self.system.is_some()
+            || self.prefill.is_some()
+            || !self.chat_option.is_empty()
+            || !self.mark.is_empty()
     }
 
     /// Adds the chat's settings and the marks.
@@ -110,6 +117,7 @@ impl Manner {
         }
         options.chat = self.chat;
         options.system = self.system.clone();
+        options.prefill = self.prefill.clone();
         options.marks.extend(self.mark.iter().cloned().map(|Pair(name, text)| (name, text)));
         for Pair(name, text) in &self.chat_option {
             // Python's spelling is taken too, because model cards use it.

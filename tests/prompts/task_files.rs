@@ -448,7 +448,6 @@ fn a_column_that_nothing_reads_is_never_a_reason_to_refuse() {
         &tokenize(Metric::LogitDiff, Source::Zero).unwrap_err().to_string(),
         &["line 3", "`foils`"],
     );
-    mentions(&tokenize(Metric::Kl, Source::Corrupt).unwrap_err().to_string(), &["same length"]);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use std::{
 
 use super::{SiteName, Vectors, features::Features};
 use crate::{
-    At, Error, Example, Model, Result, Selection, Site, SiteKind, Target, analysis::graph::Feature,
-    error::ensure,
+    Activations, At, Error, Example, Model, Result, Selection, Site, SiteKind, Subspace, Target,
+    Verb, analysis::graph::Feature, error::ensure, text::read_vectors,
 };
 
 /// A change in the words `VERB SITE PARTS [key=value …]`.
@@ -28,6 +28,10 @@ use crate::{
 /// [`Vectors`], `from` takes a direction's vector from one layer for all, and `label` a probe's
 /// direction toward that label. `by` may list several
 /// factors: see [`doses`](super::doses).
+///
+/// In place of `file`, `vectors` holds a plain vector for each prompt of a task. `subspace` holds vectors
+/// to whose span the change is [confined](Target::within). With it, `project-out` needs no `file`, and
+/// `corrupt` may be called `interchange`.
 ///
 /// `zero` and `scale` also take the site `feature`, whose parts are the nodes of an attribution graph,
 /// such as `8_430_10`. They are neurons, unless `transcoders` names a set: see [`on_task`](Self::on_task).
@@ -49,6 +53,7 @@ pub struct Instruction {
     /// `None` for a site that lies in no layer.
     pub(super) parts: Option<Selection>,
     pub(super) at: At,
+    pub(super) subspace: Option<PathBuf>,
     /// At least one. A verb that takes none has the factor 1.
     pub(super) factors: Vec<f32>,
     /// What it came to, once it has been [settled](Self::settled).
@@ -79,6 +84,8 @@ pub(super) struct VectorFile {
     pub label: Option<String>,
     /// The file's contents, if they have been read already.
     pub vectors: Option<Vectors>,
+    /// Whether its rows are for the prompts, and not for the layers.
+    pub is_by_prompt: bool,
 }
 
 impl Instruction {
@@ -91,6 +98,7 @@ impl Instruction {
             site,
             parts: None,
             at,
+            subspace: None,
             factors: vec![1.0],
             targets: Some(targets),
         }
@@ -141,6 +149,11 @@ impl Instruction {
         self.vector_file().map(|file| file.path.as_path())
     }
 
+    /// The file of its subspace, if it has one.
+    pub fn subspace_file(&self) -> Option<&Path> {
+        self.subspace.as_deref()
+    }
+
     /// The nodes that it scales, if its site is `feature`. Their positions count the
     /// beginning-of-text token that a graph's prompt starts with.
     pub fn features(&self) -> &[Feature] {
@@ -171,7 +184,9 @@ impl Instruction {
 
     /// Whether it takes values from each example's corrupt prompt.
     pub fn needs_corrupt(&self) -> bool {
+        let mut targets = self.targets.iter().flatten();
         matches!(self.action, Action::Corrupt)
+            || targets.any(|target| *target.verb() == Verb::Source)
     }
 
     /// Whether it takes a mean over some prompts.
@@ -201,12 +216,23 @@ impl Instruction {
                 return features.targets_by_factor(model, &self.factors);
             }
             let parts = self.parts_in(model)?;
-            let vectors = self.vector_file().map(|file| file.read(model)).transpose()?;
+            let [by_layer, by_prompt] =
+                [false, true].map(|is| self.vector_file().filter(|file| file.is_by_prompt == is));
+            let vectors = by_layer.map(|file| file.read(model)).transpose()?;
+            let by_prompt = by_prompt.map(|file| read_vectors(&file.path)).transpose()?;
+            let subspace = self
+                .subspace
+                .as_ref()
+                .map(|path| Subspace::of(read_vectors(path)?.rows()))
+                .transpose()?;
             if let Some((file, vectors)) = self.vector_file().zip(vectors.as_ref()) {
                 vectors.check_length(&parts, file.layer)?;
             }
             let targets_at = |&factor: &f32| {
-                let target = |&(site, member)| self.target(site, member, factor, vectors.as_ref());
+                let target = |&part| {
+                    let target = self.target(part, factor, vectors.as_ref(), by_prompt.as_ref())?;
+                    Ok(subspace.iter().cloned().fold(target, Target::within))
+                };
                 let targets = parts.iter().map(target).collect::<Result<Vec<_>>>()?;
                 // This refuses a vector of the wrong width here, where the instruction can be named.
                 model.unchanged().under(targets.clone())?;
@@ -249,6 +275,7 @@ impl Instruction {
             "{} takes layers, such as 3..6; the sites `head` and `neuron` take parts such as 9.6",
             self.site
         );
+        let parts = parts.clone().having(kind, model);
         // A vector for the heads' results is as wide as the stream, and goes to each head.
         if kind == SiteKind::AttnResult && self.file().is_some() && !parts.has_members() {
             let heads = parts.members_at(kind, dims)?.into_iter();
@@ -260,26 +287,36 @@ impl Instruction {
 
     fn target(
         &self,
-        site: Site,
-        member: Option<usize>,
+        (site, member): (Site, Option<usize>),
         factor: f32,
         vectors: Option<&Vectors>,
+        by_prompt: Option<&Activations>,
     ) -> Result<Target> {
-        let vector = || self.vector(site, member, vectors);
+        let with_vector = |vector: &[f32]| {
+            let scaled: Vec<f32> = vector.iter().map(|x| x * factor).collect();
+            ensure!(
+                scaled.iter().all(|x| x.is_finite()),
+                "the vector times {factor} is not finite in f32"
+            );
+            let verb = if matches!(self.action, Action::Add(_)) {
+                Target::steer
+            } else {
+                Target::project_out
+            };
+            Ok(verb(Target::new(site), scaled))
+        };
         let whole = match &self.action {
             Action::Zero => Target::new(site).zero(),
             Action::Mean => Target::new(site).mean(),
             Action::Corrupt | Action::Given => Target::new(site),
             Action::Scale | Action::Features(_) => Target::new(site).scale(factor),
-            Action::Add(_) => {
-                let scaled: Vec<f32> = vector()?.iter().map(|x| x * factor).collect();
-                ensure!(
-                    scaled.iter().all(|x| x.is_finite()),
-                    "the vector times {factor} is not finite in f32"
-                );
-                Target::new(site).steer(scaled)
-            }
-            Action::ProjectOut(_) => Target::new(site).project_out(vector()?),
+            Action::Add(_) | Action::ProjectOut(_) => match by_prompt {
+                Some(rows) => {
+                    let verbs = rows.rows().map(|row| Ok(with_vector(row)?.verb().clone()));
+                    Target::new(site).by_prompt(verbs.collect::<Result<Vec<_>>>()?)
+                }
+                None => with_vector(self.vector(site, member, vectors)?)?,
+            },
             Action::Knockout(keys) => Target::knockout(site.layer().unwrap_or(0), keys.clone()),
         };
         let target = match member {

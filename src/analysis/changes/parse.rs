@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{At, Error, Result, Selection, SiteKind, error::ensure, limits};
 
-const KEYS: [&str; 7] = ["at", "keys", "by", "file", "from", "label", "transcoders"];
+const KEYS: [&str; 9] =
+    ["at", "keys", "by", "file", "vectors", "subspace", "from", "label", "transcoders"];
 const EXAMPLE: &str = "such as \"zero head 9.9,9.6 at=-1\"";
 
 impl FromStr for Instruction {
@@ -25,7 +26,18 @@ impl FromStr for Instruction {
         if site.eq_ignore_ascii_case("feature") {
             return of_features(text, &verb, parts, values);
         }
-        let action = action(&verb, &mut values)?;
+        let subspace = values.take("subspace").map(path_of).transpose()?;
+        let action = match &*verb {
+            "project-out" if subspace.is_some() && !values.0.contains_key("file") => Action::Zero,
+            "interchange" => {
+                ensure!(
+                    subspace.is_some(),
+                    "`interchange` needs `subspace`, as in subspace=basis.npy"
+                );
+                Action::Corrupt
+            }
+            _ => action(&verb, &mut values)?,
+        };
         let (site, parts) = site_and_parts(site, parts)?;
         let is_attention = matches!(
             site.kind(),
@@ -45,7 +57,16 @@ impl FromStr for Instruction {
             return Err(Error::Input(format!("`{verb}` takes no `{key}`")));
         }
         let factors = parse_factors(factors)?;
-        Ok(Self { text: text.trim().into(), action, site, parts, at, factors, targets: None })
+        Ok(Self {
+            text: text.trim().into(),
+            action,
+            site,
+            parts,
+            at,
+            subspace,
+            factors,
+            targets: None,
+        })
     }
 }
 
@@ -66,6 +87,7 @@ fn of_features(text: &str, verb: &str, nodes: &str, mut values: Values) -> Resul
         site: SiteKind::MlpPost.into(),
         parts: None,
         at: At::All,
+        subspace: None,
         factors: parse_factors(factors)?,
         targets: None,
     })
@@ -83,20 +105,29 @@ fn action(verb: &str, values: &mut Values) -> Result<Action> {
         _ => {
             return Err(Error::Input(format!(
                 "there is no verb {verb:?}; the verbs are zero, mean, corrupt, scale, add, \
-                 project-out and knockout"
+                 project-out, interchange and knockout"
             )));
         }
     })
 }
 
 fn vector_file(verb: &str, values: &mut Values) -> Result<VectorFile> {
+    if let Some(path) = values.take("vectors") {
+        return Ok(VectorFile {
+            path: path_of(path)?,
+            layer: None,
+            label: None,
+            vectors: None,
+            is_by_prompt: true,
+        });
+    }
     let path = path_of(values.required("file", verb, "file=v.json")?)?;
     let layer = values.take("from").map(|layer| {
         let refusal = || format!("`from` takes one layer, counted from 0, not {layer:?}");
         layer.parse().map_err(|_| Error::Input(refusal()))
     });
     let label = values.take("label").map(String::from);
-    Ok(VectorFile { path, layer: layer.transpose()?, label, vectors: None })
+    Ok(VectorFile { path, layer: layer.transpose()?, label, vectors: None, is_by_prompt: false })
 }
 
 /// The file that a value names. No shell has expanded a `~`, since it stood inside quotes.
@@ -185,7 +216,9 @@ fn split_keys(text: &str) -> Result<(&str, Values<'_>)> {
     // Only a file's name or a label may hold an `=` that belongs to no key.
     let others = values
         .iter()
-        .filter(|&(&key, _)| !matches!(key, "file" | "label" | "transcoders"))
+        .filter(|&(&key, _)| {
+            !matches!(key, "file" | "vectors" | "subspace" | "label" | "transcoders")
+        })
         .map(|(_, &value)| value);
     if let Some((before, _)) = others.chain([rest]).find_map(|words| words.split_once('=')) {
         return Err(unknown_key(before.split_whitespace().next_back().unwrap_or_default()));

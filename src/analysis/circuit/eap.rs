@@ -158,6 +158,14 @@ fn per_head(graph: &EdgeGraph, receiver: Receiver) -> Vec<Receiver> {
 }
 
 impl Circuit {
+    /// Says before a search whether a model's circuits can be [saved as graph JSON](Self::save_eap).
+    ///
+    /// # Errors
+    /// If it has too many edges, or its layers differ.
+    pub fn check_eap(model: &Model) -> Result<()> {
+        check_uniform(&EdgeGraph::new(model)?)
+    }
+
     /// Writes the EAP-IG library's graph JSON. A circuit of heads becomes all the edges among
     /// its heads, the logits, the MLPs and the input, which runs the same.
     ///

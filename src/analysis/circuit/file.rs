@@ -148,7 +148,7 @@ impl Circuit {
     }
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+pub(super) fn read_json(path: &Path) -> Result<Value> {
     let text = eap::with_null_for_nan(&files::read_text(path, limits::GRAPH_BYTES)?);
     serde_json::from_str(&text).map_err(|error| Error::file(path, error))
 }

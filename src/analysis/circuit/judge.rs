@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Circuit, Level};
+use super::{Circuit, Level, SHARES, mib::counts};
 use crate::{
     Error, Experiment, Figure, Metric, Result, Source, error::ensure, limits,
     macros::builder_methods, random::Random,
@@ -146,6 +146,14 @@ pub(super) struct Figures {
 }
 
 impl Figures {
+    pub fn of(all: [&Figure; 3], is_judged_by_ratio: bool) -> Result<Self> {
+        if !all.iter().all(|figure| figure.mean.is_finite()) {
+            return Err(Error::NotFinite("the metric".into()));
+        }
+        let [model, circuit, empty] = all.map(|figure| figure.per_prompt.clone());
+        Ok(Self { model, circuit, empty, is_judged_by_ratio })
+    }
+
     pub fn faithfulness(&self, prompts: &[usize]) -> Faithfulness {
         let Self { model, circuit, empty, .. } = self;
         let recoverable = |prompt: usize| model[prompt] - empty[prompt];
@@ -197,15 +205,18 @@ pub struct Judging {
     pub seed: u64,
     /// The indices of the prompts that count, or none for all. A source's means are over the whole task.
     pub prompts: Vec<usize>,
+    /// The sizes on the curve, as shares of all the model's heads or edges, or if one is above 1 as
+    /// numbers of them. They start as [`SHARES`]. The circuit's own size stands for any that is larger.
+    pub sizes: Vec<f64>,
 }
 
 impl Judging {
-    builder_methods!(members: usize, draws: usize, seed: u64, prompts: Vec<usize>);
+    builder_methods!(members: usize, draws: usize, seed: u64, prompts: Vec<usize>, sizes: Vec<f64>);
 }
 
 impl Default for Judging {
     fn default() -> Self {
-        Self { members: 64, draws: 3, seed: 0, prompts: Vec::new() }
+        Self { members: 64, draws: 3, seed: 0, prompts: Vec::new(), sizes: SHARES.into() }
     }
 }
 
@@ -271,12 +282,7 @@ impl Circuit {
         let sets = [self.kept(), self.first(0).kept()];
         let measured = self.measure_sets(&experiment.clone().per_prompt(true), &sets)?;
         let all = [&measured.baseline, &measured.cells[0], &measured.cells[1]];
-        if !all.iter().all(|figure| figure.mean.is_finite()) {
-            return Err(Error::NotFinite("the metric".into()));
-        }
-        let [model, circuit, empty] = all.map(|figure| figure.per_prompt.clone());
-        let is_judged_by_ratio = self.is_judged_by_ratio(experiment);
-        Ok(Figures { model, circuit, empty, is_judged_by_ratio })
+        Figures::of(all, self.is_judged_by_ratio(experiment))
     }
 
     /// Runs the circuit beside the whole model.
@@ -299,6 +305,9 @@ impl Circuit {
             // The weights are copied once here, and not for each measurement.
             return self.judge(&experiment.on_model(&experiment.model().ungrouped()), judging);
         }
+        let mut sizes = counts(&judging.sizes, self.candidates().len())?;
+        sizes.retain(|size| (1..self.members.len()).contains(size));
+        sizes.push(self.members.len());
         let task = experiment.task();
         let chosen = judging.prompts.iter().filter_map(|&index| task.get(index).cloned());
         let chosen: Vec<_> = chosen.collect();
@@ -318,7 +327,8 @@ impl Circuit {
 
         let mut random = Random::new(judging.seed);
         let completeness = self.completeness(experiment, prompts, judging.draws, &mut random)?;
-        let curve = self.curve(experiment, prompts, &figures, judging.draws, &mut random)?;
+        let curve =
+            self.curve(experiment, prompts, &figures, &sizes, judging.draws, &mut random)?;
         Ok(Judgement {
             faithfulness: figures.faithfulness(prompts),
             completeness,
@@ -361,12 +371,10 @@ impl Circuit {
         experiment: &Experiment,
         prompts: &[usize],
         figures: &Figures,
+        sizes: &[usize],
         draws: usize,
         random: &mut Random,
     ) -> Result<Vec<CurvePoint>> {
-        let mut sizes: Vec<usize> =
-            (1..=6).map(|sixth| (self.members.len() * sixth).div_ceil(6)).collect();
-        sizes.dedup();
         let starts: Vec<_> = sizes.iter().map(|&size| self.first(size).kept()).collect();
         let starts = self.measure_sets(experiment, &starts)?.cells;
         let all = self.candidates();

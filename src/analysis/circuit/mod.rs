@@ -10,6 +10,7 @@ mod effects;
 mod file;
 mod judge;
 mod measure;
+mod mib;
 mod names;
 mod refine;
 mod scores;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, HashSet};
 
 pub use effects::Effect;
 pub use judge::{CurvePoint, Faithfulness, Judgement, Judging, Mean};
+pub use mib::{Benchmark, BenchmarkPoint, Ranking, SHARES};
 pub use scores::rank;
 pub use search::{Discovery, Goal, Search, discover};
 

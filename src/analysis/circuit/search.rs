@@ -69,6 +69,28 @@ impl Search {
         if source.is_a_prompt() { self } else { self.steps(1) }
     }
 
+    /// The indices of the prompts that are held out, and the task as those that are seen and those.
+    ///
+    /// # Errors
+    /// If the share is out of range, or a prompt does not fit the experiment.
+    pub fn split(&self, experiment: &Experiment) -> Result<(Vec<usize>, [Vec<Example>; 2])> {
+        ensure!(
+            (0.0..1.0).contains(&self.holdout),
+            "the share that is held out must be from 0 up to 1"
+        );
+        let task = experiment.task();
+        let mut held_out =
+            Random::new(self.seed).choose(task.len(), (self.holdout * task.len() as f64) as usize);
+        held_out.sort_unstable();
+        // A fault in a prompt that is held out should not wait for the search.
+        experiment.check(&Needs::new(0))?;
+        let mut parts = [Vec::new(), Vec::new()];
+        for (index, example) in task.iter().enumerate() {
+            parts[usize::from(held_out.binary_search(&index).is_ok())].push(example.clone());
+        }
+        Ok((held_out, parts))
+    }
+
     /// A search in 5 steps that holds a quarter of the prompts out.
     pub fn new(level: Level, goal: Goal) -> Self {
         Self { level, goal, steps: 5, holdout: 0.25, seed: 0 }
@@ -110,23 +132,8 @@ pub struct Discovery {
 /// # Errors
 /// As for [`rank`], and if a setting is out of range or a faithfulness is undefined.
 pub fn discover(experiment: &Experiment, search: &Search) -> Result<Discovery> {
-    ensure!(
-        (0.0..1.0).contains(&search.holdout),
-        "the share that is held out must be from 0 up to 1"
-    );
     let count = experiment.task().len();
-    let mut held_out =
-        Random::new(search.seed).choose(count, (search.holdout * count as f64) as usize);
-    held_out.sort_unstable();
-    // A fault in a prompt that is held out should not wait for the search.
-    experiment.check(&Needs::new(0))?;
-    let examples = |is_held_out: bool| -> Vec<Example> {
-        let indices =
-            (0..count).filter(|index| held_out.binary_search(index).is_ok() == is_held_out);
-        indices.map(|index| experiment.task()[index].clone()).collect()
-    };
-    let seen = examples(false);
-    let unseen = examples(true);
+    let (held_out, [seen, unseen]) = search.split(experiment)?;
     let searched = experiment.on_task(&seen).per_prompt(false);
 
     let refined = match search.goal {

@@ -187,10 +187,13 @@ impl Editing {
     fn check_facts(&self, model: &Model, facts: &[Fact]) -> Result<()> {
         ensure!(!facts.is_empty(), "there are no facts to edit");
         limits::check("the number of facts", facts.len(), limits::PAIRS)?;
+        // The layers after this one read its keys and values, if there are any.
+        let own_keys = |block: &crate::weights::Block| block.attention.lender.is_none();
+        let last = model.blocks().iter().rposition(own_keys).unwrap_or(0);
         ensure!(
-            !self.layers.contains(&(model.dims().layers - 1))
+            self.layers.iter().all(|&layer| layer < last)
                 || facts.iter().all(|fact| fact.after.is_empty()),
-            "no later position reads the last layer's output at the subject; edit earlier layers"
+            "from layer {last} on, no later position reads a layer's output at the subject; edit earlier layers"
         );
         Ok(())
     }

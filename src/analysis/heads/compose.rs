@@ -44,7 +44,7 @@ impl Composition {
     }
 }
 
-/// HeadScores every pair of heads. Under rotary, a key lies `offset` positions before its query.
+/// Scores every pair of heads. Under rotary, a key lies `offset` positions before its query.
 ///
 /// # Errors
 /// If the weights are not finite, the offset is past the context, or there are too many pairs.
@@ -53,7 +53,7 @@ pub fn compose(model: &Model, offset: usize) -> Result<Composition> {
     compose_among(model, 1..dims.layers, 0..dims.heads, offset)
 }
 
-/// HeadScores what one head reads of each head in an earlier layer, with the bits that [`compose`] gives.
+/// Scores what one head reads of each head in an earlier layer, with the bits that [`compose`] gives.
 ///
 /// # Errors
 /// As for [`compose`], and if the model has no such head.
@@ -63,7 +63,7 @@ pub fn compose_into(model: &Model, receiver: Head, offset: usize) -> Result<Comp
     compose_among(model, layer..layer + 1, head..head + 1, offset)
 }
 
-/// HeadScores some heads of some layers as receivers, a pair of layers at a time.
+/// Scores some heads of some layers as receivers, a pair of layers at a time.
 fn compose_among(
     model: &Model,
     layers: Range<usize>,

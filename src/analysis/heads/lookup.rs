@@ -135,7 +135,7 @@ pub struct LookupScore {
     pub accuracy_error: f64,
 }
 
-/// HeadScores every head on some prompts.
+/// Scores every head on some prompts.
 ///
 /// # Errors
 /// If there are fewer than two different attributes, or a prompt does not fit the model.

@@ -53,7 +53,7 @@ pub fn repeated_tokens(model: &Model, count: usize, seed: u64) -> Result<Vec<u32
     Ok(chosen.iter().map(|index| (ids.start + index) as u32).collect::<Vec<_>>().repeat(2))
 }
 
-/// HeadScores every head on one prompt, which should repeat itself.
+/// Scores every head on one prompt, which should repeat itself.
 ///
 /// # Errors
 /// If the prompt does not fit the model, or the attention is not finite.

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Error, Model, Result, Selection, Site, SiteKind, error::ensure};
+use crate::{Error, Model, Result, Selection, Site, SiteKind, error::ensure, weights::Qkv};
 
 /// What is patched in each cell. It parses from `heads` or `mlps`.
 ///
@@ -82,19 +82,25 @@ impl Receivers {
                     heads.is_some() || !selection.has_members(),
                     "MLPs receive as whole layers, such as mlp:10"
                 );
-                (*kind, selection.parts_at(*kind, dims)?)
+                (*kind, selection.clone().having(*kind, model).parts_at(*kind, dims)?)
             }
         };
         ensure!(
             KINDS.iter().any(|&(_, known)| known == kind) && !parts.is_empty(),
             "paths end at the queries, keys or values of at least one head, or at an MLP's input"
         );
-        let checked = |(layer, head): (usize, Option<usize>)| {
+        let input = Qkv::ALL.into_iter().zip(KINDS).find(|(_, known)| known.1 == kind);
+        let mut sites = Vec::new();
+        for (layer, head) in parts {
             let site = kind.at(layer);
             head.map_or_else(|| model.check_site(site), |head| model.check_head(site, head))?;
-            Ok((site, head))
-        };
-        parts.into_iter().map(checked).collect()
+            // A gate goes with the input that it follows in a circuit, so that a path equals its edge.
+            let fed = input.map(|(input, _)| model.blocks()[layer].attention.fed_by(input));
+            let others = fed.into_iter().flatten().filter(|&(other, _)| other != kind);
+            sites.push((site, head));
+            sites.extend(others.map(|(other, _)| (other.at(layer), head)));
+        }
+        Ok(sites)
     }
 }
 

@@ -251,7 +251,7 @@ impl<'a> Splice<'a> {
             ensure!(features.len() == cell.len(), "a feature is given twice");
         }
         let _encoding = experiment.model().count_memory(self.coder.sae.encoding_bytes());
-        let needs = Needs::new(cells.len()).targets(&target).skipping();
+        let needs = Needs::new(cells.len()).targets(&target).source_sites([]).skipping();
         experiment.measure_with(&needs, |chunk, scores| {
             let encoded = self.encode_prompts(chunk, positions)?;
             scores.measure(|cell, prompt| {

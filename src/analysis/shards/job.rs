@@ -23,6 +23,20 @@ pub(super) fn hash(experiment: &Experiment, grid: &Grid, arithmetic: u64) -> Res
             hasher.update(format!("{spans:?}").as_bytes());
         }
     }
+    let targets = grid.cells.iter().flatten().chain(experiment.model().changes());
+    let names_reply = targets
+        .flat_map(Target::places)
+        .any(|at| at.names_generated() && at.to_string().contains("reply"));
+    for Example { marked_corrupt, reply, .. } in experiment.task() {
+        let marks = marked_corrupt.as_ref().map(|own| (&own.marks, &own.spans));
+        if let Some(marks) = marks.filter(|(marks, spans)| marks.len() + spans.len() > 0) {
+            hasher.update(format!(" corrupt {marks:?}").as_bytes());
+        }
+        // The tokens settle where a reply lies, but for how much of it was prefilled.
+        if let Some(reply) = reply.as_ref().filter(|_| names_reply) {
+            hasher.update(format!(" reply {reply:?}").as_bytes());
+        }
+    }
     for cell in &grid.cells {
         let targets: Vec<String> = cell.iter().map(describe).collect();
         hasher.update(format!("[{}]", targets.join(", ")).as_bytes());
@@ -65,7 +79,10 @@ fn describe(target: &Target) -> String {
     };
     let change = target.verb();
     let positions = target.positions();
-    format!("Target {{ site: {site}, part: {part}, at: {positions:?}, change: {change:?} }}")
+    let within = target.chosen_subspace().map(|it| format!(" within {it:?}")).unwrap_or_default();
+    format!(
+        "Target {{ site: {site}, part: {part}, at: {positions:?}, change: {change:?} }}{within}"
+    )
 }
 
 #[cfg(test)]

@@ -57,9 +57,10 @@ fn run_method(call: &Call) -> Result<u8> {
     let mut outcome = call.run(&call.open(&feedback)?)?;
 
     // Files come first, so that they are written even if the reader of standard output has gone.
-    let Forms { html, csv, json, .. } = &call.forms;
+    let Forms { html, svg, csv, json, .. } = &call.forms;
     let saves = [
         html.as_ref().map(|path| outcome.save_html(path)),
+        svg.as_ref().map(|path| outcome.save_svg(path)),
         csv.as_ref().map(|path| outcome.save_csv(path)),
     ];
     outcome.failures.extend(saves.into_iter().flatten().filter_map(Result::err));

@@ -113,7 +113,7 @@ impl Frontend for Shell {
             stream.shown_bytes = text.len();
         }
         // Once standard output has closed, only a file is a reason to go on.
-        let has_file = self.forms.html.is_some() || self.forms.csv.is_some();
+        let has_file = self.wants_page() == Wanted::Yes || self.forms.csv.is_some();
         if stream.failure.is_some() && !has_file {
             ControlFlow::Break(())
         } else {
@@ -122,7 +122,7 @@ impl Frontend for Shell {
     }
 
     fn wants_page(&self) -> Wanted {
-        if self.forms.html.is_some() { Wanted::Yes } else { Wanted::No }
+        if self.forms.html.is_some() || self.forms.svg.is_some() { Wanted::Yes } else { Wanted::No }
     }
 
     fn wants_csv(&self) -> Wanted {

@@ -39,7 +39,7 @@ pub(super) fn build(config: &Config, origin: &Origin) -> Result<Parts> {
 
     // The published files hold weights for keys and values that a layer does not use.
     let is_unused = |name: &str| match name.split('.').collect::<Vec<_>>()[..] {
-        ["layers", layer, "self_attn", "k_proj" | "v_proj" | "k_norm" | "v_norm", _] => {
+        ["layers", layer, "self_attn", "k_proj" | "v_proj" | "k_norm" | "v_norm", ..] => {
             layer.parse().is_ok_and(|layer: usize| lenders.get(layer).is_some_and(Option::is_some))
         }
         _ => false,

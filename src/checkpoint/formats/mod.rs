@@ -53,6 +53,21 @@ pub(crate) fn open_own(
     Ok((about, tensors))
 }
 
+/// The same, or else the nested dict of a file from `torch.save`.
+#[cfg(feature = "analysis")]
+pub(crate) fn open_own_or_saved(
+    path: &Path,
+    format: &str,
+    latest: u32,
+) -> Result<(serde_json::Value, Tensors)> {
+    let file = mapped::map(path)?;
+    if torch::is_saved(file.get()) {
+        torch::open_nested(path, &file)
+    } else {
+        open_own(path, format, latest)
+    }
+}
+
 /// Lists a safetensors file of which only scattered rows will be read.
 pub(crate) fn open_for_rows(path: &Path) -> Result<Tensors> {
     Ok(safetensors::open(path, &mapped::map_in_small_pages(path)?)?.1)

@@ -2,7 +2,7 @@
 
 use super::{
     metric::Metric,
-    scorer::Scorer,
+    scorer::{CustomMetric, Scorer},
     scoring::{ScoredRow, map_scored},
 };
 use crate::{
@@ -115,11 +115,8 @@ impl Model {
         let kernels = self.kernels();
         let results = map_scored(self, kernels, rows, |row, values| {
             let mut gradient = row.scorer.gradient(kernels, row.tokens, row.position, values)?;
-            if let Some(cap) = self.logit_cap().filter(|_| !row.scorer.skips_logits()) {
-                for (gradient, logit) in gradient.iter_mut().zip(values) {
-                    let tanh = logit / cap as f32;
-                    *gradient *= (1.0 - tanh) * (1.0 + tanh);
-                }
+            if !row.scorer.skips_logits() {
+                self.back_through_cap(values, &mut gradient);
             }
             Some((row.scorer.score(kernels, row.tokens, row.position, values), gradient))
         });
@@ -136,11 +133,52 @@ impl Model {
         Ok(results)
     }
 
+    fn back_through_cap(&self, logits: &[f32], gradient: &mut [f32]) {
+        let Some(cap) = self.logit_cap() else { return };
+        for (gradient, logit) in gradient.iter_mut().zip(logits) {
+            let tanh = logit / cap as f32;
+            *gradient *= (1.0 - tanh) * (1.0 + tanh);
+        }
+    }
+
+    /// Where the gradient of any function of a trace's logits starts. `gradient` is the function's, with
+    /// a row for each of the trace's last positions, as many as it has.
+    ///
+    /// # Errors
+    /// If it has more rows than the trace, or they are not as wide as the vocabulary.
+    pub fn seeds_of_logits(&self, trace: &Trace, gradient: &Activations) -> Result<Vec<Seed>> {
+        let (site, vocab) = (SiteKind::Final.at(0), self.dims().vocab);
+        let stream = trace.activations(site)?;
+        ensure!(
+            gradient.width() == vocab && gradient.positions() <= stream.positions(),
+            "a gradient of the logits has {vocab} values for each of at most {} positions",
+            stream.positions()
+        );
+        let first = stream.positions() - gradient.positions();
+        let uncapped = self.logit_cap().map(|_| {
+            self.unembed(&Vec::from_iter(stream.rows().skip(first)), |row, logits| {
+                let mut own = gradient[row].to_vec();
+                self.back_through_cap(logits, &mut own);
+                own
+            })
+        });
+        let uncapped = uncapped.transpose()?;
+        let row = |row: usize| uncapped.as_ref().map_or(&gradient[row], |rows| &rows[row][..]);
+        let unembedding = self.unembedding().weights().transposed();
+        let normed = self.kernels().affine(gradient.positions(), row, unembedding, None);
+        let seed = |(position, normed): (usize, &[f32])| {
+            let mut seed = Seed::new(site, position, normed);
+            self.kernels.normalize_back(self.final_norm(), &stream[position], &mut seed.vector);
+            seed
+        };
+        Ok((first..).zip(normed.iter()).map(seed).collect())
+    }
+
     /// A metric on an example's clean prompt under some interventions, and its gradient with
     /// respect to each of `sites`, as it is after any interventions there.
     ///
     /// [`Metric::Kl`] compares with the prompt's unchanged prediction. For anything but a built-in
-    /// metric, see [`backward`](Self::backward).
+    /// metric, see [`custom_gradients`](Self::custom_gradients) and [`backward`](Self::backward).
     ///
     /// # Errors
     /// If the example lacks what the metric needs, something does not fit the model, or a closure
@@ -152,8 +190,38 @@ impl Model {
         interventions: &[Intervention],
         sites: &[Site],
     ) -> Result<Gradients> {
+        self.gradients_of_scorers(
+            example,
+            (&metric.scorers(self, example)?, metric),
+            interventions,
+            sites,
+        )
+    }
+
+    /// The same for a metric of your own, which must have a [`gradient`](CustomMetric::gradient).
+    ///
+    /// # Errors
+    /// As for [`gradients`](Self::gradients).
+    pub fn custom_gradients(
+        &self,
+        example: &Example,
+        metric: &dyn CustomMetric,
+        interventions: &[Intervention],
+        sites: &[Site],
+    ) -> Result<Gradients> {
+        let scorers = [Scorer::custom(self, metric, example)?];
+        self.gradients_of_scorers(example, (&scorers, &Metric::default()), interventions, sites)
+    }
+
+    /// `metric` says how the figures of several scorers are joined.
+    fn gradients_of_scorers(
+        &self,
+        example: &Example,
+        (scorers, metric): (&[Scorer], &Metric),
+        interventions: &[Intervention],
+        sites: &[Site],
+    ) -> Result<Gradients> {
         let prompt_len = example.clean.len();
-        let scorers = metric.scorers(self, example)?;
         let sequences: Vec<_> = scorers
             .iter()
             .map(|scorer| [&example.clean[..], scorer.continuation()].concat())
@@ -173,7 +241,7 @@ impl Model {
             Run::new(tokens).example(example).with_all(interventions.iter().cloned())
         });
         let traces = self.record_all(runs, &Keep::for_gradients())?;
-        let starts = self.metric_gradients(&traces.iter().zip(&scorers).collect::<Vec<_>>())?;
+        let starts = self.metric_gradients(&traces.iter().zip(scorers).collect::<Vec<_>>())?;
         let values: Vec<f64> = starts.iter().map(|start| start.value).collect();
         let value = values.iter().copied().reduce(|a, b| metric.join(a, b)).unwrap_or(f64::NAN);
 

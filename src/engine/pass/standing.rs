@@ -3,7 +3,7 @@
 //! They become a run's first interventions just before it is planned. A trace remembers them as it
 //! does any others, so whatever resumes from it, or goes back through it, has them already.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use crate::{
     Error, Example, Model, Result, Site, Target, Verb,
@@ -91,15 +91,20 @@ impl Model {
     pub(in crate::engine) fn check_target(&self, target: &Target) -> Result<()> {
         let site = target.site;
         self.check_part(site, target.part)?;
-        let mut intervention = match &target.verb {
-            Verb::ProjectOut(direction) => Intervention::project_out(site, &direction[..]),
-            Verb::Add(vector) | Verb::Replace(vector) if !site.kind.has_keys() => {
-                Intervention::add(site, &vector[..])
-            }
-            _ => return Ok(()),
+        let verbs = match &target.verb {
+            Verb::ByPrompt(verbs) => verbs,
+            verb => std::slice::from_ref(verb),
         };
-        intervention.part = target.part;
-        intervention.check_action(self.dims(), 1, 1)
+        verbs.iter().try_for_each(|verb| {
+            let intervention = match verb {
+                Verb::ProjectOut(direction) => Intervention::project_out(site, &direction[..]),
+                Verb::Add(vector) | Verb::Replace(vector) if !site.kind.has_keys() => {
+                    Intervention::add(site, &vector[..])
+                }
+                _ => Intervention::zero(site),
+            };
+            target.confining(intervention).check_action(self.dims(), 1, 1)
+        })
     }
 
     /// Puts this model's changes before a run's own, unless its trace has them already.
@@ -130,12 +135,15 @@ impl Model {
         len: usize,
     ) -> Result<Vec<Intervention<'static>>> {
         let Some(standing) = &self.standing else { return Ok(Vec::new()) };
-        let is_of = |example: &&Example| {
-            let mut prompts = [&example.clean].into_iter().chain(&example.corrupt);
-            prompts.any(|prompt| tokens.starts_with(prompt))
+        let example = match (example, &standing.example) {
+            (Some(example), _) => Cow::Borrowed(example),
+            (_, Some(own)) if tokens.starts_with(&own.clean) => Cow::Borrowed(own),
+            (_, Some(own)) if own.corrupt.as_ref().is_some_and(|it| tokens.starts_with(it)) => {
+                own.of_corrupt()?
+            }
+            _ => Cow::Owned(Example::new(&tokens[..prompt_len])),
         };
-        let bare = Example::new(&tokens[..prompt_len]);
-        let example = example.or(standing.example.as_ref().filter(is_of)).unwrap_or(&bare);
+        let example = &*example;
         let prompt_len = example.clean.len();
         ensure!(prompt_len <= tokens.len(), "the run is shorter than its example's prompt");
 
@@ -144,12 +152,18 @@ impl Model {
         for target in &standing.targets {
             // The corrupt prompt has no values for tokens that are still to be generated.
             let end = if target.verb == Verb::Source { tokens.len() } else { usize::MAX };
-            let patch = || {
+            let values = || {
                 let values = donor.as_ref().and_then(|donor| donor.activations(target.site));
-                let missing = || Error::Input(format!("{} was not read", target.site));
-                Ok(Intervention::patch(target.site, values.ok_or_else(missing)?))
+                values.ok_or_else(|| Error::Input(format!("{} was not read", target.site)))
             };
-            if let Some(intervention) = target.on_prompt(example, len, 0..end, patch)? {
+            let intervention = if target.verb == Verb::Source && !example.is_aligned() {
+                target.on_pairs(values()?, example.pairs(&target.at, end - prompt_len)?)
+            } else {
+                target.on_prompt(example, len, 0..end, || {
+                    Ok(Intervention::patch(target.site, values()?))
+                })?
+            };
+            if let Some(intervention) = intervention {
                 intervention.check(self, prompt_len, len)?;
                 interventions.push(intervention.to_owned(prompt_len).standing());
             }

@@ -10,7 +10,7 @@ use crate::{
     Dims, Model, Result, Site, SiteKind,
     error::ensure,
     limits,
-    model::{Part, Parts},
+    model::{Part, Parts, Subspace},
 };
 
 /// A change to one site: by default to all of it, at every position.
@@ -35,6 +35,7 @@ pub struct Intervention<'a> {
     pub(in crate::engine) part: Part,
     pub(in crate::engine) positions: Positions,
     action: Action<'a>,
+    pub(in crate::engine) subspace: Option<Subspace>,
     /// Whether it is one of the model's own changes, which no run can undo.
     pub(in crate::engine) is_standing: bool,
 }
@@ -44,6 +45,8 @@ enum Action<'a> {
     Zero,
     Replace(Cow<'a, [f32]>),
     Patch(Activations),
+    /// With each position that is changed, rising, and the table's row for it.
+    PatchPairs(Activations, Arc<[[usize; 2]]>),
     /// A row for the first position, and one for all the others if any prompt had them.
     Mean(Activations),
     Add(Cow<'a, [f32]>),
@@ -63,7 +66,14 @@ type Closure<'a> = dyn Fn(usize, &mut [f32]) + Send + Sync + 'a;
 
 impl<'a> Intervention<'a> {
     fn new(site: Site, action: Action<'a>) -> Self {
-        Self { site, part: Part::Whole, positions: Positions::ALL, action, is_standing: false }
+        Self {
+            site,
+            part: Part::Whole,
+            positions: Positions::ALL,
+            action,
+            subspace: None,
+            is_standing: false,
+        }
     }
 
     /// Sets the values to zero.
@@ -80,6 +90,20 @@ impl<'a> Intervention<'a> {
     /// site of another prompt's [`Trace`](crate::Trace).
     pub fn patch(site: Site, source: &'a Activations) -> Self {
         Self::new(site, Action::Patch(source.clone()))
+    }
+
+    /// Sets the values at the first position of each pair to those of `source` at the second.
+    /// [`Example::pairs`](crate::Example::pairs) finds such pairs in prompts of any lengths.
+    pub fn patch_pairs(
+        site: Site,
+        source: &'a Activations,
+        pairs: impl IntoIterator<Item = [usize; 2]>,
+    ) -> Self {
+        let mut pairs = Vec::from_iter(pairs.into_iter().take(limits::CONTEXT + 1));
+        pairs.sort_by_key(|pair| pair[0]);
+        let positions =
+            Positions::of(pairs.iter().map(|pair| pair[0].try_into().unwrap_or(isize::MAX)));
+        Self { positions, ..Self::new(site, Action::PatchPairs(source.clone(), pairs.into())) }
     }
 
     /// Sets the values to the rows of [`Verb::Averaged`](crate::Verb::Averaged).
@@ -180,6 +204,11 @@ impl<'a> Intervention<'a> {
         Self { positions: Positions::of(positions), ..self }
     }
 
+    /// Changes only the values' part in a subspace. See [`Target::within`](crate::Target::within).
+    pub fn within(self, subspace: Subspace) -> Self {
+        Self { subspace: Some(subspace), ..self }
+    }
+
     /// The site that is changed.
     pub fn site(&self) -> Site {
         self.site
@@ -221,7 +250,33 @@ impl<'a> Intervention<'a> {
     ) -> Result<()> {
         let site = self.site;
         let part_width = self.part.columns(site, dims).len();
+        if let Some(subspace) = &self.subspace {
+            ensure!(!site.kind.has_keys(), "a pattern has no subspace to change");
+            ensure!(
+                subspace.width() == part_width,
+                "a subspace of {site} needs vectors of {part_width} values, not {}",
+                subspace.width()
+            );
+        }
         match &self.action {
+            Action::PatchPairs(source, pairs) => {
+                ensure!(
+                    !site.kind.has_keys(),
+                    "{site} has a value for each key, so it can be patched only between prompts whose positions are the same"
+                );
+                let (width, positions) = (site.width(dims, 0), source.positions());
+                ensure!(
+                    source.width() == width,
+                    "a patch for {site} needs rows of {width} values, not {}",
+                    source.width()
+                );
+                let has_row =
+                    |position| paired_with(pairs, position).is_some_and(|row| row < positions);
+                ensure!(
+                    self.positions.iter(prompt_len, len).all(has_row),
+                    "the patch for {site} has no row for some of its positions, among its {positions}"
+                );
+            }
             Action::ProjectOut(direction) => {
                 ensure!(!site.kind.has_keys(), "a pattern has no direction to project out");
                 ensure!(
@@ -282,6 +337,7 @@ impl<'a> Intervention<'a> {
             Action::Zero => Action::Zero,
             Action::Replace(vector) => Action::Replace(vector.to_vec().into()),
             Action::Patch(source) => Action::Patch(source.clone()),
+            Action::PatchPairs(source, pairs) => Action::PatchPairs(source.clone(), pairs.clone()),
             Action::Mean(rows) => Action::Mean(rows.clone()),
             Action::Add(vector) => Action::Add(vector.to_vec().into()),
             Action::AddEach(rows) => Action::AddEach(rows.clone()),
@@ -293,7 +349,7 @@ impl<'a> Intervention<'a> {
         };
         let positions = self.positions.counted_from_start(prompt_len);
         let Self { site, part, is_standing, .. } = *self;
-        Intervention { site, part, positions, action, is_standing }
+        Intervention { site, part, positions, action, subspace: self.subspace.clone(), is_standing }
     }
 
     pub(in crate::engine) fn standing(self) -> Self {
@@ -304,10 +360,15 @@ impl<'a> Intervention<'a> {
     pub(in crate::engine) fn overwrites(&self) -> bool {
         // The attention kernel computes a pattern before it lets anything change it.
         self.part == Part::Whole
+            && self.subspace.is_none()
             && !self.site.kind.has_keys()
             && matches!(
                 self.action,
-                Action::Zero | Action::Replace(_) | Action::Patch(_) | Action::Mean(_)
+                Action::Zero
+                    | Action::Replace(_)
+                    | Action::Patch(_)
+                    | Action::PatchPairs(..)
+                    | Action::Mean(_)
             )
     }
 
@@ -322,11 +383,15 @@ impl<'a> Intervention<'a> {
             (Patch(a), Patch(b)) | (Mean(a), Mean(b)) | (AddEach(a), AddEach(b)) => {
                 a.width() == b.width() && same_bits(a.as_slice(), b.as_slice())
             }
+            (PatchPairs(a, of_a), PatchPairs(b, of_b)) => {
+                of_a == of_b && same_bits(a.as_slice(), b.as_slice())
+            }
             (Scale(a), Scale(b)) => a.to_bits() == b.to_bits(),
             (Knockout(a), Knockout(b)) => a == b,
             _ => false,
         };
-        is_same_action && (self.site, self.part) == (other.site, other.part)
+        is_same_action
+            && (self.site, self.part, &self.subspace) == (other.site, other.part, &other.subspace)
     }
 
     pub(in crate::engine) fn is_closure(&self) -> bool {
@@ -346,6 +411,16 @@ impl<'a> Intervention<'a> {
     }
 
     fn act_backward(&self, gradient: &mut [f32]) {
+        let Some(subspace) = &self.subspace else { return self.act_backward_everywhere(gradient) };
+        // The part outside the subspace passes as it is, and the part inside goes back through the action.
+        let mut inside = vec![0.0; gradient.len()];
+        subspace.take_from(gradient, &mut inside);
+        gradient.iter_mut().zip(&inside).for_each(|(x, inside)| *x -= inside);
+        self.act_backward_everywhere(&mut inside);
+        add(gradient, &inside);
+    }
+
+    fn act_backward_everywhere(&self, gradient: &mut [f32]) {
         match &self.action {
             Action::Add(_) | Action::AddEach(_) => {}
             Action::Swap(_) => unreachable!("no trace has swapped weights"),
@@ -353,9 +428,11 @@ impl<'a> Intervention<'a> {
             Action::Custom(_) | Action::PastClosure => {}
             // Each of these is its own transpose.
             Action::Scale(_) | Action::ProjectOut(_) => self.act(0, gradient, |_| 0, |_| 0),
-            Action::Zero | Action::Replace(_) | Action::Patch(_) | Action::Mean(_) => {
-                gradient.fill(0.0)
-            }
+            Action::Zero
+            | Action::Replace(_)
+            | Action::Patch(_)
+            | Action::PatchPairs(..)
+            | Action::Mean(_) => gradient.fill(0.0),
             Action::Knockout(keys) => fill_keys(gradient, keys, 0.0),
         }
     }
@@ -377,7 +454,11 @@ impl<'a> Intervention<'a> {
         let (start, len) = (self.part.columns(self.site, dims).start, part.len());
         // A vector is as wide as either the part or the whole row.
         let start_in_vector = |vector_len| if vector_len == len { 0 } else { start };
-        self.act(position, part, start_in_vector, |_| start);
+        let act = |values: &mut [f32]| self.act(position, values, start_in_vector, |_| start);
+        let Some(subspace) = &self.subspace else { return act(part) };
+        let mut changed = part.to_vec();
+        act(&mut changed);
+        subspace.take_from(&changed, part);
     }
 
     /// Applies the change to one head's weights on the keys up to the query's own.
@@ -407,6 +488,11 @@ impl<'a> Intervention<'a> {
             Action::Patch(table) => {
                 values.copy_from_slice(&table[position][start_in_table(table.width())..][..len]);
             }
+            Action::PatchPairs(table, pairs) => {
+                let row =
+                    paired_with(pairs, position).expect("each position was checked for a row");
+                values.copy_from_slice(&table[row][start_in_table(table.width())..][..len]);
+            }
             Action::Mean(rows) => {
                 values
                     .copy_from_slice(&rows[position.min(1)][start_in_table(rows.width())..][..len]);
@@ -423,6 +509,10 @@ impl<'a> Intervention<'a> {
             Action::PastClosure => unreachable!("a run with a past closure is refused"),
         }
     }
+}
+
+fn paired_with(pairs: &[[usize; 2]], position: usize) -> Option<usize> {
+    pairs.binary_search_by_key(&position, |pair| pair[0]).ok().map(|index| pairs[index][1])
 }
 
 /// Sets the values of those keys that a query is late enough to have.
@@ -455,7 +545,7 @@ impl fmt::Debug for Action<'_> {
         f.write_str(match self {
             Self::Zero => "Zero",
             Self::Replace(_) => "Replace",
-            Self::Patch(_) => "Patch",
+            Self::Patch(_) | Self::PatchPairs(..) => "Patch",
             Self::Mean(_) => "Mean",
             Self::Add(_) => "Add",
             Self::AddEach(_) => "AddEach",

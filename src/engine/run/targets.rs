@@ -36,7 +36,7 @@ impl Target {
             return Ok(None);
         }
         let site = self.site;
-        let mut intervention = match &self.verb {
+        let mut intervention = match self.verb_on(example)? {
             Verb::Source | Verb::Freeze | Verb::SwapWeights => taking_values()?,
             Verb::Zero => Intervention::zero(site),
             Verb::Scale(factor) => Intervention::scale(site, *factor),
@@ -50,13 +50,51 @@ impl Target {
             Verb::Knockout(keys) => {
                 Intervention::knockout(site.layer, keys.positions(example, len)?)
             }
+            Verb::ByPrompt(_) => unreachable!("the prompt's own verb has been chosen"),
             Verb::Mean => {
                 let problem = format!("the mean of {site} needs prompts to be taken over");
                 return Err(Error::Input(problem));
             }
         };
-        intervention.part = self.part;
         intervention.positions = positions;
-        Ok(Some(intervention))
+        Ok(Some(self.confining(intervention)))
+    }
+
+    /// The same for a patch from another prompt, given which of its positions each of this one's takes.
+    pub(in crate::engine) fn on_pairs<'s>(
+        &self,
+        source: &'s Activations,
+        pairs: Vec<[usize; 2]>,
+    ) -> Option<Intervention<'s>> {
+        (!pairs.is_empty())
+            .then(|| self.confining(Intervention::patch_pairs(self.site, source, pairs)))
+    }
+
+    /// An intervention on just this target's head or neuron, and subspace.
+    pub(in crate::engine) fn confining<'s>(
+        &self,
+        mut intervention: Intervention<'s>,
+    ) -> Intervention<'s> {
+        intervention.part = self.part;
+        intervention.subspace = self.subspace.clone();
+        intervention
+    }
+
+    fn verb_on(&self, example: &Example) -> Result<&Verb> {
+        let Verb::ByPrompt(verbs) = &self.verb else { return Ok(&self.verb) };
+        let number = example.number.or((verbs.len() == 1).then_some(0));
+        match number.and_then(|number| verbs.get(number)) {
+            Some(
+                verb @ (Verb::Add(_) | Verb::Replace(_) | Verb::ProjectOut(_) | Verb::Scale(_)),
+            ) => Ok(verb),
+            Some(_) => Err(Error::Input(
+                "a prompt's own change must add, replace, project out or scale".into(),
+            )),
+            None => Err(Error::Input(format!(
+                "the change at {} is for the {} prompts of a task, and this is none of them",
+                self.site,
+                verbs.len()
+            ))),
+        }
     }
 }

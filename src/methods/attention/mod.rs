@@ -68,7 +68,9 @@ fn patterns(workspace: &Workspace, request: &AttentionRequest) -> Result<Outcome
     let dims = task.model.dims();
     let heads = match &request.heads[..] {
         [] => with_patterns(&task.model),
-        named => Selection::from_iter(named.to_vec()).members_at(SiteKind::Pattern, dims)?,
+        named => Selection::from_iter(named.to_vec())
+            .having(SiteKind::Pattern, &task.model)
+            .members_at(SiteKind::Pattern, dims)?,
     };
     let (tokens, len) = (&task.examples[0].clean, task.examples[0].clean.len());
     let what = "the number of weights, which fewer --heads would lower,";

@@ -36,7 +36,7 @@ method! {
         one: OnePrompt,
         /// A file of prompts, or a built-in task. Beside one prompt, it gives the prompts that a mean is taken over
         task: Option<Records>,
-        /// For one prompt: a prompt of as many tokens to patch from
+        /// For one prompt: a prompt to patch from
         #[flag(excludes(&["task"]))]
         corrupt: Option<String>,
         /// The most tokens to generate

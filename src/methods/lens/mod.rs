@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{prelude::*, shared::ranked};
 use crate::{
     Columns, Figure,
-    analysis::{Prediction, lens, track},
+    analysis::{Prediction, jacobian::JacobianLens, lens, track},
     text::{Need, prompt_warnings},
 };
 
@@ -16,7 +16,7 @@ method! {
     ///
     /// For one prompt it gives the likeliest tokens of each of the `layers` at the last position, and
     /// the likeliest at all `positions`. For a token or a task it gives the `rank` and the `probability`,
-    /// by layer and position.
+    /// by layer and position. Under a Jacobian lens, the layers are its `jacobian_layers`.
     #[command("lens", Computation, takes(FOR_PROMPTS), example("--prompt 'The Eiffel Tower is in'"))]
     pub struct LensRequest {
         prompts: Prompts,
@@ -31,6 +31,8 @@ method! {
         /// The positions at which it is tracked, a column each [default: all of one prompt, or a task's last]
         #[flag(needs(&["track", "track_id", "task"]))]
         at: Option<Columns>,
+        /// Read each layer through this Jacobian lens: a file from `jacobian`, or a published .pt
+        jacobian: Option<Stored<JacobianLens>>,
     }
 }
 
@@ -50,21 +52,42 @@ fn run(workspace: &Workspace, request: &LensRequest) -> Result<Outcome> {
         workspace.room_for_list(layers * tokens.len() * 4 / 3)?,
         workspace.room_for_top(layers, request.top)?,
     );
-    let predictions = (!is_task).then(|| lens(model, tokens, request.top)).transpose()?;
+    let through = request
+        .jacobian
+        .as_ref()
+        .map(|stored| stored.get(|path| JacobianLens::load(path)))
+        .transpose()?;
     let mut outcome = task.outcome();
+    let mut layers = Vec::from_iter(0..model.dims().layers);
+    if let Some(through) = &through {
+        layers = through.layers(model)?;
+        workspace.warn(through.doubt(model, &workspace.name().to_string_lossy()));
+        outcome.set("jacobian_layers", &layers);
+        outcome.view.text("Each layer is read through its mean Jacobian to the last layer.");
+    }
+    let predictions = match &through {
+        _ if is_task => None,
+        Some(through) => Some(through.read(model, tokens, request.top)?),
+        None => Some(lens(model, tokens, request.top)?),
+    };
     match &predictions {
         Some(predictions) => set_predictions(&mut outcome, predictions, tokens, tokenizer),
         None => outcome.set("prompts", examples.len()),
     }
     if let Some(predictions) = predictions.filter(|_| token.is_none()) {
-        view::show_predictions(&mut outcome.view, &predictions, tokens, tokenizer)?;
+        view::show_predictions(&mut outcome.view, &layers, &predictions, tokens, tokenizer)?;
         offer_arrays(&mut outcome, predictions);
         return Ok(outcome);
     }
 
     let columns = request.at.clone().unwrap_or(if is_task { At::last() } else { At::All }.into());
-    let tracked = track(model, examples, token, &columns, &workspace.progress("running"))?;
-    let figures = view::show_tracked(&mut outcome.view, &tracked, token, examples, tokenizer)?;
+    let progress = workspace.progress("running");
+    let tracked = match &through {
+        Some(through) => through.track(model, examples, token, &columns, &progress)?,
+        None => track(model, examples, token, &columns, &progress)?,
+    };
+    let figures =
+        view::show_tracked(&mut outcome.view, &layers, &tracked, token, examples, tokenizer)?;
     outcome.set("rank", ranks_json(&tracked.rank, examples.len()));
     outcome.set_values(
         &figures,

@@ -10,12 +10,13 @@ use crate::{
 /// A map of the likeliest token at each position, and a list of the last position's.
 pub fn show_predictions(
     view: &mut View,
+    layers: &[usize],
     predictions: &[Vec<Prediction>],
     tokens: &[u32],
     tokenizer: Option<&Tokenizer>,
 ) -> Result<()> {
     let all = || predictions.iter().flatten();
-    let figures = (Figures::new().axis("layer", 0..predictions.len()))
+    let figures = (Figures::new().axis("layer", layers.iter().copied()))
         .axis("position", 0..tokens.len())
         .label("token", texts_of(tokenizer, tokens))?
         .value("likeliest_id", all().map(|own| own.top[0].0))?
@@ -25,13 +26,13 @@ pub fn show_predictions(
     view.labelled_map(title, &figures, "probability", "likeliest_token")?;
     view.add_figures(figures);
 
-    let row = |(layer, prediction): (usize, &Prediction)| {
+    let row = |(layer, prediction): (&usize, &Prediction)| {
         let entry = |&(id, logit): &(u32, f32)| {
             format!("{} {:.3}", quoted(tokenizer, id), prediction.probability(logit))
         };
         [layer.to_string(), prediction.top.iter().map(entry).collect::<Vec<_>>().join("  ")]
     };
-    let rows = predictions.iter().filter_map(|layer| layer.last()).enumerate().map(row);
+    let rows = layers.iter().zip(predictions.iter().filter_map(|layer| layer.last())).map(row);
     view.table("At the last position", ["layer", "tokens and probabilities"], rows);
     Ok(())
 }
@@ -39,12 +40,13 @@ pub fn show_predictions(
 /// Maps of the rank and the probability. It gives the figures behind them.
 pub fn show_tracked(
     view: &mut View,
+    layers: &[usize],
     tracked: &Tracked,
     token: Option<u32>,
     task: &[Example],
     tokenizer: Option<&Tokenizer>,
 ) -> Result<Figures> {
-    let grid = Figures::new().axis("layer", 0..tracked.rank.len()).along(&tracked.positions);
+    let grid = Figures::new().axis("layer", layers.iter().copied()).along(&tracked.positions);
     let grid = grid.label_positions(&PromptLabels::new(task, tokenizer))?;
     let ranks = tracked.rank.iter().flatten();
     let figures = grid.clone().means(["rank", "rank_error"], ranks.clone())?;

@@ -14,6 +14,7 @@ request! {
     pub struct Changing {
         /// A change, as in "zero head 9.9,9.6 at=-1"; repeatable. `by=` may list several factors
         ///   verbs: zero, mean, corrupt, scale by=X, add file=F [by=X], project-out file=F, knockout keys=POSITIONS
+        ///   subspace=F confines a verb to the span of a file's rows, and vectors=F in place of file=F has a row for each prompt
         ///   sites: head, q, k, v, pattern, attn, mlp, resid, neuron, feature, or a hook's name
         r#do: Vec<Instruction>,
         /// Heads to change, each as layer.head; either may be a range

@@ -32,6 +32,9 @@ request! {
         /// Random halves that are knocked out, and random circuits at each size
         #[flag(within(..=limits::STEPS))]
         draws: usize = Judging::default().draws,
+        /// The sizes on the curve: shares of all heads or edges, or numbers of them [default: MIB's ten, from 0.001 to 1]
+        #[flag(value("SIZES"), commas())]
+        sizes: Vec<f64>,
         /// In a circuit of heads, measure this many of the strongest edges [default: under --html, two for each head, up to 60]
         show_edges: Option<usize>,
         /// Chooses whatever is random
@@ -51,7 +54,8 @@ pub struct Besides {
 
 impl Effort {
     pub(in crate::methods) fn judging(&self) -> Judging {
-        Judging::default().members(self.members).draws(self.draws).seed(self.seed)
+        let judging = Judging::default().members(self.members).draws(self.draws).seed(self.seed);
+        if self.sizes.is_empty() { judging } else { judging.sizes(self.sizes.clone()) }
     }
 
     /// Refuses `--show-edges` before a search, if there will be no edges to show.

@@ -130,7 +130,7 @@ fn add_effects<'a>(
 }
 
 /// Adds the values `name` and `name_error`.
-fn add_means(
+pub(super) fn add_means(
     figures: Figures,
     name: &str,
     means: impl Iterator<Item = Option<Mean>> + Clone,
@@ -171,10 +171,10 @@ impl View {
                 "The strongest edges, and the change in the metric when each alone is patched";
             list_effects(self, title, Level::Edges, report.edges)?;
         }
+        self.add_figures(figures);
         if let Some(judgement) = report.judgement {
             show_judgement(self, report, judgement)?;
         }
-        self.add_figures(figures);
         Ok(())
     }
 }
@@ -234,6 +234,7 @@ fn show_judgement(
     let sizes = add_means(sizes, "circuit", curve.iter().map(|point| Some(point.faithfulness)))?;
     let sizes = add_means(sizes, "random", curve.iter().map(|point| Some(point.random)))?;
     view.lines(format!("Faithfulness against size, on {prompts}"), &sizes, &["circuit", "random"])?;
+    view.add_figures(sizes);
 
     let knocked_out = (0..completeness.len()).map(|draw| match draw {
         0 => "every member".to_owned(),

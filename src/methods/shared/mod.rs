@@ -13,3 +13,4 @@ pub use self::{
     circuit_view::CircuitReport,
     head::HeadChoice,
 };
+pub(super) mod mib;

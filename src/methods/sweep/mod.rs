@@ -43,7 +43,7 @@ method! {
         #[flag(within(1..=limits::STEPS), needs(&["estimate"]))]
         steps: usize = 1,
         /// Compute only share I of N, for `merge`. I runs from 0 to N-1, or from 1 to N
-        #[flag(needs(&["out"]), excludes(&["estimate", "top", "html", "csv"]))]
+        #[flag(needs(&["out"]), excludes(&["estimate", "top", "html", "svg", "csv"]))]
         shard: Option<Shard>,
         /// The share's file. If it holds that share already, nothing is run
         #[flag(needs(&["shard"]), kept_if_there())]

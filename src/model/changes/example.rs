@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use crate::{Error, Result, error::ensure};
+use super::pairs::Shown;
+use crate::{Error, Result};
 
 /// One prompt of a task, with what a metric or a patch needs beside it. A task is a slice of these.
 ///
@@ -15,8 +16,10 @@ use crate::{Error, Result, error::ensure};
 pub struct Example {
     /// The prompt on which the model does the job.
     pub clean: Vec<u32>,
-    /// A prompt of the same length on which it does not.
+    /// A prompt on which it does not. [`pairs`](Self::pairs) says how their positions correspond.
     pub corrupt: Option<Vec<u32>>,
+    /// The corrupt prompt as an example of its own, if it has marks that may lie elsewhere.
+    pub marked_corrupt: Option<Box<Example>>,
     /// The right continuations, each as its tokens.
     pub answers: Vec<Vec<u32>>,
     /// The wrong continuations that the right ones are compared with.
@@ -25,12 +28,18 @@ pub struct Example {
     pub marks: BTreeMap<String, isize>,
     /// Named runs of tokens, such as a subject's. They serve wherever a mark does.
     pub spans: BTreeMap<String, Range<usize>>,
+    /// The positions of a chat's last assistant turn, which are the mark `reply`. If the prompt leaves
+    /// that turn open, they end at `usize::MAX`.
+    pub reply: Option<Range<usize>>,
     /// The positions of the clean prompt's tokens that a chat template wrote, rising. No loss counts them.
     pub template: Vec<usize>,
     /// The template that the pair was made from.
     pub group: Option<String>,
     /// Where the example came from, such as `ioi.jsonl, line 3`. Errors quote it.
     pub origin: Option<String>,
+    /// Its place in its task, by which a change [for each prompt](crate::Target::by_prompt) knows it.
+    pub number: Option<usize>,
+    pub(crate) shown: Option<Box<Shown>>,
 }
 
 impl Example {
@@ -49,6 +58,20 @@ impl Example {
     pub fn corrupt(mut self, tokens: impl Into<Vec<u32>>) -> Self {
         self.corrupt = Some(tokens.into());
         self
+    }
+
+    /// Sets the corrupt prompt to another example's clean one, with its marks.
+    #[must_use]
+    pub fn marked_corrupt(mut self, other: Self) -> Self {
+        self.corrupt = Some(other.clean.clone());
+        self.marked_corrupt = Some(other.into());
+        self
+    }
+
+    /// Sets its [`number`](#structfield.number).
+    #[must_use]
+    pub fn number(self, number: usize) -> Self {
+        Self { number: Some(number), ..self }
     }
 
     /// Adds a right continuation.
@@ -104,13 +127,6 @@ impl Example {
     /// The corrupt prompt, if there is one that values can be taken from.
     pub(crate) fn checked_corrupt(&self) -> Result<&[u32]> {
         let problem = "there is no `corrupt` prompt, which only zero and mean do without";
-        let corrupt = self.corrupt.as_deref().ok_or_else(|| Error::Input(problem.into()))?;
-        ensure!(
-            corrupt.len() == self.clean.len(),
-            "the clean prompt has {} tokens and the corrupt one {}",
-            self.clean.len(),
-            corrupt.len()
-        );
-        Ok(corrupt)
+        self.corrupt.as_deref().ok_or_else(|| Error::Input(problem.into()))
     }
 }

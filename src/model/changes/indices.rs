@@ -186,6 +186,19 @@ impl Selection {
         self.spelled_out().parts_at(kind, dims).map(only_members)
     }
 
+    /// This selection, with each range of layers cut down to those that have a kind of site. A range in
+    /// which none has it stays, so that its use is refused with the reason.
+    #[must_use]
+    pub fn having(self, kind: SiteKind, model: &crate::Model) -> Self {
+        let cut = |(layers, members): (Entry, Option<Entry>)| {
+            let named = layers.among(model.dims().layers, "layer").unwrap_or_default();
+            let kept = named.filter(|&layer| model.has_site(kind.at(layer)));
+            let kept = Vec::from_iter(kept.map(|layer| (Entry::One(layer as isize), members)));
+            if kept.is_empty() { vec![(layers, members)] } else { kept }
+        };
+        Self(self.0.into_iter().flat_map(cut).collect())
+    }
+
     fn spelled_out(&self) -> Self {
         let every = Entry::Range(None, None);
         Self(self.0.iter().map(|&(layers, members)| (layers, members.or(Some(every)))).collect())

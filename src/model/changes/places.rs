@@ -46,7 +46,8 @@ pub enum At {
 pub enum Place {
     /// Counted from 0, or from the prompt's end if negative. `last` parses as −1.
     Index(isize),
-    /// Named in each example's `marks` or `spans`. `NAME.first` and `NAME.last` are its ends.
+    /// Named in each example's `marks` or `spans`. `NAME.first` and `NAME.last` are its ends, and
+    /// `NAME+1` and `NAME.last-2` lie so many positions from it. A chat also has the mark `reply`.
     Mark(String),
     /// From where one place begins up to where another does, cut at the ends of the text. Without
     /// an end, it goes on through any tokens after the prompt.
@@ -87,12 +88,15 @@ impl At {
         Ok(positions)
     }
 
-    /// Whether it takes in the tokens after the prompt by their name, `generated`.
+    /// Whether it takes in the tokens after the prompt by their name: `generated`, or a chat's `reply`.
     pub fn names_generated(&self) -> bool {
-        let is_named = |place: &Place| match place {
-            Place::Range(start, _) => start.as_deref() == Some(&Place::Generated),
-            place => *place == Place::Generated,
-        };
+        fn is_named(place: &Place) -> bool {
+            match place {
+                Place::Range(start, _) => start.as_deref().is_some_and(is_named),
+                Place::Mark(name) => name.split(['.', '+', '-']).next() == Some(REPLY),
+                place => *place == Place::Generated,
+            }
+        }
         matches!(self, Self::Places(places) if places.iter().any(is_named))
     }
 
@@ -115,7 +119,7 @@ impl At {
         }
         let hint = match self {
             Self::Except(_) => "it leaves out every one",
-            _ if places.contains(&Place::Generated) => "nothing is generated here",
+            _ if self.names_generated() => "nothing is generated here",
             _ => "a range leaves out its end",
         };
         ensure!(task.is_empty(), "{self} holds no position of any prompt; {hint}");
@@ -161,9 +165,9 @@ impl Place {
         let prompt_len = example.clean.len();
         match self {
             Self::Index(index) => resolve_position(*index, prompt_len, len).map(|one| one..one + 1),
-            Self::Mark(name) => marked(example, name),
+            Self::Mark(name) => marked(example, name, len),
             // A task may have used this word for a mark of its own.
-            Self::Generated => Ok(marked(example, GENERATED).unwrap_or(prompt_len..len)),
+            Self::Generated => Ok(marked(example, GENERATED, len).unwrap_or(prompt_len..len)),
             Self::Range(start, end) => {
                 let bound = |place: &Option<Box<Self>>, open: usize| match place.as_deref() {
                     None => Ok(open),
@@ -177,28 +181,53 @@ impl Place {
 }
 
 const GENERATED: &str = "generated";
+const REPLY: &str = "reply";
 
-/// The positions of a mark, or of one of its ends.
-fn marked(example: &Example, name: &str) -> Result<Range<usize>> {
-    let len = example.clean.len();
+/// The positions of a mark, of one of its ends, or at an offset from either, in a text of `len` tokens.
+fn marked(example: &Example, name: &str, len: usize) -> Result<Range<usize>> {
+    let prompt_len = example.clean.len();
     if let Some(&position) = example.marks.get(name) {
-        return resolve_position(position, len, len).map(|one| one..one + 1);
+        return resolve_position(position, prompt_len, prompt_len).map(|one| one..one + 1);
     }
     if let Some(span) = example.spans.get(name) {
         ensure!(
-            !span.is_empty() && span.end <= len,
-            "the mark {name:?} covers {span:?}, which is not among {len} tokens"
+            !span.is_empty() && span.end <= prompt_len,
+            "the mark {name:?} covers {span:?}, which is not among {prompt_len} tokens"
         );
         return Ok(span.clone());
     }
-    let known = || example.marks.keys().chain(example.spans.keys());
-    match name.rsplit_once('.').filter(|(whole, _)| known().any(|any| any == whole)) {
-        Some((whole, "first")) => marked(example, whole).map(|span| span.start..span.start + 1),
-        Some((whole, "last")) => marked(example, whole).map(|span| span.end - 1..span.end),
-        _ => Err(Error::Input(format!(
-            "there is no mark {name:?}; the marks are {:?}",
-            known().collect::<Vec<_>>()
-        ))),
+    if let Some(reply) = example.reply.as_ref().filter(|_| name == REPLY) {
+        return Ok(reply.start.min(len)..reply.end.min(len));
+    }
+    let own = example.marks.keys().chain(example.spans.keys()).map(String::as_str);
+    let known = Vec::from_iter(own.chain(example.reply.as_ref().map(|_| REPLY)));
+    let is_known = |name: &str| known.contains(&name);
+    // The task's own names came first, since auto-circuit has such names as `S1+1`.
+    if let Some((base, offset)) = name.rfind(['+', '-']).map(|sign| name.split_at(sign))
+        && let Ok(offset) = offset.parse::<isize>()
+        && (is_known(base)
+            || base
+                .rsplit_once('.')
+                .is_some_and(|(whole, end)| is_known(whole) && ["first", "last"].contains(&end)))
+    {
+        let span = marked(example, base, len)?;
+        let [start, end] = [span.start, span.end].map(|end| end.checked_add_signed(offset));
+        // A reply may still be growing, so what lies past the text is left for later.
+        let may_grow =
+            base.starts_with(REPLY) && example.reply.as_ref().is_some_and(|it| it.end > len);
+        let moved = start.zip(end).filter(|&(_, end)| may_grow || end <= len);
+        let outside = || Error::Input(format!("{name} lies outside the {len} tokens"));
+        return moved.map(|(start, end)| start.min(len)..end.min(len)).ok_or_else(outside);
+    }
+    let span_of = |whole| marked(example, whole, len);
+    match name.rsplit_once('.').filter(|(whole, _)| is_known(whole)) {
+        Some((whole, "first")) => {
+            span_of(whole).map(|span| span.start..span.end.min(span.start + 1))
+        }
+        Some((whole, "last")) => {
+            span_of(whole).map(|span| span.start.max(span.end.saturating_sub(1))..span.end)
+        }
+        _ => Err(Error::Input(format!("there is no mark {name:?}; the marks are {known:?}"))),
     }
 }
 

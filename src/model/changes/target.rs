@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{example::Example, part::Part, places::At};
+use super::{example::Example, part::Part, places::At, subspace::Subspace};
 use crate::{
     Result,
+    error::ensure,
     model::site::{Site, SiteKind},
 };
 
@@ -29,6 +30,7 @@ pub struct Target {
     pub(crate) part: Part,
     pub(crate) at: At,
     pub(crate) verb: Verb,
+    pub(crate) subspace: Option<Subspace>,
 }
 
 /// What is done to a [`Target`].
@@ -65,12 +67,15 @@ pub enum Verb {
     Knockout(At),
     /// It is computed from the weights of the experiment's other model.
     SwapWeights,
+    /// Each prompt of a task has its own [`Add`](Self::Add), [`Replace`](Self::Replace),
+    /// [`ProjectOut`](Self::ProjectOut) or [`Scale`](Self::Scale).
+    ByPrompt(Arc<[Verb]>),
 }
 
 impl Target {
     /// A whole site.
     pub fn new(site: Site) -> Self {
-        Self { site, part: Part::Whole, at: At::All, verb: Verb::Source }
+        Self { site, part: Part::Whole, at: At::All, verb: Verb::Source, subspace: None }
     }
 
     /// A layer's attention, in which the queries at the target's positions cannot attend to some
@@ -129,6 +134,24 @@ impl Target {
         Self { verb: Verb::ProjectOut(direction.into()), ..self }
     }
 
+    /// Gives each prompt of a task a change of its own, such as its own vector to add. A prompt is known
+    /// by its [`number`](Example#structfield.number), which those of a task file have.
+    pub fn by_prompt(self, verbs: impl IntoIterator<Item = Verb>) -> Self {
+        Self { verb: Verb::ByPrompt(verbs.into_iter().collect()), ..self }
+    }
+
+    /// Changes only the values' part in a subspace, which is as wide as the chosen head or else the site.
+    /// So [`zero`](Self::zero) projects the subspace out, and the source's values make an *interchange
+    /// intervention* (Geiger et al. 2024).
+    pub fn within(self, subspace: Subspace) -> Self {
+        Self { subspace: Some(subspace), ..self }
+    }
+
+    /// The subspace that is changed, if [`within`](Self::within) chose one.
+    pub fn chosen_subspace(&self) -> Option<&Subspace> {
+        self.subspace.as_ref()
+    }
+
     /// Takes the matrix whose output this site is from the experiment's
     /// [`other`](crate::Experiment::other) model, as
     /// [`Intervention::swap_weights`](crate::Intervention::swap_weights) does.
@@ -181,15 +204,25 @@ impl Target {
     /// "no effect". `tokens_after` says how many tokens follow an example's prompt.
     ///
     /// # Errors
-    /// As for [`At::check_reaches`], or for a knockout [`At::check_sees`].
+    /// As for [`At::check_reaches`], or for a knockout [`At::check_sees`], or for a patch [`Example::pairs`].
     pub fn check_reaches(
         &self,
         task: &[Example],
         tokens_after: impl Fn(&Example) -> usize,
     ) -> Result<()> {
         match &self.verb {
-            Verb::Knockout(keys) => self.at.check_sees(keys, task, tokens_after),
-            _ => self.at.check_reaches(task, tokens_after),
+            Verb::Knockout(keys) => return self.at.check_sees(keys, task, tokens_after),
+            Verb::Source => Example::check_pairs(task, &[&self.at])?,
+            // A method may take a task's prompts one at a time.
+            Verb::ByPrompt(verbs) => ensure!(
+                task.len() < 2 || task.len() == verbs.len(),
+                "the change at {} has a vector for each of {} prompts, and there are {}",
+                self.site,
+                verbs.len(),
+                task.len()
+            ),
+            _ => {}
         }
+        self.at.check_reaches(task, tokens_after)
     }
 }

@@ -119,6 +119,8 @@ pub(super) struct Conversation<'a> {
     messages: Vec<Message>,
     /// The first message of the prompt itself. One before it is the system text of every prompt.
     first_own: usize,
+    /// The start of the reply, with which the text ends.
+    prefill: &'a str,
     pub text: String,
 }
 
@@ -128,6 +130,7 @@ impl<'a> Conversation<'a> {
         variables: &'a Variables,
         system: Option<&str>,
         own_messages: &[Message],
+        prefill: &'a str,
     ) -> Result<Self> {
         ensure!(!own_messages.is_empty(), "the conversation has no messages");
         ensure!(
@@ -137,16 +140,30 @@ impl<'a> Conversation<'a> {
         let mut messages = Vec::from_iter(system.map(|text| Message::new("system", text)));
         let first_own = messages.len();
         messages.extend_from_slice(own_messages);
-        let text = template.render(&messages, variables)?;
-        Ok(Self { template, variables, messages, first_own, text })
+        let text = template.render(&messages, variables)? + prefill;
+        Ok(Self { template, variables, messages, first_own, prefill, text })
+    }
+
+    /// Which message is the assistant's last turn. It is none if that turn is the one which the text opens.
+    pub fn last_reply(&self) -> Option<usize> {
+        let is_reply = |message: &Message| matches!(&*message.role, "assistant" | "model");
+        self.messages.iter().rposition(is_reply).filter(|_| self.prefill.is_empty())
+    }
+
+    fn prefilled(&self) -> Range<usize> {
+        self.text.len() - self.prefill.len()..self.text.len()
     }
 
     /// The bytes of the rendered text that hold `part`, which must appear once in the prompt's own
-    /// messages, or else once in the system text. The template's words are not searched.
+    /// messages, or else once in the prefill or the system text. The template's words are not searched.
     pub fn find(&self, part: &str) -> Result<Range<usize>> {
         const BETWEEN: &str = "\n";
         let holds_part = |message: &Message| message.content.contains(part.trim());
         let (system, own) = self.messages.split_at(self.first_own);
+        if !own.iter().any(holds_part) && self.prefill.contains(part.trim()) {
+            let (span, start) = (find_once(self.prefill, part)?, self.prefilled().start);
+            return Ok(start + span.start..start + span.end);
+        }
         let is_in_system = !own.iter().any(holds_part) && system.iter().any(holds_part);
         let (first, searched) = if is_in_system { (0, system) } else { (self.first_own, own) };
         let contents: Vec<&str> = searched.iter().map(|message| &*message.content).collect();
@@ -162,19 +179,19 @@ impl<'a> Conversation<'a> {
         Err(Error::Input(format!("{part:?} does not lie within one message")))
     }
 
-    /// For each message, the bytes of the rendered text that it wrote, as against the template. A
+    /// For each message and then the prefill, the bytes of the rendered text that it wrote, as against the template. A
     /// template may trim or rewrite a message, so these are the bytes that change with its content.
     pub fn turns(&self) -> Result<Vec<Range<usize>>> {
         let turn = |message: usize| {
             let mut others = self.messages.clone();
             others[message].content = FENCE.into();
-            let other = self.template.render(&others, self.variables)?;
+            let other = self.template.render(&others, self.variables)? + self.prefill;
             let same = |(ours, theirs): &(u8, u8)| ours == theirs;
             let start = self.text.bytes().zip(other.bytes()).take_while(same).count();
             let [ours, theirs] = [&self.text, &other].map(|text| text.bytes().skip(start).rev());
             Ok(start..self.text.len() - ours.zip(theirs).take_while(same).count())
         };
-        (0..self.messages.len()).map(turn).collect()
+        (0..self.messages.len()).map(turn).chain([Ok(self.prefilled())]).collect()
     }
 
     /// Where some bytes of the last message lie in the rendered text.
@@ -188,7 +205,7 @@ impl<'a> Conversation<'a> {
         let mut fenced = self.messages.clone();
         fenced[message].content.insert(span.end, FENCE);
         fenced[message].content.insert(span.start, FENCE);
-        let text = self.template.render(&fenced, self.variables)?;
+        let text = self.template.render(&fenced, self.variables)? + self.prefill;
         match text.split(FENCE).collect::<Vec<_>>()[..] {
             [before, inside, after] if [before, inside, after].concat() == self.text => {
                 Ok(before.len()..before.len() + inside.len())

@@ -23,6 +23,7 @@ pub const SCHEMA: Schema = Schema {
         "foil_word",
         "year",
         "marks",
+        "corrupt_marks",
         "subject",
         "group",
     ],

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{Error, Result, error::ensure, limits, random::Random, text::Tokenizer};
 
-/// A task that can be generated. It parses from `ioi`, `induction` and `greater-than`.
+/// A task that can be generated. It parses from `ioi`, `ioi-flip`, `induction` and `greater-than`.
 ///
 /// ```
 /// use residuum::text::BuiltIn;
@@ -26,10 +26,14 @@ pub enum BuiltIn {
     /// A span of years, whose end must come after its start (Hanna et al. 2023). The corrupt prompt
     /// starts in year 01. The mark `YY` is the last token of the start year.
     GreaterThan,
+    /// The prompts of [`Ioi`](Self::Ioi) in the form that MIB scores circuits on: the corrupt prompt has
+    /// the indirect object in place of the second subject, so that the foil is its answer.
+    IoiFlip,
 }
 
-const BUILT_IN: [(&str, BuiltIn); 3] = [
+const BUILT_IN: [(&str, BuiltIn); 4] = [
     ("ioi", BuiltIn::Ioi),
+    ("ioi-flip", BuiltIn::IoiFlip),
     ("induction", BuiltIn::Induction),
     ("greater-than", BuiltIn::GreaterThan),
 ];
@@ -89,7 +93,9 @@ impl BuiltIn {
         for _ in 0..count {
             loop {
                 let pair = match self {
-                    Self::Ioi => Some(ioi(tokenizer, &mut random)?),
+                    Self::Ioi | Self::IoiFlip => {
+                        Some(ioi(tokenizer, &mut random, self == Self::IoiFlip)?)
+                    }
                     Self::Induction => Some(induction(&mut random)),
                     Self::GreaterThan => greater_than(tokenizer, &mut random)?,
                 };
@@ -112,7 +118,7 @@ impl BuiltIn {
     }
 }
 
-fn ioi(tokenizer: &Tokenizer, random: &mut Random) -> Result<Value> {
+fn ioi(tokenizer: &Tokenizer, random: &mut Random, flips: bool) -> Result<Value> {
     let names = pick(random, NAMES, 5);
     let group = random.below(TEMPLATES.len());
     let object = random.below(2);
@@ -131,8 +137,9 @@ fn ioi(tokenizer: &Tokenizer, random: &mut Random) -> Result<Value> {
         .into_iter()
         .map(|span| span.start)
         .collect();
+    let corrupt = if flips { [names[0], names[1], io] } else { [names[2], names[3], names[4]] };
     Ok(json!({
-        "clean": clean, "corrupt": fill([names[2], names[3], names[4]]), "group": group,
+        "clean": clean, "corrupt": fill(corrupt), "group": group,
         "answer": format!(" {io}"), "foil": format!(" {subject}"),
         "marks": {"IO": marks[0], "S1": marks[1], "S1+1": marks[1] + 1, "S2": marks[2]},
     }))

@@ -233,7 +233,7 @@ impl TaskFile {
     /// Turns the rows into examples. A model's vocabulary and context are checked when it runs them.
     ///
     /// # Errors
-    /// At the first row whose prompts differ in length, whose mark lies outside its prompt, whose
+    /// At the first row whose mark lies outside its prompt, whose
     /// answers or foils are malformed, that breaks `options`, or that has text when there is no
     /// tokenizer. Also if a chat template is needed and the model has none.
     pub fn tokenize(&self, tokenizer: Option<&Tokenizer>, options: &TaskOptions) -> Result<Task> {
@@ -265,7 +265,11 @@ impl TaskFile {
                     }
                 }
                 spaced_replies.extend(spaced_reply.map(|warning| (origin.clone(), warning)));
-                examples.push(Example { origin: Some(origin), ..example });
+                examples.push(Example {
+                    origin: Some(origin),
+                    number: Some(examples.len()),
+                    ..example
+                });
             }
         }
         warnings.extend(slips::summarize(spaced_replies.into_iter()));
@@ -278,7 +282,7 @@ impl TaskFile {
         // A figure over only the rows that happened to be readable would pass for the whole task's.
         for role in dropped_roles {
             examples.iter_mut().for_each(|example| match role {
-                Role::Corrupt => example.corrupt = None,
+                Role::Corrupt => (example.corrupt, example.marked_corrupt) = (None, None),
                 Role::Answer => example.answers.clear(),
                 Role::Foil => example.foils.clear(),
             });

@@ -73,6 +73,8 @@ pub struct TaskOptions {
     pub chat: bool,
     /// The system message that every conversation starts with.
     pub system: Option<String>,
+    /// The text that begins the assistant's reply, after all that the template writes.
+    pub prefill: Option<String>,
     /// What the chat template is told beside the messages, as by the keyword arguments of
     /// transformers' `apply_chat_template`: Qwen3's `enable_thinking`, or Llama's `date_string`.
     pub template_variables: BTreeMap<String, serde_json::Value>,
@@ -100,6 +102,12 @@ impl TaskOptions {
     #[must_use]
     pub fn system(self, text: impl Into<String>) -> Self {
         Self { system: Some(text.into()), ..self }
+    }
+
+    /// Sets [`prefill`](#structfield.prefill).
+    #[must_use]
+    pub fn prefill(self, text: impl Into<String>) -> Self {
+        Self { prefill: Some(text.into()), ..self }
     }
 
     /// Adds one of the [`marks`](Self::marks).

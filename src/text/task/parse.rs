@@ -55,7 +55,8 @@ pub fn row(record: &Record) -> Result<Row> {
         }
     };
     let roles = [parts_of(Role::Corrupt)?, parts_of(Role::Answer)?, parts_of(Role::Foil)?];
-    let Marks { positions, mut texts } = own_marks(record)?;
+    let Marks { positions, mut texts } = own_marks(record, "marks")?;
+    let of_corrupt = own_marks(record, "corrupt_marks")?;
     let mut lost_subject = None;
     let is_marked = positions.contains_key("subject") || texts.contains_key("subject");
     if let (Some(subject), Some(text), false) = (subject, clean.text(), is_marked) {
@@ -71,6 +72,7 @@ pub fn row(record: &Record) -> Result<Row> {
         roles,
         marks: positions,
         text_marks: texts,
+        corrupt_marks: (of_corrupt.positions, of_corrupt.texts),
         word_marks: word_marks(record).unwrap_or_default(),
         lost_subject,
         group: record.get("group", &["group"])?.as_ref().map(group).transpose()?,
@@ -201,10 +203,10 @@ struct Marks {
 
 /// A spreadsheet may have a column of that name for something else, such as grades. It then gives
 /// no marks, which only a command that asks for one will mind.
-fn own_marks(record: &Record) -> Result<Marks> {
+fn own_marks(record: &Record, key: &str) -> Result<Marks> {
     let is_other_column =
         |field: &Field| !matches!(field.exact_cell(), Ok(None)) && !field.json().starts_with('{');
-    let field = record.get("marks", &["marks"])?.filter(|field| !is_other_column(field));
+    let field = record.get(key, &[key])?.filter(|field| !is_other_column(field));
     Ok(field.as_ref().map(marks).transpose()?.unwrap_or_default())
 }
 

@@ -27,14 +27,39 @@ pub fn conversation<'a>(
     options: &'a TaskOptions,
 ) -> Result<Conversation<'a>> {
     let template = tokenizer.chat_template()?;
-    Conversation::new(template, &options.template_variables, options.system.as_deref(), messages)
+    let (system, prefill) =
+        (options.system.as_deref(), options.prefill.as_deref().unwrap_or_default());
+    Conversation::new(template, &options.template_variables, system, messages, prefill)
 }
 
 impl<'a> Encoder<'a> {
-    /// The tokens of a prompt without marks.
-    pub fn prompt(&self, key: &str, part: &Part) -> Result<Vec<u32>> {
-        let conversation = self.conversation(key, part)?;
-        Ok(self.started(part, self.typed_tokens(key, part, conversation.as_ref())?))
+    /// An example whose prompt is a row's corrupt one, with the marks that the row gives it. If it has
+    /// another length than the clean one, it also has those of that one's marks that it can show too.
+    pub fn corrupt_prompt(&self, row: &Row, part: &Part, clean_len: usize) -> Result<Example> {
+        let options = TaskOptions { marks: BTreeMap::new(), ..self.options.clone() };
+        let marked = |(marks, text_marks)| {
+            let own = Row { marks, text_marks, ..Row::new(row.line, part.clone()) };
+            Encoder { options: &options, ..*self }.marked_prompt("corrupt", &own)
+        };
+        let mut corrupt = marked(row.corrupt_marks.clone())?;
+        if corrupt.clean.len() == clean_len {
+            return Ok(corrupt);
+        }
+        let from_end = row.marks.clone().into_iter().filter(|&(_, position)| position < 0);
+        let texts = self.options.marks.clone().into_iter().chain(row.text_marks.clone());
+        let each = texts
+            .map(|mark| ([].into(), [mark].into()))
+            .chain(from_end.map(|mark| ([mark].into(), [].into())));
+        for Example { marks, spans, .. } in each.filter_map(|mark| marked(mark).ok()) {
+            let is_known = |name: &String| {
+                corrupt.marks.contains_key(name) || corrupt.spans.contains_key(name)
+            };
+            if !marks.keys().chain(spans.keys()).any(is_known) {
+                corrupt.marks.extend(marks);
+                corrupt.spans.extend(spans);
+            }
+        }
+        Ok(corrupt)
     }
 
     /// An example with only the row's clean prompt and its marks.
@@ -65,8 +90,18 @@ impl<'a> Encoder<'a> {
         }
         if let Some(conversation) = &conversation {
             let offsets = self.tokenizer_for(key)?.offsets(&conversation.text, false)?;
-            let turns = conversation.turns()?.into_iter().filter(|bytes| !bytes.is_empty());
-            let own: Vec<_> = turns.filter_map(|bytes| overlapping(&offsets, &bytes)).collect();
+            let tokens_in =
+                |bytes: Range<usize>| overlapping(&offsets, &bytes).filter(|_| !bytes.is_empty());
+            let turns = Vec::from_iter(conversation.turns()?.into_iter().map(tokens_in));
+            let moved = |typed: usize| typed.saturating_add_signed(shift);
+            example.reply = match conversation.last_reply() {
+                Some(message) => turns[message].clone().map(|own| moved(own.start)..moved(own.end)),
+                None => Some(
+                    turns[turns.len() - 1].as_ref().map_or(length, |own| moved(own.start))
+                        ..usize::MAX,
+                ),
+            };
+            let own = Vec::from_iter(turns.into_iter().flatten());
             let is_own = |position: usize| {
                 position
                     .checked_add_signed(-shift)
@@ -108,8 +143,10 @@ impl<'a> Encoder<'a> {
                     "`{key}` is token ids, which no chat template takes; leave out `--chat`"
                 );
                 ensure!(
-                    options.system.is_none() && options.template_variables.is_empty(),
-                    "a system text or a template's variable needs `--chat`"
+                    options.system.is_none()
+                        && options.prefill.is_none()
+                        && options.template_variables.is_empty(),
+                    "a system text, a prefill or a template's variable needs `--chat`"
                 );
                 Ok(None)
             }

@@ -60,6 +60,8 @@ pub struct Row {
     pub marks: BTreeMap<String, isize>,
     /// Marks that are given as a piece of the prompt's text.
     pub text_marks: BTreeMap<String, String>,
+    /// Both kinds of mark for the corrupt prompt, where the file gives it its own.
+    pub corrupt_marks: (BTreeMap<String, isize>, BTreeMap<String, String>),
     /// auto-circuit's `word_idxs`. They count the text's tokens, without any that a tokenizer adds.
     pub word_marks: BTreeMap<String, isize>,
     /// Why the subject of a fact could not be marked.
@@ -76,6 +78,7 @@ impl Row {
             roles: Role::ALL.map(|_| Ok(Vec::new())),
             marks: BTreeMap::new(),
             text_marks: BTreeMap::new(),
+            corrupt_marks: Default::default(),
             word_marks: BTreeMap::new(),
             lost_subject: None,
             group: None,

@@ -7,6 +7,7 @@ use super::{
 use crate::{
     Error, Example, Result,
     error::ensure,
+    model::Shown,
     text::{Tokenizer, printable, slips},
 };
 
@@ -35,8 +36,7 @@ impl<'a> Encoder<'a> {
             is_chat && self.tokenizer.is_some_and(|tokenizer| tokenizer.opens_reply(&prompt.clean));
 
         let mut left_out = Vec::new();
-        let mut sequences = |role: Role| match self.sequences(row, role, &prompt.clean, opens_reply)
-        {
+        let mut sequences = |role: Role| match self.of_role(row, role, &prompt, opens_reply) {
             Err(error) if matches!(self.options.need(role), Need::Unused | Need::Incidental) => {
                 left_out.push((role, error));
                 Ok(Vec::new())
@@ -44,10 +44,12 @@ impl<'a> Encoder<'a> {
             sequences => sequences,
         };
         let corrupt = sequences(Role::Corrupt)?.pop();
-        let answers = sequences(Role::Answer)?;
-        let foils = sequences(Role::Foil)?;
-        let group = row.group.clone();
-        let example = Example { corrupt, answers, foils, group, ..prompt };
+        let tokens = |all: Vec<Example>| all.into_iter().map(|one| one.clean).collect();
+        let (answers, foils) = (tokens(sequences(Role::Answer)?), tokens(sequences(Role::Foil)?));
+        let mut example = Example { answers, foils, group: row.group.clone(), ..prompt };
+        if let Some(corrupt) = corrupt {
+            example = self.with_corrupt(example, corrupt)?;
+        }
         let spaced_reply = row.continuations().find_map(|part| match part {
             Part::Text(text) if opens_reply => slips::space_before_reply(text),
             _ => None,
@@ -55,30 +57,33 @@ impl<'a> Encoder<'a> {
         Ok(Encoded { example, left_out, spaced_reply })
     }
 
-    /// The tokens of each of a role's parts.
-    fn sequences(
+    /// Each of a role's parts, as the prompt of an example. Only a corrupt one has more than its tokens.
+    fn of_role(
         &self,
         row: &Row,
         role: Role,
-        clean: &[u32],
+        clean: &Example,
         opens_reply: bool,
-    ) -> Result<Vec<Vec<u32>>> {
+    ) -> Result<Vec<Example>> {
         let parts =
             row.roles[role as usize].as_ref().map_err(|fault| Error::Input(fault.clone()))?;
-        let sequence = |part: &Part| {
-            if role != Role::Corrupt {
-                return self.continuation(role.key(), part, opens_reply);
-            }
-            let corrupt = self.prompt(role.key(), part)?;
-            ensure!(
-                corrupt.len() == clean.len(),
-                "the two prompts must have the same length\n  clean:   {}\n  corrupt: {}",
-                self.pieces(clean),
-                self.pieces(&corrupt)
-            );
-            Ok(corrupt)
+        let sequence = |part: &Part| match role {
+            Role::Corrupt => self.corrupt_prompt(row, part, clean.clean.len()),
+            _ => self.continuation(role.key(), part, opens_reply).map(Example::new),
         };
         parts.iter().map(sequence).collect()
+    }
+
+    fn with_corrupt(&self, example: Example, corrupt: Example) -> Result<Example> {
+        let mut example = example.marked_corrupt(corrupt);
+        if example.is_aligned() {
+            return Ok(Example { marked_corrupt: None, ..example });
+        }
+        let (both, middles) =
+            ([&example.clean, example.checked_corrupt()?], example.common_ends()?.middles());
+        let middles = [0, 1].map(|side| self.pieces(&both[side][middles[side].clone()]));
+        example.shown = Some(Shown { whole: both.map(|ids| self.pieces(ids)), middles }.into());
+        Ok(example)
     }
 
     fn continuation(&self, key: &str, part: &Part, opens_reply: bool) -> Result<Vec<u32>> {

@@ -10,12 +10,15 @@ use crate::{Result, config::Config};
 const END_OF_TEXT: &str = "<|endoftext|>";
 /// What Qwen's tokenizers take for a word. Unlike GPT-2's pattern, it splits numbers into digits.
 const QWEN_WORD: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen3.5's, in which a combining mark belongs to its word.
+const QWEN_3_5_WORD: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {
     Gpt2,
     GptNeoX,
-    Qwen2,
+    /// It has a pattern for a word.
+    Qwen(&'static str),
     Llama,
     CodeLlama,
     Gemma,
@@ -31,12 +34,17 @@ impl Class {
     pub fn of(named: Option<&str>, model_type: Option<&str>) -> Self {
         match (named.map(|class| class.trim_end_matches("Fast")), model_type) {
             // For these types transformers overrules the files.
-            (_, Some("mistral" | "mixtral" | "olmo2" | "phi3")) => Self::Generic,
-            (_, Some("qwen2")) => Self::Qwen2,
+            (_, Some("mistral" | "mixtral" | "olmo2" | "olmo3" | "phi3")) => Self::Generic,
+            (_, Some("qwen2")) => Self::Qwen(QWEN_WORD),
+            (_, Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"))
+            | (Some("Qwen3_5Tokenizer"), _)
+            | (None, Some("qwen3_5_text")) => Self::Qwen(QWEN_3_5_WORD),
             (Some("GPT2Tokenizer" | "CodeGenTokenizer"), _)
             | (None, Some("gpt2" | "gpt_neo" | "gptj" | "opt" | "phi")) => Self::Gpt2,
             (Some("GPTNeoXTokenizer"), _) | (None, Some("gpt_neox" | "olmoe")) => Self::GptNeoX,
-            (Some("Qwen2Tokenizer"), _) | (None, Some("qwen3" | "qwen3_moe")) => Self::Qwen2,
+            (Some("Qwen2Tokenizer"), _) | (None, Some("qwen3" | "qwen3_moe")) => {
+                Self::Qwen(QWEN_WORD)
+            }
             (Some("LlamaTokenizer"), _) => Self::Llama,
             (Some("CodeLlamaTokenizer"), _) => Self::CodeLlama,
             (Some("GemmaTokenizer"), _)
@@ -49,7 +57,7 @@ impl Class {
     }
 
     pub fn is_byte_level(self) -> bool {
-        matches!(self, Self::Gpt2 | Self::GptNeoX | Self::Qwen2)
+        matches!(self, Self::Gpt2 | Self::GptNeoX | Self::Qwen(_))
     }
 
     /// The special tokens that it has unless the files name others.
@@ -60,7 +68,7 @@ impl Class {
             Self::GptNeoX => {
                 json!({"bos_token": end, "eos_token": end, "unk_token": end, "pad_token": "<|padding|>"})
             }
-            Self::Qwen2 => json!({"eos_token": end, "unk_token": end, "pad_token": end}),
+            Self::Qwen(_) => json!({"eos_token": end, "unk_token": end, "pad_token": end}),
             Self::Llama => json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
             Self::CodeLlama => json!({
                 "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "eot_token": "▁<EOT>",
@@ -107,9 +115,9 @@ impl Class {
         let [normalizer, pre_tokenizer, decoder] = match self {
             Self::Gpt2 => [Value::Null, byte_level(true), byte_level(true)],
             Self::GptNeoX => [composed, byte_level(true), byte_level(true)],
-            Self::Qwen2 => {
+            Self::Qwen(word) => {
                 let words = json!({"type": "Sequence", "pretokenizers": [
-                    {"type": "Split", "pattern": {"Regex": QWEN_WORD}, "behavior": "Isolated", "invert": false},
+                    {"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated", "invert": false},
                     byte_level(false),
                 ]});
                 [composed, words, byte_level(true)]

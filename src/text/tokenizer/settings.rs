@@ -79,7 +79,7 @@ impl Settings {
         }
         let named = named.map_or("not given".into(), |class| format!("{class:?}"));
         let supported = "without tokenizer.json, tokenizer_config.json must name GPT2Tokenizer, \
-                         CodeGenTokenizer, GPTNeoXTokenizer or Qwen2Tokenizer";
+                         CodeGenTokenizer, GPTNeoXTokenizer, Qwen2Tokenizer or Qwen3_5Tokenizer";
         Err(Error::unsupported(&self.config.path, "tokenizer_class", named, supported))
     }
 

@@ -38,7 +38,8 @@ use crate::{Error, Result, model::Bytes};
 const MAGIC_NUMBER: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
 
 /// Finds a pickle's tensors, and names them.
-type Listing = for<'a> fn(&Path, &Pickle<'a>) -> Result<Vec<(String, Tensor<'a>)>>;
+type Listing<'l> =
+    &'l mut dyn for<'a> FnMut(&Path, &Pickle<'a>) -> Result<Vec<(String, Tensor<'a>)>>;
 
 /// Whether some bytes begin as a file from `torch.save` does.
 pub(crate) fn is_saved(bytes: &[u8]) -> bool {
@@ -49,7 +50,7 @@ pub(crate) fn is_saved(bytes: &[u8]) -> bool {
 
 /// Lists the tensors of a state dict. Those that are contiguous and not compressed stay in `file`.
 pub(super) fn open(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>> {
-    open_with(path, file, |path, pickle| {
+    open_with(path, file, &mut |path, pickle| {
         let tensors = state_dict::tensors(path, pickle)?;
         Ok(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
     })
@@ -57,7 +58,19 @@ pub(super) fn open(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>
 
 /// Lists a lone tensor, or those of a list or a dict, each under its index or key.
 pub(crate) fn open_plain(path: &Path, file: &Bytes) -> Result<BTreeMap<String, Stored>> {
-    open_with(path, file, state_dict::plain_tensors)
+    open_with(path, file, &mut state_dict::plain_tensors)
+}
+
+/// Lists the integers and texts of a dict, and its tensors, with those of the dicts in it under `OUTER.INNER`.
+#[cfg(feature = "analysis")]
+pub(super) fn open_nested(
+    path: &Path,
+    file: &Bytes,
+) -> Result<(serde_json::Value, BTreeMap<String, Stored>)> {
+    let mut plain = serde_json::Map::new();
+    let tensors =
+        open_with(path, file, &mut |path, pickle| state_dict::nested(path, pickle, &mut plain))?;
+    Ok((plain.into(), tensors))
 }
 
 fn open_with(path: &Path, file: &Bytes, list: Listing) -> Result<BTreeMap<String, Stored>> {

@@ -138,10 +138,7 @@ pub fn tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<BTreeMap<&'a str,
 
 /// A lone tensor, or those of a list or a dict, as people save steering vectors.
 pub fn plain_tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<Vec<(String, Tensor<'a>)>> {
-    let name = |key| {
-        let text = pickle.text(key).filter(|name| name.len() <= NAME_BYTES).map(String::from);
-        text.or_else(|| Some(pickle.count(key)?.to_string()))
-    };
+    let name = |key| name_of(pickle, key);
     let named: Vec<(Option<String>, Id)> = match pickle.get(pickle.root) {
         Object::Sequence(items) => {
             // A place in a list is no key, so its name is not a bare number.
@@ -155,6 +152,43 @@ pub fn plain_tensors<'a>(path: &Path, pickle: &Pickle<'a>) -> Result<Vec<(String
     let tensors = tensors.map(|(name, value)| name.zip(tensor(pickle, value)));
     let expected = "expected a tensor, or a list or a dict of tensors";
     tensors.collect::<Option<_>>().ok_or_else(|| Error::file(path, expected))
+}
+
+/// A key that is a text or a number.
+fn name_of(pickle: &Pickle, key: Id) -> Option<String> {
+    let text = pickle.text(key).filter(|name| name.len() <= NAME_BYTES).map(String::from);
+    text.or_else(|| Some(pickle.count(key)?.to_string()))
+}
+
+/// The tensors of a dict and of the dicts in it. Their integers and short texts go into `plain`.
+#[cfg(feature = "analysis")]
+pub fn nested<'a>(
+    path: &Path,
+    pickle: &Pickle<'a>,
+    plain: &mut serde_json::Map<String, serde_json::Value>,
+) -> Result<Vec<(String, Tensor<'a>)>> {
+    let entries = |dict| {
+        let entries = pickle.dict(dict).unwrap_or_default().iter();
+        entries.filter_map(|&[key, value]| Some((name_of(pickle, key)?, value)))
+    };
+    let inner = entries(pickle.root).flat_map(|(outer, dict)| {
+        entries(dict).map(move |(inner, value)| (format!("{outer}.{inner}"), value))
+    });
+    let mut tensors = Vec::new();
+    // Many keys may stand for one dict, so the file's size is no bound on this.
+    const MOST: usize = 1 << 16;
+    let sizes = entries(pickle.root).map(|(_, dict)| 1 + pickle.dict(dict).map_or(0, <[_]>::len));
+    if sizes.sum::<usize>() > MOST {
+        return Err(Error::file(path, format!("it has more than {MOST} entries")));
+    }
+    for (name, value) in entries(pickle.root).chain(inner) {
+        match *pickle.get(value) {
+            Object::Integer(number) => plain.extend([(name, number.into())]),
+            Object::Text(text) if text.len() <= NAME_BYTES => plain.extend([(name, text.into())]),
+            _ => tensors.extend(tensor(pickle, value).map(|tensor| (name, tensor))),
+        }
+    }
+    Ok(tensors)
 }
 
 fn is_scalar(object: &Object) -> bool {

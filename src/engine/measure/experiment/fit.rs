@@ -118,7 +118,9 @@ fn longest_sequence(experiment: &Experiment) -> usize {
     let runs_answers = experiment.chosen_metric() != Some(&Metric::LogitDiff);
     let lengths = experiment.task.iter().map(|example| {
         let answers = example.answers.iter().filter(|_| runs_answers);
-        example.clean.len() + answers.map(Vec::len).max().unwrap_or(0).saturating_sub(1)
+        let corrupt = example.corrupt.as_ref().filter(|_| experiment.source.is_a_prompt());
+        example.clean.len().max(corrupt.map_or(0, Vec::len))
+            + answers.map(Vec::len).max().unwrap_or(0).saturating_sub(1)
     });
     lengths.max().unwrap_or(1)
 }

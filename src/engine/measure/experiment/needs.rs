@@ -29,6 +29,10 @@ pub struct Needs {
     /// What the cells' runs come to, in full passes over the task.
     pub(super) passes: f64,
     places: BTreeSet<At>,
+    /// Those of the places at which the source's values are taken.
+    patched_places: BTreeSet<At>,
+    /// Whether the cells pair the two prompts' positions themselves.
+    reads_donor: bool,
     pub(super) source_sites: Vec<Site>,
     frozen_sites: Vec<Site>,
     swaps_weights: bool,
@@ -47,6 +51,8 @@ impl Needs {
             can_skip: false,
             passes: cells as f64,
             places: BTreeSet::new(),
+            patched_places: BTreeSet::new(),
+            reads_donor: false,
             source_sites: Vec::new(),
             frozen_sites: Vec::new(),
             swaps_weights: false,
@@ -71,7 +77,12 @@ impl Needs {
             }
             self.are_all_patches &= target.verb == Verb::Source;
             match target.verb {
-                Verb::Source => add_once(&mut self.source_sites, target.site),
+                Verb::Source => {
+                    add_once(&mut self.source_sites, target.site);
+                    if !self.patched_places.contains(&target.at) {
+                        self.patched_places.insert(target.at.clone());
+                    }
+                }
                 Verb::Freeze => add_once(&mut self.frozen_sites, target.site),
                 Verb::SwapWeights => self.swaps_weights = true,
                 _ => {}
@@ -88,6 +99,9 @@ impl Needs {
 
     /// The first position of an example that a target can change.
     pub(super) fn first_position(&self, experiment: &Experiment, example: &Example) -> usize {
+        if experiment.source.is_a_prompt() && !example.is_aligned() {
+            return experiment.first_paired(self, example).unwrap_or(0);
+        }
         let len = example.clean.len() + experiment.tokens_after(example);
         let firsts = self.places.iter().map(|at| at.positions(example, len).ok()?.first().copied());
         // Where two prompts are the same so far, a patch changes nothing.
@@ -96,8 +110,10 @@ impl Needs {
         firsts.flatten().min().unwrap_or(0).max(shared_prefix(&example.clean, corrupt))
     }
 
-    /// The cells read these sites of [`TracedPrompt::donor`](crate::TracedPrompt::donor) too.
+    /// The cells read these sites of [`TracedPrompt::donor`](crate::TracedPrompt::donor) too, position
+    /// by position. So an example's two prompts must have one length.
     pub fn source_sites(mut self, sites: impl IntoIterator<Item = Site>) -> Self {
+        self.reads_donor = true;
         sites.into_iter().for_each(|site| add_once(&mut self.source_sites, site));
         self
     }
@@ -158,6 +174,9 @@ impl Experiment<'_> {
             let name_example = |error| Error::Input(format!("{}: {error}", example.name(index)));
             self.check_example(example, needs).map_err(name_example)?;
         }
+        if self.source.is_a_prompt() {
+            Example::check_pairs(self.task, &Vec::from_iter(&needs.patched_places))?;
+        }
         if self.chosen_metric() == Some(&Metric::Accuracy) {
             Example::check_alike(self.task)?;
         }
@@ -170,6 +189,20 @@ impl Experiment<'_> {
     /// How many tokens are run after an example's prompt, for the metric to score.
     pub fn tokens_after(&self, example: &Example) -> usize {
         self.chosen_metric().map_or(0, |metric| metric.tokens_after(example))
+    }
+
+    /// The first position that cells which only patch can change, in prompts that are not aligned.
+    fn first_paired(&self, needs: &Needs, example: &Example) -> Option<usize> {
+        let shared = shared_prefix(
+            &example.clean,
+            example.corrupt.as_ref().filter(|_| needs.are_all_patches)?,
+        );
+        let pairs = needs
+            .patched_places
+            .iter()
+            .flat_map(|at| example.pairs(at, self.tokens_after(example)).unwrap_or_default());
+        let changing = pairs.filter(|&[clean, corrupt]| clean != corrupt || clean >= shared);
+        changing.map(|pair| pair[usize::from(self.source == Source::Clean)]).min()
     }
 
     /// Whether each prompt has a second trace, which values are taken from.
@@ -187,6 +220,17 @@ impl Experiment<'_> {
         let takes_corrupt = changes.iter().any(|target| target.verb == Verb::Source);
         if self.source.is_a_prompt() || self.source == Source::CorruptMean || takes_corrupt {
             self.model.check_tokens(example.checked_corrupt()?)?;
+        }
+        let compares_positions =
+            self.source == Source::Clean && matches!(self.chosen_metric(), Some(Metric::KlAt(_)));
+        if self.source == Source::CorruptMean
+            || self.source.is_a_prompt() && needs.reads_donor
+            || compares_positions
+        {
+            example.check_one_length()?;
+        }
+        if let Some(metric) = self.chosen_metric().filter(|_| self.source == Source::Clean) {
+            metric.check(self.model, &*example.of_corrupt()?)?;
         }
         let mut places = needs.places.iter().chain(changes.iter().flat_map(Target::places));
         places.try_for_each(|at| at.positions(example, example.clean.len()).map(drop))?;

@@ -1,6 +1,6 @@
 //! One traced prompt of an experiment, and what a cell's targets mean on it.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use super::source::Source;
 use crate::{
@@ -30,6 +30,8 @@ pub(super) type Means = Arc<[(Site, Activations)]>;
 pub struct TracedPrompt<'a> {
     pub(super) index: usize,
     pub(super) example: &'a Example,
+    /// The same, with the marks where they lie in the prompt that is run.
+    pub(super) run_example: Cow<'a, Example>,
     /// The example's index in the task.
     pub(super) example_index: usize,
     /// Whether this is the example's last sequence.
@@ -83,7 +85,7 @@ impl<'a> TracedPrompt<'a> {
     /// # Errors
     /// If the prompt has no such position, or the example no such mark.
     pub fn positions(&self, at: &At) -> Result<Vec<usize>> {
-        at.positions(self.example, self.trace.tokens().len())
+        at.positions(&self.run_example, self.trace.tokens().len())
     }
 
     /// A run that resumes from the trace, with no change yet.
@@ -111,12 +113,30 @@ impl<'a> TracedPrompt<'a> {
         let first = if only_patches { self.shared_with_donor() } else { 0 };
         let len = self.trace.tokens().len();
         let mut interventions = Vec::with_capacity(cell.len());
+        let is_paired = self.source.is_a_prompt() && !self.example.is_aligned();
         for target in cell {
+            if let Some(donor) = self.donor().filter(|_| is_paired && target.verb == Verb::Source) {
+                let mut pairs = self.example.pairs(&target.at, self.scorer.continuation().len())?;
+                pairs.retain(|&[clean, corrupt]| clean != corrupt || clean >= first);
+                pairs
+                    .iter_mut()
+                    .filter(|_| self.source == Source::Clean)
+                    .for_each(|pair| pair.reverse());
+                interventions.extend(target.on_pairs(donor.activations(target.site)?, pairs));
+                continue;
+            }
+            // Another target may have changed a position that the two prompts share.
+            let first = if is_paired { 0 } else { first };
             // The corrupt prompts have no mean at an answer's tokens.
             let has_only_prompt = self.source == Source::CorruptMean && target.verb == Verb::Source;
             let end = if has_only_prompt { self.example.clean.len() } else { len };
             let new_values = || self.new_values(target);
-            interventions.extend(target.on_prompt(self.example, len, first..end, new_values)?);
+            interventions.extend(target.on_prompt(
+                &self.run_example,
+                len,
+                first..end,
+                new_values,
+            )?);
         }
         Ok(interventions)
     }

@@ -1,6 +1,6 @@
 //! Everything about an experiment but what it changes.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use super::source::Source;
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     engine::measure::{
         fast::Fast,
         metric::Metric,
-        scorer::{CustomMetric, Scorer},
+        scorer::{CustomMetric, Formula, Scorer},
     },
 };
 
@@ -170,10 +170,20 @@ impl<'a> Experiment<'a> {
 
     /// The scorers of a checked example. A divergence still has to be given its clean prediction.
     pub(super) fn scorers(&self, example: &'a Example) -> Result<Vec<Scorer<'a>>> {
+        let run = self.run_example(example)?;
         match self.custom_metric {
-            Some(metric) => Ok(vec![Scorer::custom(self.model, metric, example)?]),
-            None => self.metric.scorers_without_running(self.model, example),
+            Some(metric) => Ok(vec![Scorer::at_last_token(
+                self.model,
+                &run,
+                Formula::Custom { metric, example },
+            )]),
+            None => self.metric.scorers_without_running(self.model, &run),
         }
+    }
+
+    /// An example as it is for the prompt that is changed and scored.
+    pub(super) fn run_example(&self, example: &'a Example) -> Result<Cow<'a, Example>> {
+        if self.source == Source::Clean { example.of_corrupt() } else { Ok(Cow::Borrowed(example)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tracing a task, as many prompts at a time as may be in memory together.
 
-use std::{cell::OnceCell, collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, cell::OnceCell, collections::BTreeMap, sync::Arc};
 
 use super::{
     chunk::Chunk,
@@ -34,6 +34,8 @@ struct Sequence<'a> {
     scorer: Scorer<'a>,
     tokens: Vec<u32>,
     donor: Option<Vec<u32>>,
+    /// The example as it is for the prompt, and for its donor.
+    examples: [Cow<'a, Example>; 2],
 }
 
 /// Makes the chunks of one experiment.
@@ -196,13 +198,18 @@ impl<'e, 'a> Tracer<'e, 'a> {
 
     fn sequences(&self, example_index: usize) -> Result<Vec<Sequence<'a>>> {
         let (prompt, donor) = self.prompt_and_donor(example_index);
-        let scorers = self.experiment.scorers(&self.experiment.task[example_index])?;
+        let example = &self.experiment.task[example_index];
+        let scorers = self.experiment.scorers(example)?;
+        let is_from_corrupt = self.experiment.source == Source::Corrupt;
+        let of_donor = if is_from_corrupt { example.of_corrupt()? } else { Cow::Borrowed(example) };
+        let examples = [self.experiment.run_example(example)?, of_donor];
         let count = scorers.len();
         let sequence = |(number, scorer): (usize, Scorer<'a>)| Sequence {
             example_index,
             completes_example: number + 1 == count,
             tokens: [prompt, scorer.continuation()].concat(),
             donor: donor.map(|donor| [donor, scorer.continuation()].concat()),
+            examples: examples.clone(),
             scorer,
         };
         Ok(scorers.into_iter().enumerate().map(sequence).collect())
@@ -219,6 +226,7 @@ impl<'e, 'a> Tracer<'e, 'a> {
         let prompt = |(index, (sequence, trace)): (usize, (Sequence<'a>, Trace))| TracedPrompt {
             index,
             example: &self.experiment.task[sequence.example_index],
+            run_example: sequence.examples[0].clone(),
             example_index: sequence.example_index,
             completes_example: sequence.completes_example,
             scorer: sequence.scorer,
@@ -266,16 +274,17 @@ impl<'e, 'a> Tracer<'e, 'a> {
     /// A trace of each sequence, and one of each donor if there are donors.
     fn traces_and_donors(&self, sequences: &[Sequence]) -> Result<(Vec<Trace>, Vec<Trace>)> {
         let model = self.model;
-        let example_of = |sequence: &Sequence| &self.experiment.task[sequence.example_index];
         let runs = sequences.iter().map(|sequence| {
             let run = match &self.common_start {
                 Some(start) => Run::resume_on(start, &sequence.tokens),
                 None => Run::new(&sequence.tokens),
             };
-            run.example(example_of(sequence))
+            run.example(&sequence.examples[0])
         });
         let donors = sequences.iter().filter_map(|sequence| sequence.donor.as_deref());
-        let afresh = |(donor, own)| Run::new(donor).example(example_of(own));
+        fn afresh<'r>((donor, own): (&'r [u32], &'r Sequence)) -> Run<'r> {
+            Run::new(donor).example(&own.examples[1])
+        }
         if let Some(other) =
             self.experiment.other.filter(|_| self.experiment.source == Source::Other)
         {
@@ -289,7 +298,10 @@ impl<'e, 'a> Tracer<'e, 'a> {
         let shared =
             donors.clone().zip(sequences).map(|(donor, own)| shared_prefix(donor, &own.tokens));
         // Donors either wait, to take their leading rows from the traces, or join the same batch.
-        if shared.sum::<usize>() >= ROWS_FOR_A_PASS {
+        // They would inherit the model's changes at the positions that those have in the other prompt.
+        let is_aligned = |own: &Sequence| self.experiment.task[own.example_index].is_aligned();
+        let can_resume = model.changes().is_empty() || sequences.iter().all(is_aligned);
+        if can_resume && shared.sum::<usize>() >= ROWS_FOR_A_PASS {
             let traces = model.record_all(runs, &self.fit.trace_keeps)?;
             let donors =
                 traces.iter().zip(donors).map(|(trace, donor)| Run::resume_on(trace, donor));
@@ -311,7 +323,15 @@ impl<'e, 'a> Tracer<'e, 'a> {
             let clean =
                 prompt.donor().filter(|_| prompt.source == Source::Clean).unwrap_or(&prompt.trace);
             let stream = clean.activations(SiteKind::Final.at(0))?;
-            rows.extend(prompt.scorer.positions.iter().map(|&position| &stream[position]));
+            // The prompts may differ in length, and then only their last positions are compared.
+            let from_end = |position: usize| prompt.trace.tokens().len() - position;
+            rows.extend(
+                prompt
+                    .scorer
+                    .positions
+                    .iter()
+                    .map(|&own| &stream[stream.positions() - from_end(own)]),
+            );
         }
         let mut predictions = model.unembed(&rows, |_, logits| Prediction::new(model, logits))?;
         for prompt in prompts.iter_mut().rev() {
