@@ -271,6 +271,42 @@ def graph(runner: Runner) -> None:
     runner.compare("graph, our whole process", {"residuum": ours}, {"circuit-tracer": theirs})
 
 
+def mib(runner: Runner) -> None:
+    """Scoring and judging GPT-2's edges against EAP-IG and MIB. It needs their code, on the CPU."""
+    pairs, scores = runner.scratch / "flipped.jsonl", runner.scratch / "importances.json"
+    runner.command("task", "ioi-flip", "--count", 40, "--seed", 1, "--out", pairs).run()
+    discover = functools.partial(runner.command, "discover", "--task", pairs, "--bos", "--mib", "--holdout", 0.5)
+    found = discover("--eap", scores).run().output
+
+    def areas(_: Timing, own: Timing) -> str:
+        return f"CPR {own.output['cpr']:.3f}, CMD {own.output['cmd']:.4f}"
+
+    def same_curves(_: Timing, theirs: Timing) -> str:
+        curves = [[point[key]["mean"] for point in found["curve"]] for key in ("faithfulness", "signed")]
+        gap = largest_gap([curves, found["cpr"], found["cmd"]], [theirs.output[key] for key in ("curves", "cpr", "cmd")])
+        return require(gap < 1e-3, f"differs by {gap:.0e}")
+
+    theirs = functools.partial(runner.python, "circuits.benchmark", pairs, found["held_out"])
+    others = {"EAP-IG and MIB": theirs(None, note=areas), "MIB alone, on our scores": theirs(scores, note=same_curves)}
+    runner.compare("mib, our whole process", {"residuum": discover(whole=True, note=areas)}, others)
+
+
+def jacobian(runner: Runner) -> None:
+    """Fitting a Jacobian lens to GPT-2 on one sequence, against TransformerLens."""
+    text, corpus, out = " ".join([PROMPT + " Mary."] * 9), runner.scratch / "one.txt", runner.scratch / "lens"
+    corpus.write_text(text)
+
+    def same_matrices(_: Timing, theirs: Timing) -> str:
+        return require(theirs.output["gap"] < 1e-4, f"differs by {theirs.output['gap']:.0e}")
+
+    for length in (48, 128):
+        cutting = ["--bos", "--context", length, "--max-tokens", length - 1]
+        ours = {"residuum": runner.command("jacobian", "--corpus", corpus, *cutting, "--out", out)}
+        fit = functools.partial(runner.python, "jacobian.fit", note=same_matrices)
+        others = {f"TransformerLens, {name}": fit(name, text, length, out) for name in ("MKL", "oneDNN")}
+        runner.compare(f"jacobian, {length} tokens", ours, others)
+
+
 def methods(runner: Runner) -> None:
     """`edit`, `probe` and `sae train` against PyTorch, scikit-learn and SAELens. It needs --data."""
     data = (runner.args.data or sys.exit("`methods` needs --data")).resolve()
@@ -408,7 +444,7 @@ def plot(runner: Runner) -> None:
 
 
 USUAL = [sweeps, fast, scaling, passes, matmul, neurons, python]
-PARTS = {part.__name__: part for part in [*USUAL, llama, families, graph, methods, sizes, memory, plot]}
+PARTS = {part.__name__: part for part in [*USUAL, llama, families, graph, mib, jacobian, methods, sizes, memory, plot]}
 
 
 def main() -> None:

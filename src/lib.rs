@@ -44,7 +44,7 @@
 //!
 //! Work runs in the current rayon pool, so `pool.install(|| model.logits(&tokens))` uses yours.
 //! Without default features the crate takes token ids and gives slices; `text` adds the tokenizer
-//! and task files, `hub` downloads, and `analysis` the methods.
+//! and task files, `hub` downloads, `analysis` the methods, and `svg` their pictures without a browser.
 
 // Some of the core's code is reached only through `files`, `tensors` and `text`, which are optional.
 #![cfg_attr(not(feature = "analysis"), allow(dead_code))]

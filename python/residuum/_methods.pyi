@@ -19,14 +19,14 @@ WITHOUT_MODEL: dict[str, Callable[..., Result]]
 __all__ = ['merge', 'sae_encode']
 
 class Methods(Base):
-    def activations(self, sites: Name | Iterable[Name], out: Path, *, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, at: Where = 'all', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def activations(self, sites: Name | Iterable[Name], out: Path, *, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, at: Where = 'all', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Write the activations of a corpus or of prompts as safetensors.
 
         It gives the number of `tokens`, and the `sites`.
 
         It is the command `activations`."""
 
-    def attention(self, prompt: Prompts | None = None, heads: Heads | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, from_: Where = 'last', to: Where | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Attention:
+    def attention(self, prompt: Prompts | None = None, heads: Heads | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, from_: Where = 'last', to: Where | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Attention:
         """Give heads' attention weights, or their mean between some positions.
 
         For one prompt it gives the `tokens`, the `heads` and their `pattern`, by head, query and key.
@@ -34,7 +34,7 @@ class Methods(Base):
 
         It is the command `attention`."""
 
-    def attention_between(self, task: Records | None = None, from_: Where = 'last', to: Where | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, heads: Heads | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> AttentionShares:
+    def attention_between(self, task: Records | None = None, from_: Where = 'last', to: Where | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, heads: Heads | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> AttentionShares:
         """Give heads' attention weights, or their mean between some positions.
 
         For one prompt it gives the `tokens`, the `heads` and their `pattern`, by head, query and key.
@@ -42,7 +42,7 @@ class Methods(Base):
 
         It is the command `attention`."""
 
-    def attribute(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, sources: Heads | None = None, neurons: Where | None = None, top: int = 10, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Attribution:
+    def attribute(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, sources: Heads | None = None, neurons: Where | None = None, top: int = 10, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Attribution:
         """Split the answer's logit among the terms of the residual sum.
 
         It gives the `total` and its parts: `embed`, `heads` by layer and head, `mlps` by layer, `bias`
@@ -65,7 +65,7 @@ class Methods(Base):
 
         It is the command `bigram fit`."""
 
-    def causal_trace(self, prompt: str | None = None, subject: str | None = None, *, prompt_file: Path | None = None, answer: str | None = None, facts: Records | None = None, known: bool = False, site: Literal["resid", "mlp", "attn"] = 'resid', window: int | None = None, noise: float = 3, samples: int = 10, seed: int = 0, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Result:
+    def causal_trace(self, prompt: str | None = None, subject: str | None = None, *, prompt_file: Path | None = None, answer: str | None = None, facts: Records | None = None, known: bool = False, site: Literal["resid", "mlp", "attn"] = 'resid', window: int | None = None, noise: float = 3, samples: int = 10, seed: int = 0, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Result:
         """Locate a fact by causal tracing.
 
         It gives the answer's probability on the `clean` prompt and on the `corrupt` one, and that with
@@ -81,7 +81,7 @@ class Methods(Base):
 
         It is the command `compose`."""
 
-    def direction(self, positive: Records, negative: Records, site: str = 'resid', *, at: Where = 'last', out: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Direction:
+    def direction(self, positive: Records, negative: Records, site: str = 'resid', *, at: Where = 'last', out: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Direction:
         """Take the difference of two sets of prompts' mean activations, to steer with.
 
         It gives the `direction` and its `error` by layer and dimension, and for each of the layers'
@@ -89,11 +89,12 @@ class Methods(Base):
 
         It is the command `direction`."""
 
-    def discover(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, max_heads: int | None = None, max_edges: int | None = None, faithfulness: float | None = None, acdc: float | None = None, edges: bool = False, steps: int | None = None, holdout: float = 0.25, judge: bool = False, members: int = 64, draws: int = 3, show_edges: int | None = None, seed: int = 0, out: Path | None = None, eap: Path | None = None, dot: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Circuit:
+    def discover(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, max_heads: int | None = None, max_edges: int | None = None, faithfulness: float | None = None, acdc: float | None = None, mib: bool = False, edges: bool = False, steps: int | None = None, holdout: float = 0.25, judge: bool = False, members: int = 64, draws: int = 3, sizes: float | Iterable[float] | None = None, show_edges: int | None = None, seed: int = 0, out: Path | None = None, eap: Path | None = None, dot: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Circuit:
         """Find the heads or edges that do a task.
 
         It gives what `judge` does, and each member's measured `effects`, those that were `rejected`, and
         the figures on the `unseen` prompts, which are those `held_out`. Its product is a `Circuit`.
+        With `mib` it gives the `cpr`, the `cmd` and their `curve`, and its product is a `Ranking`.
 
         It is the command `discover`."""
 
@@ -105,14 +106,14 @@ class Methods(Base):
 
         It is the command `edit`."""
 
-    def evaluate(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, metric: Metric | None = None, loss_at: Where | None = None, worst: int = 5, per_prompt: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Evaluation:
+    def evaluate(self, task: Records | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, metric: Metric | None = None, loss_at: Where | None = None, worst: int = 5, per_prompt: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Evaluation:
         """Measure how well a task is done, and list the worst prompts.
 
         It gives the `metric` and the `accuracy` with their errors, and the same for each of the `groups`.
 
         It is the command `eval`."""
 
-    def graph(self, prompt: Prompts | None = None, transcoders: Path | Sae | Result | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, out: Path | None = None, scan: str | None = None, max_features: int | None = None, probability: float = 0.95, max_logits: int = 10, token: str | int | None = None, id: int | None = None, node_threshold: float = 0.8, link_threshold: float = 0.98, ablations: int = 32, first_position: int | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, top: int = 8, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Graph:
+    def graph(self, prompt: Prompts | None = None, transcoders: Path | Sae | Result | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, out: Path | None = None, scan: str | None = None, max_features: int | None = None, probability: float = 0.95, max_logits: int = 10, token: str | int | None = None, id: int | None = None, node_threshold: float = 0.8, link_threshold: float = 0.98, ablations: int = 32, first_position: int | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, top: int = 8, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Graph:
         """Explain one prediction as a graph of neurons or transcoders' features.
 
         It gives the keys of the file that circuit-tracer's viewer opens, with the scores `replacement`,
@@ -120,7 +121,7 @@ class Methods(Base):
 
         It is the command `graph`."""
 
-    def heads(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, length: int | None = None, seed: int = 0, task: Records | None = None, pairs: Records | None = None, template: str | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def heads(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, length: int | None = None, seed: int = 0, task: Records | None = None, pairs: Records | None = None, template: str | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Score every head as each known kind of head.
 
         It gives each score by layer and head: `previous_token`, `duplicate_token`, `induction`,
@@ -136,7 +137,7 @@ class Methods(Base):
 
         It is the command `info`."""
 
-    def intervene(self, task: Records | None = None, do: Changes | Iterable[Changes] | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, circuit: Path | Result | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Measured:
+    def intervene(self, task: Records | None = None, do: Changes | Iterable[Changes] | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, circuit: Path | Result | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Measured:
         """Change some heads, layers or neurons together, and measure the effect.
 
         It gives the `baseline` and the `metric`, with `baseline_error`, `error` and `effect_error`. With
@@ -144,24 +145,33 @@ class Methods(Base):
 
         It is the command `intervene`."""
 
-    def judge(self, task: Records | None = None, circuit: Circuit | Path | Heads | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, max_edges: int | None = None, heads: Heads | None = None, edges: str | Iterable[str] | None = None, members: int = 64, draws: int = 3, show_edges: int | None = None, seed: int = 0, out: Path | None = None, eap: Path | None = None, dot: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Circuit:
+    def jacobian(self, corpus: Corpus, out: Path, *, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, layers: Where | None = None, skip: int = 16, prepend_bos: bool | None = None) -> Result:
+        """Fit a Jacobian lens on a corpus, for `lens --jacobian`.
+
+        It gives the `layers` that have a matrix, and the number of `sequences`. Its product is a
+        `JacobianLens`. A fit that was stopped goes on when it is started again.
+
+        It is the command `jacobian`."""
+
+    def judge(self, task: Records | None = None, circuit: Circuit | Path | Heads | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, mib: bool = False, max_edges: int | None = None, heads: Heads | None = None, edges: str | Iterable[str] | None = None, members: int = 64, draws: int = 3, sizes: float | Iterable[float] | None = None, show_edges: int | None = None, seed: int = 0, out: Path | None = None, eap: Path | None = None, dot: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Circuit:
         """Measure a circuit's faithfulness, completeness and necessity.
 
         It gives the `members` with their `scores`, the `faithfulness` with its `error`, the figures
-        behind it under `whole`, and the `judgement`. Its product is a `Circuit`.
+        behind it under `whole`, and the `judgement`. Its product is a `Circuit`. With `mib` it
+        gives what `discover` does then.
 
         It is the command `judge`."""
 
-    def lens(self, prompt: Prompts | None = None, top: int = 5, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, track: str | int | None = None, track_id: int | None = None, at: Where | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Lens:
+    def lens(self, prompt: Prompts | None = None, top: int = 5, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, track: str | int | None = None, track_id: int | None = None, at: Where | None = None, jacobian: Path | Result | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Lens:
         """Show the prediction after each layer, or track one token's rank.
 
         For one prompt it gives the likeliest tokens of each of the `layers` at the last position, and
         the likeliest at all `positions`. For a token or a task it gives the `rank` and the `probability`,
-        by layer and position.
+        by layer and position. Under a Jacobian lens, the layers are its `jacobian_layers`.
 
         It is the command `lens`."""
 
-    def logits(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, top: int = 10, all: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def logits(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, top: int = 10, all: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Show the likeliest next tokens.
 
         It gives the prompt's `tokens` and the `top` ones after it, and with `all` the `logits` by
@@ -169,7 +179,7 @@ class Methods(Base):
 
         It is the command `logits`."""
 
-    def loss(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def loss(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Give the loss of each token.
 
         It gives the `tokens`, the `loss` of each after the first, and their `mean`. Over a task it gives
@@ -193,7 +203,7 @@ class Methods(Base):
 
         It is the command `ov`."""
 
-    def paths(self, task: Records | None = None, to: str | Iterable[str] = 'logits', *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, senders: Literal["heads", "mlps"] = 'heads', layers: Where = 'all', at: Where = 'all', direct: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Sweep:
+    def paths(self, task: Records | None = None, to: str | Iterable[str] = 'logits', *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, senders: Literal["heads", "mlps"] = 'heads', layers: Where = 'all', at: Where = 'all', direct: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Sweep:
         """Patch only the paths from each head or MLP to the logits, some heads or some MLPs.
 
         It gives what `sweep` does.
@@ -215,7 +225,7 @@ class Methods(Base):
 
         It is the command `qk`."""
 
-    def replies(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, max_tokens: int = 32, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int = 0, samples: int = 1, do: Changes | Iterable[Changes] | None = None, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, source: Literal["zero", "mean", "corrupt"] | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
+    def replies(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, task: Records | None = None, corrupt: str | None = None, max_tokens: int = 32, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int = 0, samples: int = 1, do: Changes | Iterable[Changes] | None = None, heads: Heads | None = None, layers: Where | None = None, neurons: Heads | None = None, site: str | None = None, at: Where = 'all', add: Path | None = None, probe: Path | None = None, label: str | None = None, scale: float | Iterable[float] | str = '1', project_out: bool = False, source: Literal["zero", "mean", "corrupt"] | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Result:
         """Continue a prompt, under any changes.
 
         It gives the prompt's `tokens`, those `generated`, and their `text`. Over a task, several
@@ -239,7 +249,7 @@ class Methods(Base):
 
         It is the command `sae feature`."""
 
-    def sae_sweep(self, sae: Path | Sae | Result, task: Records | None = None, features: int | Iterable[int] | None = None, *, site: Name | None = None, centre: bool = False, no_centre: bool = False, norm_scaling_factor: float | None = None, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, top: int = 10, steps: int = 1, scale: float | None = None, at: Where = 'all', drop_error: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> FeatureSweep:
+    def sae_sweep(self, sae: Path | Sae | Result, task: Records | None = None, features: int | Iterable[int] | None = None, *, site: Name | None = None, centre: bool = False, no_centre: bool = False, norm_scaling_factor: float | None = None, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, top: int = 10, steps: int = 1, scale: float | None = None, at: Where = 'all', drop_error: bool = False, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> FeatureSweep:
         """Ablate, patch or scale features, and measure the effects.
 
         It gives the `features`, the `metric` with each changed and with all changed `together`, the
@@ -254,7 +264,7 @@ class Methods(Base):
 
         It is the command `sae train`."""
 
-    def sweep(self, task: Records | None = None, site: str | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, at: Where = 'all', layers: Where = 'all', window: int = 1, knockout: Where | None = None, estimate: bool = False, top: int | None = None, steps: int = 1, shard: str | None = None, out: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Sweep:
+    def sweep(self, task: Records | None = None, site: str | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, answer: str | Iterable[str] | None = None, foil: str | Iterable[str] | None = None, corpus: Corpus | None = None, context: int | None = None, max_tokens: int | None = None, shuffle: int | None = None, source: Literal["zero", "mean", "corrupt", "corrupt-mean", "clean", "other"] | None = None, other: Path | Base | None = None, metric: Metric = 'logit-diff', loss_at: Where | None = None, per_prompt: bool = False, at: Where = 'all', layers: Where = 'all', window: int = 1, knockout: Where | None = None, estimate: bool = False, top: int | None = None, steps: int = 1, shard: str | None = None, out: Path | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None, fast: bool = False, int8: str | None = None) -> Sweep:
         """Change each head, neuron or layer in turn, and map the effects.
 
         It gives the `baseline`, and the `metric` with its `error` and `effect_error` by layer, by head
@@ -262,19 +272,19 @@ class Methods(Base):
 
         It is the command `sweep`."""
 
-    def task(self, name: Literal["ioi", "induction", "greater-than"], *, count: int = 16, seed: int = 0, out: Path | None = None) -> Result:
+    def task(self, name: Literal["ioi", "ioi-flip", "induction", "greater-than"], *, count: int = 16, seed: int = 0, out: Path | None = None) -> Result:
         """Print a built-in task as a task file.
 
         It gives the `pairs`, each with the keys of a task file's line.
 
         It is the command `task`."""
 
-    def track(self, task: Records | None = None, token: str | int | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, top: int = 5, track_id: int | None = None, at: Where | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Tracked:
+    def track(self, task: Records | None = None, token: str | int | None = None, *, prompt: Prompts | None = None, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, corrupt: str | None = None, top: int = 5, track_id: int | None = None, at: Where | None = None, jacobian: Path | Result | None = None, prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None, keys: Mapping[str, Any] | None = None) -> Tracked:
         """Show the prediction after each layer, or track one token's rank.
 
         For one prompt it gives the likeliest tokens of each of the `layers` at the last position, and
         the likeliest at all `positions`. For a token or a task it gives the `rank` and the `probability`,
-        by layer and position.
+        by layer and position. Under a Jacobian lens, the layers are its `jacobian_layers`.
 
         It is the command `lens`."""
 
@@ -285,7 +295,7 @@ class Methods(Base):
 
         It is the command `trigrams`."""
 
-    def verify(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, against: Path | None = None, precision: str | None = None, layers: Where | None = None, at: Where = 'all', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Result:
+    def verify(self, prompt: Prompts | None = None, *, prompt_file: Path | None = None, tokens: int | Iterable[int] | None = None, against: Path | None = None, precision: str | None = None, layers: Where | None = None, at: Where = 'all', prepend_bos: bool | None = None, chat: bool = False, system: str | None = None, prefill: str | None = None, chat_options: Mapping[str, Any] | None = None, marks: Mapping[str, Any] | None = None) -> Result:
         """Check the engine, or another implementation, against a plain f64 model.
 
         It gives the `verdict`, the `first_divergence` and its likely `causes`, the `resolution`,

@@ -70,7 +70,7 @@ def test_a_hook_runs_on_the_callers_thread_and_may_call_the_model(model):
         (lambda model: model.run_with_hooks(TOKENS, (Z, print)), TypeError, "list of pairs"),
         (lambda model: model.run_with_cache(TOKENS)[1]["z"], KeyError, "needs a layer"),
         (lambda model: model.run_with_cache(TOKENS)[1]["z", -3], KeyError, "2 layers"),
-        (lambda model: model.run_with_cache(TOKENS)[1]["scale"], KeyError, "unembed"),
+        (lambda model: model.run_with_cache(TOKENS, names_filter="z")[1]["scale"], KeyError, "ln_final.hook_in"),
         (lambda model: residuum.zero(Z, head=np.arange(4) == 2), TypeError, "flatnonzero"),
         (lambda model: residuum.zero(Z, at=[True, False]), TypeError, "flatnonzero"),
         (lambda model: setattr(model, "W_U", 0), AttributeError, "with_neuron"),

@@ -87,3 +87,81 @@ def test_tensors_are_taken_as_arrays(gpt2, torch):
     expected = gpt2.under(residuum.add(site, as_array))(PROMPTS)
     same(gpt2.under(residuum.add(site, vector))(PROMPTS), expected)
     same(gpt2.run_with_hooks(PROMPTS, [(site, lambda stream, hook: torch.from_numpy(stream) + vector)]), expected)
+
+
+@pytest.fixture(scope="module")
+def folded(torch):
+    """Both models in compatibility mode."""
+    from transformer_lens import TransformerBridge
+
+    ours = residuum.Model.load("openai-community/gpt2", default_prepend_bos=True)
+    theirs = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
+    for model in (ours, theirs):
+        model.enable_compatibility_mode(disable_warnings=True)
+    return ours, theirs
+
+
+def test_the_first_exercises(folded, torch):
+    tokens = folded[1].to_tokens(PROMPTS)
+
+    def exercises(model):
+        logits, cache = model.run_with_cache(tokens)
+        stack = cache.decompose_resid(layer=-1, pos_slice=-1)
+        yield from (logits, cache["z", 3], cache["v", 3], cache["resid_post", 5], cache["ln_final.hook_scale"])
+        yield from (cache["scale", 4, "ln2"], cache["ln_final.hook_normalized"], cache["normalized", 2, "ln1"])
+        yield from (stack, cache.apply_ln_to_stack(stack, layer=-1, pos_slice=-1))
+        yield from cache.accumulated_resid(incl_mid=True, apply_ln=True, pos_slice=-1, return_labels=True)
+        yield from cache.accumulated_resid(3, mlp_input=True, apply_ln=True, return_labels=True)
+        yield from cache.decompose_resid(4, mlp_input=True, apply_ln=True, pos_slice=(2, 5), return_labels=True)
+        yield from cache.stack_head_results(10, incl_remainder=True, pos_slice=-1, apply_ln=True, return_labels=True)
+        yield from (model.tokens_to_residual_directions(" Mary"), model.tokens_to_residual_directions(tokens[:, :2]))
+        yield from (model.W_E, model.W_pos, model.W_Q, model.W_O, model.W_in, model.b_Q, model.b_O, model.b_U)
+        yield from (model.OV[9, 6].AB, model.QK[5, 5].S, model.OV[9].norm(), model.OV[9, 6].eigenvalues.real.sum())
+        yield (model.W_E[:50] @ model.OV[1, 4] @ model.W_U[:, :50]).AB
+        yield from (model(tokens, stop_at_layer=3), model.run_with_cache(tokens, pos_slice=-1)[1]["pattern", 2])
+
+    with torch.no_grad():
+        for index, (ours, theirs) in enumerate(zip(*map(exercises, folded), strict=True)):
+            if isinstance(ours, list):
+                assert ours == theirs
+            else:
+                close(np.asarray(ours), theirs, index)
+
+
+def test_backward_hooks(folded, torch):
+    def gradients(model):
+        seen = {}
+
+        def keep(gradient, hook):
+            seen[len(seen)] = gradient
+
+        hooks = [(name, keep) for name in ("blocks.2.attn.hook_z", "blocks.7.hook_resid_pre")]
+        with torch.enable_grad(), model.hooks(bwd_hooks=hooks):
+            model(folded[1].to_tokens(PROMPTS), return_type="loss").backward()
+        return seen
+
+    ours, theirs = map(gradients, folded)
+    assert len(ours) == len(theirs) == 2
+    for index in ours:
+        close(ours[index], theirs[index], index)
+
+
+def test_test_prompt(gpt2, capsys):
+    residuum.test_prompt(PROMPTS[0], "Mary", gpt2, prepend_bos=True)
+    assert "[(' Mary', 0)]" in capsys.readouterr().out
+
+
+def test_the_jacobian_lens(gpt2, lens, torch, tmp_path):
+    from safetensors.numpy import load_file
+    from transformer_lens.tools.analysis import JacobianLens
+
+    with torch.enable_grad():
+        theirs = JacobianLens.fit(lens, PROMPTS[:1], corpus="one", source_layers=[9, 10], dim_batch=64, skip_first_positions=4)
+    ours = gpt2.jacobian(PROMPTS[:1], tmp_path / "ours", layers=[9, 10], skip=4, prepend_bos=True)
+    close(load_file(tmp_path / "ours")["J.9"], theirs.jacobians[9])
+    theirs.save(str(tmp_path / "theirs.pt"), dtype=torch.float32)
+    expected = theirs.readout(lens, PROMPTS[1], top_k=5)
+    for jacobian in (ours, tmp_path / "theirs.pt"):
+        found = gpt2.lens(PROMPTS[1], jacobian=jacobian, prepend_bos=True)
+        same(found.jacobian_layers, [9, 10, 11])
+        close(found.logits, torch.stack([expected.lens_topk_values[layer] for layer in (9, 10, 11)]))

@@ -23,7 +23,7 @@ method! {
         one: OnePrompt,
         /// A file of prompts, or a built-in task
         task: Option<Records>,
-        /// For one prompt: a prompt of as many tokens to patch from
+        /// For one prompt: a prompt to patch from
         #[flag(needs(OnePrompt::NAMES))]
         corrupt: Option<String>,
         /// The positions of each prompt that are saved
@@ -49,8 +49,11 @@ fn run(workspace: &Workspace, request: &ActivationsRequest) -> Result<Outcome> {
         (save_activations(&model, &corpus, &sites, &request.out)?, Outcome::default())
     } else {
         let ActivationsRequest { one, task, corrupt, at, out, .. } = request.clone();
-        let task =
-            workspace.task(&Prompts { one, task, corrupt }, &Answers::default(), only_prompts())?;
+        let task = workspace.task(
+            &Prompts { one, task, corrupt },
+            &Answers::default(),
+            only_prompts().reads_reply(at.names_generated()),
+        )?;
         (
             save_prompt_activations(&task.model, &task.examples, &at, &sites, out, &progress)?,
             task.outcome(),

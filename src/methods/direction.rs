@@ -33,8 +33,9 @@ method! {
 
 fn run(workspace: &Workspace, request: &DirectionRequest) -> Result<Outcome> {
     let DirectionRequest { site, at, .. } = request;
-    let positive = workspace.examples_of(&request.positive, "positive", only_prompts())?;
-    let negative = workspace.examples_of(&request.negative, "negative", only_prompts())?;
+    let needs = || only_prompts().reads_reply(at.names_generated());
+    let positive = workspace.examples_of(&request.positive, "positive", needs())?;
+    let negative = workspace.examples_of(&request.negative, "negative", needs())?;
     let both = workspace.prepare([&positive[..], &negative].concat())?;
     let dims = both.model.dims();
     let _room = workspace.room_for_figures(2 * dims.layers * site.kind().width(dims, 0))?;

@@ -19,6 +19,7 @@ mod families;
 mod gemma_scope;
 mod heads;
 mod hooks;
+mod jacobians;
 mod memories;
 mod memory;
 mod plain;

@@ -163,3 +163,78 @@ fn a_training_that_began_without_the_tokenizers_first_token_goes_on_without_it()
     let weights = |name: &str| fs::read(folder.path(name).join("sae_weights.safetensors")).unwrap();
     assert!(weights("resumed") == weights("whole"));
 }
+
+#[test]
+fn the_benchmarks_areas_are_those_of_the_circuits_that_its_file_ranks() {
+    for name in ["gpt2-relu", "qwen3"] {
+        let folder = Folder::of(&crate::Checkpoint::tiny(name));
+        let found = folder.json(
+            "discover --task ids.jsonl --mib --eap scores.json --csv curve.csv --svg curve.svg",
+        );
+        let again = folder.json("judge --task ids.jsonl --mib --circuit scores.json");
+        assert!(["cpr", "cmd", "curve"].iter().all(|key| found[key] == again[key]));
+        let read = |file| std::fs::read_to_string(folder.path(file)).unwrap();
+        assert_eq!(read("curve.csv").lines().count(), 11);
+        assert!(read("curve.svg").contains("<polyline"));
+
+        let (model, task) = (folder.model().ungrouped(), crate::ids_task());
+        let graph: serde_json::Value = serde_json::from_str(&read("scores.json")).unwrap();
+        let edges = graph["edges"].as_object().unwrap().iter();
+        let mut edges =
+            Vec::from_iter(edges.map(|(name, edge)| (name, edge["score"].as_f64().unwrap())));
+        let mut area = |key: fn(f64) -> f64, height: fn(f64) -> f64| {
+            use residuum::analysis::circuit::{Circuit, SHARES};
+            edges.sort_by(|a, b| key(b.1).total_cmp(&key(a.1)));
+            let heights = SHARES.map(|share| {
+                let kept = edges[..(share * edges.len() as f64) as usize].iter().map(|edge| edge.0);
+                let circuit = Circuit::of_edges(&model, kept).unwrap();
+                height(
+                    circuit
+                        .faithfulness(&residuum::Experiment::new(&model, &task))
+                        .unwrap()
+                        .recovered
+                        .mean,
+                )
+            });
+            (1..10)
+                .map(|at| (SHARES[at] - SHARES[at - 1]) * (heights[at] + heights[at - 1]) / 2.0)
+                .sum::<f64>()
+        };
+        assert!((area(|score| score, |it| it) - found["cpr"].as_f64().unwrap()).abs() < 1e-3);
+        assert!(
+            (area(f64::abs, |it| (1.0 - it).abs()) - found["cmd"].as_f64().unwrap()).abs() < 1e-3
+        );
+
+        // All of the metric's change leaves the input, so those edges' scores have the sign of the whole.
+        let from_input: f64 =
+            edges.iter().filter(|edge| edge.0.starts_with("input")).map(|edge| edge.1).sum();
+        let whole =
+            found["baseline"]["mean"].as_f64().unwrap() - found["empty"]["mean"].as_f64().unwrap();
+        assert!((from_input / whole - 1.0).abs() < 0.5, "{from_input} {whole}");
+    }
+}
+
+#[test]
+fn a_curve_takes_the_users_sizes_and_is_in_the_csv() {
+    let folder = Folder::new();
+    for (flag, expected) in [
+        ("", vec![1, 4, 8]),
+        (" --sizes 0.25,0.75", vec![2, 6, 8]),
+        (" --sizes 3,1,99", vec![1, 3, 8]),
+    ] {
+        let found = folder.json(&format!("judge --task ids.jsonl --heads all --csv all.csv{flag}"));
+        let sizes = found["judgement"]["curve"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|point| point["size"].as_u64().unwrap());
+        assert_eq!(Vec::from_iter(sizes), expected);
+        assert_eq!(
+            std::fs::read_to_string(folder.path("all.csv")).unwrap().lines().count(),
+            1 + 8 + 3
+        );
+    }
+    assert!(
+        folder.run("judge --task ids.jsonl --heads all --sizes 0.5,3", 2).1.contains("all shares")
+    );
+}

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Every command that needs nothing but the files of a [`Folder`].
-const LINES: [&str; 30] = [
+const LINES: [&str; 32] = [
     "logits --prompt ab --all",
     "generate --prompt ab -n 3",
     "sweep --task task.jsonl --estimate --steps 2 --at each",
@@ -24,6 +24,8 @@ const LINES: [&str; 30] = [
     "attribute --task task.jsonl --sources 1.1 --neurons 0",
     "attribute --prompt When --answer _Mary",
     "lens --prompt abc",
+    "jacobian --corpus text.txt --context 8 --max-tokens 16 --skip 1 --out lens",
+    "discover --task task.jsonl --mib",
     "bigram --token _Mary --normed",
     "bigram --strongest",
     "bigram --corpus text.txt",

@@ -7,6 +7,7 @@ mod common;
 mod instructions;
 mod methods;
 mod metrics;
+mod pairs;
 mod paths;
 mod standing;
 

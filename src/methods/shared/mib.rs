@@ -24,7 +24,8 @@ pub fn fill(
     outcome.view.text(format!(
         "CPR {cpr:.3} (higher is better) and CMD {cmd:.3} (lower is better), on {prompts}.\n\
          They compare with MIB's published figures only if these are its own prompts.\n\
-         Faithfulness is 1 at the model's {baseline}, and 0 at {empty} with every edge patched."
+         Faithfulness is 1 at the model's {baseline}, and 0 at {empty} with every edge patched.\n\
+         CMD is of the edges whose scores are largest in size, and CPR of the `signed` curve, which takes the highest."
     ));
     let with_values = |figures: Figures| {
         let figures =
@@ -33,21 +34,6 @@ pub fn fill(
     };
     let figures = Figures::new().axis("size", curve.iter().map(|it| it.size));
     let figures = with_values(figures.label("share", curve.iter().map(|it| it.share))?)?;
-    let rows = curve.iter().map(|it| {
-        [
-            it.size.to_string(),
-            format!("{:.1}%", 100.0 * it.share),
-            it.faithfulness.to_string(),
-            it.signed.to_string(),
-        ]
-    });
-    let columns = ["edges", "share", "largest in size (CMD)", "highest (CPR)"];
-    outcome.view.table_of(
-        &figures,
-        "Faithfulness of the edges with the best scores",
-        columns,
-        rows,
-    );
     // The sizes span three powers of ten, so they are drawn as evenly spaced names.
     let spaced = Figures::new().axis("edges", curve.iter().map(|it| it.size.to_string()));
     outcome.view.lines(

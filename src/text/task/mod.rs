@@ -249,7 +249,7 @@ impl TaskFile {
         let runs_of_short_rows = self.rows.chunk_by(|a, b| is_short(a) && is_short(b));
 
         let mut examples = Vec::with_capacity(self.rows.len());
-        let mut warnings = warnings::of(&self.rows, &self.path, tokenizer, options.chat);
+        let mut warnings = warnings::of(&self.rows, &self.path, tokenizer, options);
         let mut spaced_replies = Vec::new();
         let mut dropped_roles = Vec::new();
         for batch in runs_of_short_rows.flat_map(|rows| rows.chunks(BATCH_ROWS)) {

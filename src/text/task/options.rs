@@ -75,6 +75,8 @@ pub struct TaskOptions {
     pub system: Option<String>,
     /// The text that begins the assistant's reply, after all that the template writes.
     pub prefill: Option<String>,
+    /// The positions of the mark `reply` are read, so a conversation that ends with one is no slip.
+    pub reads_reply: bool,
     /// What the chat template is told beside the messages, as by the keyword arguments of
     /// transformers' `apply_chat_template`: Qwen3's `enable_thinking`, or Llama's `date_string`.
     pub template_variables: BTreeMap<String, serde_json::Value>,
@@ -84,7 +86,7 @@ pub struct TaskOptions {
 }
 
 impl TaskOptions {
-    builder_methods!(bos: u32, single_token_answers: bool, context: usize, corrupt: Need, answers: Need, foils: Need, chat: bool);
+    builder_methods!(bos: u32, single_token_answers: bool, context: usize, corrupt: Need, answers: Need, foils: Need, chat: bool, reads_reply: bool);
 
     /// A prompt's tokens, started as [`bos`](#structfield.bos) asks.
     pub fn started(&self, mut ids: Vec<u32>) -> Vec<u32> {

@@ -6,7 +6,13 @@ use super::row::{Part, Row};
 use crate::text::{Tokenizer, printable, printable::excerpt, records::origin, slips};
 
 /// One message for each kind of slip: its first row, and how many more have it.
-pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) -> Vec<String> {
+pub fn of(
+    rows: &[Row],
+    path: &Path,
+    tokenizer: Option<&Tokenizer>,
+    options: &super::TaskOptions,
+) -> Vec<String> {
+    let chat = options.chat;
     let summarize = |check: &dyn Fn(&Row) -> Option<String>| {
         let slip = |row: &Row| check(row).map(|message| (origin(path, row.line), message));
         slips::summarize(rows.iter().filter_map(slip))
@@ -26,7 +32,7 @@ pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) 
         summarize(&trailing_space).filter(|_| !chat),
         summarize(&leading_space).filter(|_| !rows.iter().all(has_leading_space)),
         summarize(&missing_space).filter(|_| !chat),
-        summarize(&ends_with_reply),
+        summarize(&ends_with_reply).filter(|_| !options.reads_reply),
         summarize(&unusual_role),
         summarize(&|row| {
             Some(format!("there is no mark `subject`, as {}", row.lost_subject.as_ref()?))
@@ -42,7 +48,7 @@ pub fn of(rows: &[Row], path: &Path, tokenizer: Option<&Tokenizer>, chat: bool) 
 fn ends_with_reply(row: &Row) -> Option<String> {
     (row.clean.messages().last()?.role == "assistant").then(|| {
         "the conversation ends with the assistant's turn, which is closed and not continued: the \
-         model is asked for another reply"
+         model is asked for another reply. To continue one, use --prefill"
             .into()
     })
 }
