@@ -283,7 +283,9 @@ def mib(runner: Runner) -> None:
 
     def same_curves(_: Timing, theirs: Timing) -> str:
         curves = [[point[key]["mean"] for point in found["curve"]] for key in ("faithfulness", "signed")]
-        gap = largest_gap([curves, found["cpr"], found["cmd"]], [theirs.output[key] for key in ("curves", "cpr", "cmd")])
+        gap = largest_gap(
+            [curves, found["cpr"], found["cmd"]], [theirs.output[key] for key in ("curves", "cpr", "cmd")]
+        )
         return require(gap < 1e-3, f"differs by {gap:.0e}")
 
     theirs = functools.partial(runner.python, "circuits.benchmark", pairs, found["held_out"])

@@ -63,7 +63,8 @@ class Runner:
         # A command that writes a folder is given this one. It is removed before each such run.
         self.out = scratch / "out"
         threads = {name: str(args.threads) for name in ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")}
-        self.env = os.environ | threads | {"PYTHONPATH": str(ROOT / "scripts")}
+        paths = filter(None, [str(ROOT / "scripts"), os.environ.get("PYTHONPATH")])
+        self.env = os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths)}
         if args.isa == "avx2":
             self.env |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
         if not args.binary:

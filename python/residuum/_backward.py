@@ -42,7 +42,9 @@ def with_backward(output: Any, is_loss: bool, trace: Trace, hooks: list[tuple[st
     names = trace._sites.select([name for name, _ in hooks])
 
     def backward(gradient: Floats) -> None:
-        gradients = dict(trace.backward("logits", gradient * _of_loss(trace) if is_loss else gradient, names_filter=names))
+        gradients = dict(
+            trace.backward("logits", gradient * _of_loss(trace) if is_loss else gradient, names_filter=names)
+        )
         for index, name in reversed(list(enumerate(names))):
             values = gradients[name].copy()
             for function in (function for own, function in hooks if own == name):
@@ -55,4 +57,6 @@ def with_backward(output: Any, is_loss: bool, trace: Trace, hooks: list[tuple[st
 
     array = np.asarray(output).view(Differentiable)
     array._backward = backward
+    # Otherwise `loss *= 2` would leave the gradients as they were.
+    array.flags.writeable = False
     return array

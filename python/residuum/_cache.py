@@ -25,7 +25,9 @@ class Cache(Stream):
     def __getitem__(self, name: Name) -> Batch:
         if (full := self._sites.spelled_out(name)) in self._sites.derived:
             if full not in self._derived:
-                raise KeyError(f"{full} comes from the activations at {self._sites.derived[full][0]}, which are not here")
+                raise KeyError(
+                    f"{full} comes from the activations at {self._sites.derived[full][0]}, which are not here"
+                )
             return self._of_norm(full)
         try:
             full = self._sites.find(name)

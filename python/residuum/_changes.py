@@ -55,7 +55,9 @@ def _change(verb: str, site: Name, part: Part, **details: Any) -> Change:
 def _with_vector(verb: str, site: Name, vector: ArrayLike, per_prompt: bool, part: Part) -> Change:
     vector = floats(vector, "a vector").copy()
     if per_prompt and (vector.ndim < 2 or not vector.size):
-        raise InputError(f"under `per_prompt`, the vectors are [prompt, width], and these have the shape {vector.shape}")
+        raise InputError(
+            f"under `per_prompt`, the vectors are [prompt, width], and these have the shape {vector.shape}"
+        )
     return _change(verb, site, part, vector=vector, per_prompt=bool(per_prompt))
 
 
@@ -90,7 +92,7 @@ def project_out(site: Name, direction: ArrayLike, *, per_prompt: bool = False, *
 
 
 def interchange(site: Name, **part: Unpack[Part]) -> Change:
-    """Take the values of each example's corrupt prompt, as in `interchange(("resid_pre", 8), subspace=basis, at=-1)`."""
+    """Take each example's corrupt prompt's values, as in `interchange(("resid_pre", 8), subspace=basis, at=-1)`."""
     return _change("interchange", site, part)
 
 
@@ -135,7 +137,9 @@ def as_options(change: Changes, sites: Sites, lengths: list[int] | None = None) 
     # Only a cache knows the tokens by which prompts of other lengths are aligned.
     prompts = getattr(source, "_prompts", None) or [None] * len(lengths)
     if len(prompts) != len(lengths):
-        raise InputError(f"the patch for {site} must have a batch axis of {len(lengths)}, and has one of {len(prompts)}")
+        raise InputError(
+            f"the patch for {site} must have a batch axis of {len(lengths)}, and has one of {len(prompts)}"
+        )
     lengths = [len(prompt) if prompt else length for prompt, length in zip(prompts, lengths, strict=True)]
     tables = sites.pack_each(site, source[site] if isinstance(source, Mapping) else source, lengths, "patch")
     return {**options, "tables": [{"values": own, "tokens": ids} for own, ids in zip(tables, prompts, strict=True)]}

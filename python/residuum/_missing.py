@@ -1,5 +1,12 @@
 """TransformerLens's names that this package lacks, each with what to use."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
 _INSTEAD = {
     "HookedTransformer TransformerBridge boot_transformers from_pretrained_no_processing": "`residuum.Model.load`",
     "HookedTransformerConfig": "`residuum.Model.load`, on a folder with a config.json",
@@ -19,7 +26,7 @@ _INSTEAD = {
     "set_use_attn_result compute_head_results": "`names_filter='result'`, or `cache.stack_head_results`",
     "set_use_split_qkv_input set_use_attn_in": "`model.paths`, which patches one head's query, key or value input",
     "set_use_hook_mlp_in": "the site `hook_mlp_in`, which is always there",
-    "fold_layer_norm fold_value_biases center_writing_weights center_unembed process_weights process_weights_": (
+    "fold_ln fold_layer_norm fold_value_biases center_writing_weights center_unembed process_weights process_weights_": (
         "`enable_compatibility_mode`"
     ),
     "all_composition_scores": "`model.compose`",
@@ -29,22 +36,40 @@ _INSTEAD = {
     "accumulated_bias": "`cache.stack_head_results(incl_remainder=True)`, or the `bias` of `model.attribute`",
     "generate_stream": "`generate`",
     "parameters named_parameters state_dict": "the weights by name, such as `W_Q`, or `save_pretrained`",
-    "to cuda cpu eval train zero_grad requires_grad_ toggle_autodiff": "nothing: this runs on the CPU, without autograd",
+    "to cuda cpu eval train zero_grad requires_grad_ toggle_autodiff": "nothing: there is no GPU and no autograd",
     "logit_lens": "`model.lens`, or `model.unembed` of `cache.accumulated_resid()`",
     "logit_attrs": "`model.attribute`, or `apply_ln_to_stack` with `tokens_to_residual_directions`",
     "get_full_resid_decomposition": "`decompose_resid` and `stack_head_results`",
     "stack_neuron_results get_neuron_results": "`model.attribute(task, neurons=…)`",
     "remove_batch_dim apply_slice_to_batch_dim": "`run_with_cache(input, remove_batch_dim=True)`",
     "cache_dict": "`dict(cache)`",
+    "has_embed has_pos_embed": "`'hook_embed' in cache`",
+    "device dtype": "nothing: every pass is in `float32`, on the CPU",
+    "refactor_factored_attn_matrices": "`OV.svd()` and `QK.svd()`, which are the same with or without it",
+    "start_at_layer": "`model.trace(input).resume(residuum.patch(('resid_pre', layer), stream))`",
+    "incl_bwd": "`model.gradients`, or `bwd_hooks`",
+    "attention_mask padding_side": "a list of prompts, which may differ in length",
     "Vh": "`V`",
 }
 _BY_NAME = {name: instead for names, instead in _INSTEAD.items() for name in names.split()}
 
 
-def refuse(name: str) -> None:
+def refuse(name: str, error: type[Exception] = AttributeError) -> None:
     """Raises an error that says what to use, if this is one of those names."""
     if name in _BY_NAME:
-        raise AttributeError(f"TransformerLens's `{name}` is not here; in its place use {_BY_NAME[name]}")
+        raise error(f"TransformerLens's `{name}` is not here; in its place use {_BY_NAME[name]}")
+
+
+def naming_ours(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Does the same for a function's keywords."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        for name in keywords:
+            refuse(name, TypeError)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 class NamesOurs:

@@ -13,6 +13,7 @@ from ._cache import Gradients
 from ._changes import Changes, as_options
 from ._edits import Edits
 from ._keywords import EVALUATING
+from ._missing import naming_ours
 from ._passes import Passes
 from ._paths import Path, to_read
 from ._progress import warn
@@ -31,6 +32,7 @@ class Model(Passes, Weights, Edits, Autoencoders):
     """
 
     @classmethod
+    @naming_ours
     def load(
         cls,
         name: Path = "openai-community/gpt2",

@@ -14,6 +14,7 @@ from ._backward import with_backward
 from ._base import SetHook
 from ._cache import Cache
 from ._hooks import Hook, Hooks, by_site, dispatch
+from ._missing import naming_ours
 from ._native import InputError
 from ._progress import warn
 from ._run import ReturnType, Start, cached_sites, run
@@ -48,7 +49,8 @@ class Passes(Tokens):
         reads: Sequence[str] = (),
     ) -> tuple[Any, Cache]:
         prompts, templates = self._encoded(input, prepend_bos)
-        hooks, backward, stop = self._hooks, self._hooks_going(backward=True), []
+        hooks, backward = self._hooks, self._hooks_going(backward=True)
+        stop: list[str] = []
         if stop_at_layer is not None:
             stop, earlier = self._stopping_at(stop_at_layer)
             hooks, reads = [hook for hook in hooks if hook[0] in earlier], [name for name in reads if name in earlier]
@@ -96,6 +98,7 @@ class Passes(Tokens):
         self._latest = (prompts, traces)
         return traces
 
+    @naming_ours
     def __call__(
         self,
         input: Prompts,
@@ -114,6 +117,7 @@ class Passes(Tokens):
 
     forward = __call__
 
+    @naming_ours
     def run_with_cache(
         self,
         input: Prompts,
@@ -146,6 +150,7 @@ class Passes(Tokens):
             cache._arrays, cache.has_batch_dim = {name: batch[0] for name, batch in cache._arrays.items()}, False
         return output, cache
 
+    @naming_ours
     def run_with_hooks(
         self,
         input: Prompts,

@@ -69,7 +69,10 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         found = self._found if isinstance(self._found, Snapshot) else Snapshot(self._found)
-        return {name: value for name, value in vars(self).items() if name[0] != "_"} | {"_found": found, "_handle": None}
+        return {name: value for name, value in vars(self).items() if name[0] != "_"} | {
+            "_found": found,
+            "_handle": None,
+        }
 
     def _read(self, name: str) -> Any:
         read = self._found.read(name)

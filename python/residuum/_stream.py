@@ -112,7 +112,7 @@ class Stream(Mapping[Any, Batch], NamesOurs):
         incl_embeds: bool = True,
         return_labels: bool = False,
     ) -> Any:
-        """The embeddings, and what each attention and MLP adds. They sum to the stream, unless it was changed itself."""
+        """The embeddings, and what each attention and MLP adds. They sum to the stream, unless a hook wrote to it."""
         if mode not in ("all", "mlp", "attn"):
             raise InputError(f"`mode` is 'all', 'mlp' or 'attn', not {mode!r}")
         last = self._layer(layer)
@@ -154,7 +154,8 @@ class Stream(Mapping[Any, Batch], NamesOurs):
         apply_ln: bool = False,
     ) -> Any:
         """What each head adds, and with `incl_remainder` all the rest of the stream."""
-        last, parts = self._layer(layer), {}
+        last = self._layer(layer)
+        parts: dict[str, Floats] = {}
         for own in range(last):
             results = self._carried(self._head_results(own, pos_slice), own, last)
             parts |= {f"L{own}H{head}": result for head, result in enumerate(results)}

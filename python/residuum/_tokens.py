@@ -25,7 +25,12 @@ class Tokens(Base):
         return self._encoded(prompts, prepend_bos)[0]
 
     def _encoded(
-        self, prompts: Prompts, prepend_bos: bool | None, chat: bool = False, system: str | None = None, prefill: str | None = None
+        self,
+        prompts: Prompts,
+        prepend_bos: bool | None,
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Each prompt's tokens, and in each the positions that a chat template wrote. Under `chat`, text is a turn."""
         each: list[Any] = split(prompts)[0]

@@ -97,7 +97,7 @@ impl Change {
                 changed
                     .changes()
                     .iter()
-                    .try_for_each(|target| target.check_reaches(prompts, |_| 0))?;
+                    .try_for_each(|target| target.check_generation(prompts, 0))?;
                 return prompts
                     .iter()
                     .map(|prompt| changed.interventions(prompt))

@@ -37,7 +37,7 @@ impl Job<'_> {
     /// them, is refused.
     pub fn changed_for(&self, prompts: &[Example], after: usize) -> Result<Model> {
         let model = self.workspace.changed_for(prompts)?;
-        model.changes().iter().try_for_each(|target| target.check_reaches(prompts, |_| after))?;
+        model.changes().iter().try_for_each(|target| target.check_generation(prompts, after))?;
         Ok(model)
     }
 

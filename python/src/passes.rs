@@ -235,7 +235,15 @@ pub fn generate<'py>(
         let prompts = numbered(prompts);
         let generations = prompts.iter().zip(0..).map(|(prompt, index)| {
             // Each prompt is a task of its own, so that it gives what it would alone.
-            let model = job.changed_for(std::slice::from_ref(prompt), after)?.on_example(prompt);
+            let alone = std::slice::from_ref(prompt);
+            let model = job.workspace.changed_for(alone)?.on_example(prompt);
+            for target in model.changes() {
+                // The whole batch is checked once.
+                if index == 0 {
+                    target.check_generation(&prompts, after)?;
+                }
+                target.check_reaches(alone, |_| after)?;
+            }
             let sampling = Sampling::random(temperature, first_seed.wrapping_add(index));
             let generation =
                 model.generate(&prompt.clean, count, &[], sampling.top_k(top_k).top_p(top_p));

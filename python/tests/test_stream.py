@@ -81,6 +81,8 @@ def test_a_name_of_transformer_lens_gives_ours(model):
     ]:
         with pytest.raises(AttributeError, match=ours):
             getattr(owner, name)
+    with pytest.raises(TypeError, match="enable_compatibility_mode"):
+        residuum.Model.from_pretrained("gpt2", fold_ln=True)
 
 
 def test_each_prompt_takes_its_own_vector(model):
@@ -90,10 +92,15 @@ def test_each_prompt_takes_its_own_vector(model):
     expected = np.concatenate([own(tokens) for own, tokens in zip(alone, TOKENS, strict=True)])
     same(model.under(change)(TOKENS), expected)
     same(model.trace(TOKENS).resume(change), expected)
-    same(model.under(change).generate(TOKENS, 3, False, do_sample=False)[1], alone[1].generate(TOKENS[1], 3, False, do_sample=False)[0])
+    same(
+        model.under(change).generate(TOKENS, 3, False, do_sample=False)[1],
+        alone[1].generate(TOKENS[1], 3, False, do_sample=False)[0],
+    )
     assert model.under(change).evaluate(TASK[:2]).per_prompt[1] == alone[1].evaluate(TASK[1:2]).metric
     with pytest.raises(residuum.InputError, match="each of 2 prompts"):
         model.under(change).evaluate(TASK)
+    with pytest.raises(residuum.InputError, match="each of 2 prompts"):
+        model.under(change)(TOKENS[1])
 
 
 def test_a_patch_comes_from_a_longer_prompt(model):
@@ -123,7 +130,9 @@ def test_a_metric_of_ones_own_has_gradients_under_an_interchange(model):
 
 @pytest.mark.filterwarnings("ignore:prompts, line 1")
 def test_a_direction_over_replies(model):
-    chats = [[{"role": "user", "content": "When Dan"}, {"role": "assistant", "content": name}] for name in ("Mary", "Mark")]
+    chats = [
+        [{"role": "user", "content": "When Dan"}, {"role": "assistant", "content": name}] for name in ("Mary", "Mark")
+    ]
     found = model.direction([{"clean": chats[0]}], [{"clean": chats[1]}], at="reply")
     assert not found.warnings
     rows = []

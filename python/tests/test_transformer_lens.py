@@ -156,7 +156,9 @@ def test_the_jacobian_lens(gpt2, lens, torch, tmp_path):
     from transformer_lens.tools.analysis import JacobianLens
 
     with torch.enable_grad():
-        theirs = JacobianLens.fit(lens, PROMPTS[:1], corpus="one", source_layers=[9, 10], dim_batch=64, skip_first_positions=4)
+        theirs = JacobianLens.fit(
+            lens, PROMPTS[:1], corpus="one", source_layers=[9, 10], dim_batch=64, skip_first_positions=4
+        )
     ours = gpt2.jacobian(PROMPTS[:1], tmp_path / "ours", layers=[9, 10], skip=4, prepend_bos=True)
     close(load_file(tmp_path / "ours")["J.9"], theirs.jacobians[9])
     theirs.save(str(tmp_path / "theirs.pt"), dtype=torch.float32)

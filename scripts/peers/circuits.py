@@ -43,4 +43,9 @@ def benchmark(task: str, held_out: list[int], scores: str | None) -> Result:
         evaluate_area_under_curve(model, graph, batches(True), logit_diff, quiet=True, absolute=absolute)
         for absolute in (False, True)
     )
-    return {"seconds": time.perf_counter() - start, "cpr": signed[1], "cmd": by_size[2], "curves": [by_size[4], signed[4]]}
+    return {
+        "seconds": time.perf_counter() - start,
+        "cpr": signed[1],
+        "cmd": by_size[2],
+        "curves": [by_size[4], signed[4]],
+    }

@@ -44,6 +44,7 @@ fn run(workspace: &Workspace, request: &InterveneRequest) -> Result<Outcome> {
             let (model, task) = (experiment.model(), experiment.task());
             let doses = Changing::doses(&changes, model, task)?;
             for target in &doses[0].targets {
+                target.check_count(task)?;
                 target.check_reaches(task, |example| experiment.tokens_after(example))?;
             }
             factors.extend(doses.iter().filter_map(|dose| dose.factor));

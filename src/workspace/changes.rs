@@ -98,6 +98,7 @@ impl Workspace {
         let longest_answer =
             |example: &Example| example.answers.iter().chain(&example.foils).map(Vec::len).max();
         for target in model.changes() {
+            target.check_count(task)?;
             target.check_reaches(task, |example| longest_answer(example).unwrap_or(0))?;
         }
         model.on_task(task)

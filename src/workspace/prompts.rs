@@ -194,6 +194,11 @@ impl Workspace {
         answers: &Answers,
         needs: TaskOptions,
     ) -> Result<ReadPrompts> {
+        if self.manner.prefill.as_ref().is_some_and(|text| text.ends_with(' ')) {
+            self.warn([
+                "--prefill ends in a space, which usually belongs at the start of the next token",
+            ]);
+        }
         if let Some(task) = prompts.task.as_ref().filter(|_| !prompts.one.is_given()) {
             let file = self.task_file(task, "task", &self.keys())?;
             return Ok(ReadPrompts {

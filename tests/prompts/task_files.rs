@@ -615,3 +615,24 @@ fn templates_and_unseen_characters_that_run_as_typed_get_a_warning() {
         assert!(warnings.iter().any(|warning| warning.contains(expected)), "{text}: {warnings:?}");
     }
 }
+
+#[test]
+fn a_mark_means_the_same_in_every_pair_once_some_differ_in_length() {
+    let row = |corrupt: &str| {
+        format!(
+            r#"{{"clean": "When Mary and John", "corrupt": "{corrupt}", "marks": {{"a": "Mary"}}}}"#
+        )
+    };
+    let first_pairs = |text: String| {
+        let file = TaskFile::parse(&text, "task".as_ref(), &Keys::new()).unwrap();
+        let task = file.tokenize(Some(&tokenizer()), &TaskOptions::default()).unwrap();
+        task.examples[0].pairs(&"a.last".parse().unwrap(), 0).unwrap()[0]
+    };
+    let (swapped, longer) = (row("When John and Mary"), row("When Dan and John and Mary"));
+    let [own, other] = first_pairs(swapped.clone());
+    assert_eq!(own, other);
+    assert_eq!(
+        first_pairs(format!("{swapped}\n{longer}")),
+        [own, ids("When John and Mary").len() - 1]
+    );
+}

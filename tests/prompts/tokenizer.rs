@@ -248,3 +248,28 @@ fn tokenizer_json_wins_over_vocab_and_merges() {
     let tokenizer = load_vocab("{}", "", &json!({"tokenizer.json": tiny_json()})).unwrap();
     assert_eq!(tokenizer.encode("When Mary", false).unwrap(), [81, 55]);
 }
+
+#[test]
+fn a_models_type_chooses_how_its_words_are_split() {
+    // The merge of "q" with the first byte of a combining acute applies only if the two are in one word.
+    let vocab = json!({"<|endoftext|>": 0, "q": 1, "Ì": 2, "ģ": 3, "qÌ": 4});
+    let file = json!({
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
+        "model": {"type": "BPE", "vocab": vocab, "merges": ["q Ì"]},
+    });
+    for (model_type, class, expected) in [
+        ("qwen3", "Qwen2Tokenizer", &[1, 2, 3][..]),
+        ("qwen3_5", "Qwen2Tokenizer", &[4, 3]),
+        ("gpt2", "GPT2Tokenizer", &[1, 2, 3]),
+        ("olmo3", "GPT2Tokenizer", &[4, 3]),
+    ] {
+        let [config, own] = [json!({"model_type": model_type}), json!({"tokenizer_class": class})];
+        let files =
+            [("tokenizer.json", &file), ("config.json", &config), ("tokenizer_config.json", &own)];
+        assert_eq!(
+            load(&files).unwrap().encode("q\u{301}", false).unwrap(),
+            expected,
+            "{model_type}"
+        );
+    }
+}

@@ -151,3 +151,17 @@ fn each_prompt_takes_its_own_vector_and_a_subspace_keeps_the_rest() {
         [&row(example.corrupt.as_ref().unwrap())[..2], &row(&example.clean)[2..]].concat();
     assert!(distance(&found.reads()[0][5], &expected) < 1e-6);
 }
+
+#[test]
+fn a_position_without_a_counterpart_gets_no_figure() {
+    let (model, task) = (model("gpt2"), [pair()]);
+    let sweep = Experiment::new(&model, &task).sweep_each(ResidPre).unwrap();
+    assert_eq!(sweep.axes.last().unwrap().ticks, ["0", "1", "3", "4", "5"]);
+    let patch = |places| Target::new(ResidPre.at(1)).at(at(places)).check_generation(&task, 4);
+    assert!(patch("-1..").is_ok());
+    assert_mentions(&refusal(patch("generated")), &["still to be generated"]);
+
+    let mut chat = pair();
+    chat.reply = Some(6..usize::MAX);
+    assert_eq!(at("reply.first-1").positions(&chat, 6).unwrap(), [5]);
+}

@@ -75,3 +75,21 @@ fn every_mix_of_senders_and_receivers_is_its_definition() {
         }
     }
 }
+
+#[test]
+fn a_path_into_a_gated_head_takes_the_gate_as_its_edge_does() {
+    use residuum::analysis::circuit::{Circuit, Level};
+
+    let model = model("qwen3_5_text");
+    let task = task(&model, 1);
+    let experiment = Experiment::new(&model, &task);
+    for (receiver, edge) in [("q:1.0", "a0.h1->a1.h0<q>"), ("v:2.0", "a0.h1->a2.h0<v>")] {
+        let patching = PathPatching::new([receiver.parse().unwrap()]).direct(true);
+        let found = paths(&experiment, patching, At::All).unwrap().get(&[0, 1]).unwrap().mean;
+        let all = Circuit::whole(&model, Level::Edges).unwrap();
+        let others = all.members().map(|(name, _)| name).filter(|name| name != edge);
+        let expected = Circuit::of_edges(&model, others).unwrap().measure(&experiment).unwrap();
+        assert!((found - expected.cells[0].mean).abs() < 1e-5, "{edge}");
+        assert!((found - expected.baseline.mean).abs() > 1e-4, "{edge}");
+    }
+}

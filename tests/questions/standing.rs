@@ -154,3 +154,11 @@ fn attribution_sets_apart_what_a_change_adds_outside_the_terms() {
     assert_near(&[outside.changes + of_heads], &[without_heads.unwrap().changes], 1e-4);
     assert!(of_heads.abs() > 1e-2);
 }
+
+#[test]
+fn a_range_of_layers_passes_over_those_without_the_site() {
+    let model = model("qwen3_5_text");
+    let sites =
+        |text| Vec::from_iter(under(&model, text).changes().iter().map(|target| target.site()));
+    assert_eq!(sites("zero pattern all"), [Pattern.at(1)]);
+}

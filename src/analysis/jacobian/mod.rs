@@ -154,6 +154,16 @@ impl JacobianLens {
         let carry = |matrix: &StoredMatrix| {
             model.kernels().multiply_rows(rows.iter().copied(), matrix.weights().transposed(), None)
         };
-        self.matrix(layer).map(carry).transpose()
+        let carried = self.matrix(layer).map(carry).transpose()?;
+        let is_finite = |row: &[f32]| row.iter().all(|x| x.is_finite());
+        if rows.iter().all(|row| is_finite(row))
+            && !carried.iter().flat_map(Matrix::iter).all(is_finite)
+        {
+            return Err(Error::file(
+                self.file.path(),
+                format!("the matrix of layer {layer} is not finite"),
+            ));
+        }
+        Ok(carried)
     }
 }

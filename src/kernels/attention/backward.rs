@@ -79,7 +79,9 @@ impl Kernels {
                 }
                 // Adds the transpose of the block's rows of `left`, times `right`.
                 let mut add_to = |sum: &mut Matrix, left: &Matrix, right: &Matrix| {
-                    let left = left.weights().inputs(rows.clone()).columns(0..layer.d_head);
+                    let left =
+                        Matrix::from_rows(layer.d_head, rows.clone().map(|row| left.row(row)))
+                            .transposed();
                     self.multiply_block(&left, 0..layer.d_head, right.weights(), &mut term);
                     sum.add(&term);
                 };

@@ -125,7 +125,7 @@ fn run(workspace: &Workspace, request: &GenerateRequest) -> Result<Outcome> {
     }
     // The last token is never run.
     for target in model.changes().iter().chain(&doses[0].targets) {
-        target.check_reaches(examples, |_| request.max_tokens.saturating_sub(1))?;
+        target.check_generation(examples, request.max_tokens.saturating_sub(1))?;
     }
     let under = |dose: &Dose| model.under(dose.targets.clone())?.on_task(&averaged);
     let models = doses.iter().map(under).collect::<Result<Vec<_>>>()?;

@@ -14,7 +14,7 @@ impl Example {
     ///
     /// A mark, an offset from one, or a position from the end is found in each prompt on its own. Any
     /// other position counts in the clean prompt. If the two differ in length, it has a counterpart
-    /// only in the tokens that they start or end with in common, and is otherwise left out.
+    /// only in the tokens that they start or end with in common, and a range leaves out the others.
     ///
     /// ```
     /// let example = residuum::Example::new([5, 17, 42]).corrupt([5, 18, 19, 42]);
@@ -42,6 +42,13 @@ impl Example {
         for place in places {
             let own = place.positions(self, len)?;
             if counts_from_start(place) {
+                // Its figure would pass for "no effect".
+                ensure!(
+                    !matches!(place, Place::Index(_)) || ends.counterpart(own.start).is_some(),
+                    "position {place} lies where the two prompts differ in length, so it has no counterpart; \
+                     name a mark, or a position from the end{}",
+                    self.both_prompts()
+                );
                 counted.extend(own);
                 continue;
             }
@@ -120,7 +127,7 @@ impl Example {
         ensure!(
             clean == corrupt,
             "the clean prompt has {clean} tokens and the corrupt one {corrupt}, and they must have \
-             the same length for edges, integrated gradients, features, and means or divergences by position{}",
+             the same length for edges, integrated gradients (--steps above 1), features, and means or divergences by position{}",
             self.both_prompts()
         );
         Ok(())

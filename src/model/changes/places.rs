@@ -210,7 +210,9 @@ fn marked(example: &Example, name: &str, len: usize) -> Result<Range<usize>> {
                 .rsplit_once('.')
                 .is_some_and(|(whole, end)| is_known(whole) && ["first", "last"].contains(&end)))
     {
-        let span = marked(example, base, len)?;
+        // A reply's first token may be still to come, and a position before it is there all the same.
+        let ahead = if base.ends_with(".first") { offset.unsigned_abs() } else { 0 };
+        let span = marked(example, base, len.saturating_add(ahead))?;
         let [start, end] = [span.start, span.end].map(|end| end.checked_add_signed(offset));
         // A reply may still be growing, so what lies past the text is left for later.
         let may_grow =

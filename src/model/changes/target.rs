@@ -214,15 +214,39 @@ impl Target {
             Verb::Knockout(keys) => return self.at.check_sees(keys, task, tokens_after),
             Verb::Source => Example::check_pairs(task, &[&self.at])?,
             // A method may take a task's prompts one at a time.
-            Verb::ByPrompt(verbs) => ensure!(
-                task.len() < 2 || task.len() == verbs.len(),
-                "the change at {} has a vector for each of {} prompts, and there are {}",
-                self.site,
-                verbs.len(),
-                task.len()
-            ),
+            Verb::ByPrompt(_) if task.len() > 1 => self.check_count(task)?,
             _ => {}
         }
         self.at.check_reaches(task, tokens_after)
+    }
+
+    /// Refuses a change [for each prompt](Self::by_prompt) of another number of prompts than a whole task has.
+    ///
+    /// # Errors
+    /// If it is one.
+    pub fn check_count(&self, task: &[Example]) -> Result<()> {
+        let Verb::ByPrompt(verbs) = &self.verb else { return Ok(()) };
+        let (site, own, given) = (self.site, verbs.len(), task.len());
+        ensure!(
+            own == given,
+            "the change at {site} has a vector for each of {own} prompts, and the task has {given}"
+        );
+        Ok(())
+    }
+
+    /// Both of those checks, for a whole task after whose prompts so many tokens are generated and run.
+    ///
+    /// # Errors
+    /// As for those, and if it patches only generated tokens, for which no other prompt has values.
+    pub fn check_generation(&self, task: &[Example], tokens: usize) -> Result<()> {
+        self.check_count(task)?;
+        self.check_reaches(task, |_| tokens)?;
+        ensure!(
+            self.verb != Verb::Source || self.at.check_reaches(task, |_| 0).is_ok(),
+            "the corrupt prompt has no values for tokens that are still to be generated, so a patch at {} \
+             would change nothing; patch the prompt's own positions, or a --prefill",
+            self.at
+        );
+        Ok(())
     }
 }

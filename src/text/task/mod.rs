@@ -237,12 +237,24 @@ impl TaskFile {
     /// answers or foils are malformed, that breaks `options`, or that has text when there is no
     /// tokenizer. Also if a chat template is needed and the model has none.
     pub fn tokenize(&self, tokenizer: Option<&Tokenizer>, options: &TaskOptions) -> Result<Task> {
+        let task = self.tokenize_by(Encoder { tokenizer, options, seeks_marks: false })?;
+        // Where some pairs differ in length, a mark has to mean the same in those that happen not to.
+        let differs =
+            |own: &Example| own.corrupt.as_ref().is_some_and(|it| it.len() != own.clean.len());
+        let is_by_position = |own: &Example| !differs(own) && !own.spans.is_empty();
+        if task.examples.iter().any(differs) && task.examples.iter().any(is_by_position) {
+            return self.tokenize_by(Encoder { tokenizer, options, seeks_marks: true });
+        }
+        Ok(task)
+    }
+
+    fn tokenize_by(&self, encoder: Encoder) -> Result<Task> {
+        let Encoder { tokenizer, options, .. } = encoder;
         // A model without a template is not the fault of any one row.
         let is_chat = |row: &Row| options.chat || !row.clean.messages().is_empty();
         if let Some(tokenizer) = tokenizer.filter(|_| self.rows.iter().any(is_chat)) {
             tokenizer.chat_template()?;
         }
-        let encoder = Encoder { tokenizer, options };
         let encode =
             |row: &Row| encoder.example(row).map_err(|error| locate(error, &self.path, row.line));
         let is_short = |row: &Row| row.texts().map(str::len).sum::<usize>() < LONG_ROW_BYTES;
@@ -343,6 +355,6 @@ pub(super) fn example_of_text(
     options: &TaskOptions,
 ) -> Result<Example> {
     limits::check("a prompt's size in bytes", text.len(), limits::PROMPT_BYTES)?;
-    let encoder = Encoder { tokenizer: Some(tokenizer), options };
+    let encoder = Encoder { tokenizer: Some(tokenizer), options, seeks_marks: false };
     encoder.marked_prompt("prompt", &Row::new(1, Part::Text(text.into())))
 }

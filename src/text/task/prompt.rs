@@ -42,7 +42,7 @@ impl<'a> Encoder<'a> {
             Encoder { options: &options, ..*self }.marked_prompt("corrupt", &own)
         };
         let mut corrupt = marked(row.corrupt_marks.clone())?;
-        if corrupt.clean.len() == clean_len {
+        if corrupt.clean.len() == clean_len && !self.seeks_marks {
             return Ok(corrupt);
         }
         let from_end = row.marks.clone().into_iter().filter(|&(_, position)| position < 0);

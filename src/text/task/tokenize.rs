@@ -18,6 +18,8 @@ const SHOWN: usize = 200;
 pub struct Encoder<'a> {
     pub tokenizer: Option<&'a Tokenizer>,
     pub options: &'a TaskOptions,
+    /// Marks are looked for in a corrupt prompt even if it is as long as the clean one.
+    pub seeks_marks: bool,
 }
 
 /// An example, and the faults of any [unused](Need::Unused) roles, which were left out of it.

@@ -169,6 +169,27 @@ enum Unit {
 }
 
 impl GridLayout {
+    /// This layout, without the columns of [`Columns::Each`] that some corrupt prompt has no values for.
+    pub(super) fn at_counterparts(&self, task: &[Example]) -> Result<Self> {
+        let mut layout = self.clone();
+        if self.columns != Columns::Each
+            || self.keys.is_some()
+            || task.iter().all(Example::is_aligned)
+        {
+            return Ok(layout);
+        }
+        let mut kept = Vec::from_iter(0..self.columns.places(task)?.len());
+        Example::check_pairs(task, &[&At::All])?;
+        for example in task.iter().filter(|example| !example.is_aligned()) {
+            let pairs = example.pairs(&At::All, 0)?;
+            kept.retain(|own| pairs.binary_search_by_key(own, |pair| pair[0]).is_ok());
+        }
+        layout.columns = Columns::EachOf(
+            kept.into_iter().map(|own| crate::Place::Index(own.cast_signed())).collect(),
+        );
+        Ok(layout)
+    }
+
     /// One kind of site in each layer, and each head of it if it has heads, at every position.
     pub fn sites(kind: SiteKind) -> Self {
         let columns = At::All.into();

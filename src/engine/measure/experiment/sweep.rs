@@ -121,7 +121,9 @@ impl Experiment<'_> {
     /// # Errors
     /// If the layout does not fit the model or the prompts, or has more cells than the limit.
     pub fn grid(&self, layout: &GridLayout) -> Result<Grid> {
-        let (axes, cells) = layout.cells(self.model, self.task)?;
+        let paired =
+            self.source.is_a_prompt().then(|| layout.at_counterparts(self.task)).transpose()?;
+        let (axes, cells) = paired.as_ref().unwrap_or(layout).cells(self.model, self.task)?;
         Ok(Grid { shape: axes.iter().map(|axis| axis.ticks.len()).collect(), cells, axes })
     }
 }
