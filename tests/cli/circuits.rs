@@ -222,7 +222,8 @@ fn a_curve_takes_the_users_sizes_and_is_in_the_csv() {
         (" --sizes 0.25,0.75", vec![2, 6, 8]),
         (" --sizes 3,1,99", vec![1, 3, 8]),
     ] {
-        let found = folder.json(&format!("judge --task ids.jsonl --heads all --csv all.csv{flag}"));
+        let found =
+            folder.json(&format!("judge --task ids.jsonl --heads all.all --csv all.csv{flag}"));
         let sizes = found["judgement"]["curve"]
             .as_array()
             .unwrap()
@@ -235,6 +236,9 @@ fn a_curve_takes_the_users_sizes_and_is_in_the_csv() {
         );
     }
     assert!(
-        folder.run("judge --task ids.jsonl --heads all --sizes 0.5,3", 2).1.contains("all shares")
+        folder
+            .run("judge --task ids.jsonl --heads all.all --sizes 0.5,3", 2)
+            .1
+            .contains("all shares")
     );
 }

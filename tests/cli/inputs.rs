@@ -136,7 +136,7 @@ fn an_edit_that_does_not_fit_the_model_is_refused_before_the_corpus_is_read() {
     let edit = "edit --subject Mary --target to --corpus text.txt --cache cache";
     let long_prompt = format!("--prompt {{}}{}", "_a".repeat(400));
     for (flags, cause) in [
-        ("--prompt {}_went --layers 1", "last layer"),
+        ("--prompt {}_went --layers 1", "from layer 1 on"),
         ("--prompt {}_went --layers 0,1", "one layer"),
         (&long_prompt, "context"),
     ] {

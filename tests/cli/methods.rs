@@ -247,7 +247,7 @@ fn a_flag_that_would_do_nothing_is_refused() {
         ("edit --neuron 0.1 --scale 0 --steps 3", "--steps"),
         ("edit --neuron 0.1 --scale 0 --save task.jsonl", "exists"),
         (&format!("{fact} --caution 5"), "--caution"),
-        (&format!("{fact} --layers 1"), "last layer"),
+        (&format!("{fact} --layers 1"), "from layer 1 on"),
     ] {
         assert_mentions(&folder.run(line, 2).1, &[flag]);
     }

@@ -64,7 +64,8 @@ fn every_result_has_settings_and_axes_and_integers_for_layers_and_heads() {
         ("sweep --task three.jsonl --per-prompt", &["layer", "head"], 32),
         ("paths --task three.jsonl", &["layer", "head"], 8),
         ("heads --prompt abab --task three.jsonl", &["layer", "head"], 8),
-        ("judge --task three.jsonl --heads 1.2,0.3", &["member"], 2),
+        // The curve's two sizes follow the two members.
+        ("judge --task three.jsonl --heads 1.2,0.3", &["member"], 4),
         ("qk --head 1.2 --id 5 --top 3", &["layer", "head", "end", "rank"], 6),
         ("trigrams --head 1.2 --top 3", &["layer", "head", "rank"], 3),
         ("compose --head 1.2", &["pair"], 4),

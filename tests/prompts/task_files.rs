@@ -26,10 +26,10 @@ fn task(text: &str) -> Task {
     task_with(text, None, false).unwrap()
 }
 
-/// The examples, less their origins.
+/// The examples, less their origins and numbers.
 fn examples(text: &str) -> Vec<Example> {
     let mut examples = task(text).examples;
-    examples.iter_mut().for_each(|example| example.origin = None);
+    examples.iter_mut().for_each(|example| (example.origin, example.number) = (None, None));
     examples
 }
 
@@ -114,7 +114,9 @@ fn bos_is_added_once_and_marks_follow_their_tokens() {
 #[test]
 fn unequal_prompts_show_the_line_and_both_tokenizations() {
     let text = format!("[{PAIR},\n\n{}]", r#"{"clean": "When Mary", "corrupt": "When Dana"}"#);
-    refused(&text, &["task: line 3", r#"["When", " Mary"]"#, r#"["When", " Dan", "a"]"#]);
+    let patch = residuum::Target::new(residuum::SiteKind::Z.at(0)).at(residuum::At::index(1));
+    let refusal = patch.check_reaches(&task(&text).examples, |_| 0).unwrap_err().to_string();
+    mentions(&refusal, &["task, line 3", r#"["When", " Mary"]"#, r#"["When", " Dan", "a"]"#]);
 }
 
 #[test]
@@ -324,7 +326,7 @@ fn task_for(text: &str, keys: &[(&str, &str)], metric: Metric) -> Result<Task> {
     let options = TaskOptions::default().for_metric(&metric);
     let file = TaskFile::parse(text, "task.csv".as_ref(), &keys)?;
     let mut task = file.tokenize(Some(&tokenizer()), &options)?;
-    task.examples.iter_mut().for_each(|example| example.origin = None);
+    task.examples.iter_mut().for_each(|example| (example.origin, example.number) = (None, None));
     Ok(task)
 }
 
@@ -439,11 +441,9 @@ fn a_column_that_nothing_reads_is_never_a_reason_to_refuse() {
         file.tokenize(Some(&tokenizer()), &options)
     };
     let task = tokenize(Metric::LogProb, Source::Zero).unwrap();
-    assert!(
-        task.examples.iter().all(|example| example.corrupt.is_none() && example.foils.is_empty())
-    );
+    assert!(task.examples.iter().all(|example| example.foils.is_empty()));
     assert_eq!(task.examples[1].answers, [ids(" Mary")]);
-    mentions(&task.warnings.concat(), &["line 2: every `corrupt`", "line 3: every `foil`"]);
+    mentions(&task.warnings.concat(), &["line 3: every `foil`"]);
     mentions(
         &tokenize(Metric::LogitDiff, Source::Zero).unwrap_err().to_string(),
         &["line 3", "`foils`"],

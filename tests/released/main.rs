@@ -109,7 +109,13 @@ fn every_released_file_gives_the_result_that_it_gave_then() {
     for line in commands.lines() {
         let (_release, line) = line.split_once(' ').unwrap();
         let (name, command) = line.split_once(' ').unwrap();
-        assert_holds(&folder.run(command), &released_result(name), name);
+        let (released, mut command) = (released_result(name), command.to_owned());
+        // A curve's sizes are a setting, whose default was another then.
+        if let Some(curve) = released["judgement"]["curve"].as_array() {
+            let sizes = Vec::from_iter(curve.iter().map(|point| point["size"].to_string()));
+            command += &format!(" --sizes {}", sizes.join(","));
+        }
+        assert_holds(&folder.run(&command), &released, name);
     }
 }
 
