@@ -26,9 +26,8 @@ _INSTEAD = {
     "set_use_attn_result compute_head_results": "`names_filter='result'`, or `cache.stack_head_results`",
     "set_use_split_qkv_input set_use_attn_in": "`model.paths`, which patches one head's query, key or value input",
     "set_use_hook_mlp_in": "the site `hook_mlp_in`, which is always there",
-    "fold_ln fold_layer_norm fold_value_biases center_writing_weights center_unembed process_weights process_weights_": (
-        "`enable_compatibility_mode`"
-    ),
+    "fold_ln fold_layer_norm fold_value_biases process_weights process_weights_": "`enable_compatibility_mode`",
+    "center_writing_weights center_unembed": "`enable_compatibility_mode`",
     "all_composition_scores": "`model.compose`",
     "loss_fn": "`model(input, return_type='loss')`",
     "embed W_E_pos": "`W_E` and `W_pos`",

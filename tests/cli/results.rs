@@ -78,7 +78,8 @@ fn every_result_has_settings_and_axes_and_integers_for_layers_and_heads() {
         assert_eq!(json["settings"]["command"], line.split(' ').next().unwrap());
         assert_eq!(json["settings"]["version"], env!("CARGO_PKG_VERSION"));
         assert_eq!((&json["axes"], rows.len()), (&json!(axes), count), "{line}");
-        for index in rows.iter().flat_map(|row| [row.get("layer"), row.get("head")]).flatten() {
+        let of_main = rows.iter().filter(|row| row.get("member").is_none_or(|it| !it.is_empty()));
+        for index in of_main.flat_map(|row| [row.get("layer"), row.get("head")]).flatten() {
             assert!(index.parse::<usize>().is_ok(), "{line}: {index:?}");
         }
     }

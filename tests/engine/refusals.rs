@@ -70,12 +70,7 @@ fn an_example_that_lacks_something_is_named() {
             "all",
             ["example 1", "`corrupt`"],
         ),
-        (
-            good.clone().corrupt([1]),
-            Metric::Kl,
-            "all",
-            ["example 1", "3 tokens and the corrupt one 1"],
-        ),
+        (good.clone().corrupt([1]), Metric::Kl, "2", ["example 1", "no counterpart"]),
         (good.clone().answer([7, 8]), Metric::LogitDiff, "all", ["[7, 8]", "logprob"]),
         (good.clone().foil([45]), Metric::LogitDiff, "all", ["example 1", "id 45"]),
         (good.clone().answer([1; 299]), Metric::LogProb, "all", ["example 1", "context is 300"]),

@@ -588,7 +588,7 @@ fn utf16_with_its_byte_order_mark_reads_as_utf8_does() {
         let task =
             TaskFile::read(&file).unwrap().tokenize(Some(&tokenizer()), &TaskOptions::default());
         let mut example = task.unwrap().examples.remove(0);
-        example.origin = None;
+        (example.origin, example.number) = (None, None);
         assert_eq!(example, pair());
     }
 }

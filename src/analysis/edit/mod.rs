@@ -188,8 +188,7 @@ impl Editing {
         ensure!(!facts.is_empty(), "there are no facts to edit");
         limits::check("the number of facts", facts.len(), limits::PAIRS)?;
         // The layers after this one read its keys and values, if there are any.
-        let own_keys = |block: &crate::weights::Block| block.attention.lender.is_none();
-        let last = model.blocks().iter().rposition(own_keys).unwrap_or(0);
+        let last = model.sites_of(SiteKind::K).filter_map(|site| site.layer()).max().unwrap_or(0);
         ensure!(
             self.layers.iter().all(|&layer| layer < last)
                 || facts.iter().all(|fact| fact.after.is_empty()),

@@ -95,7 +95,7 @@ impl Receivers {
             let site = kind.at(layer);
             head.map_or_else(|| model.check_site(site), |head| model.check_head(site, head))?;
             // A gate goes with the input that it follows in a circuit, so that a path equals its edge.
-            let fed = input.map(|(input, _)| model.blocks()[layer].attention.fed_by(input));
+            let fed = input.map(|(input, _)| model.blocks()[layer].attention().fed_by(input));
             let others = fed.into_iter().flatten().filter(|&(other, _)| other != kind);
             sites.push((site, head));
             sites.extend(others.map(|(other, _)| (other.at(layer), head)));
