@@ -98,7 +98,7 @@ def check_llama_cpp(work: Path) -> None:
         if name == "qwen35moe":
             # The converter's sections are those of the published heads, which are wider.
             settings["rope.dimension_sections"] = [1, 1, 0, 0]
-        dump = dumped(with_settings(file, work / file.name, settings), tokens)
+        dump = dumped(with_settings(file, work / f"{name}.gguf", settings), tokens)
         assert len(verify(file, tokens, dump)["sites"]) > 15
 
     whole = work / "BF16.gguf"
