@@ -1,6 +1,7 @@
 """TransformerLens's names that this package lacks, each with what to use."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -61,10 +62,11 @@ def refuse(name: str, error: type[Exception] = AttributeError) -> None:
 
 def naming_ours(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Does the same for a function's keywords."""
+    own = inspect.signature(function).parameters.keys()
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        for name in keywords:
+        for name in sorted(keywords.keys() - own):
             refuse(name, TypeError)
         return function(*arguments, **keywords)
 

@@ -31,7 +31,11 @@ CASES = {
     "causal_trace": [{**ONE, "subject": "Mary", "samples": 2}],
     "compose": [{}, {"head": "1.2"}],
     "direction": [{"positive": "task.jsonl", "negative": "other.txt", "out": "out"}],
-    "discover": [{**ON_TASK, "max_heads": 4, "judge": True, "out": "out"}, {**ON_TASK, "max_edges": 1}],
+    "discover": [
+        {**ON_TASK, "max_heads": 4, "judge": True, "out": "out"},
+        {**ON_TASK, "max_edges": 1},
+        {**ON_TASK, "mib": True, "eap": "out"},
+    ],
     "edit": [
         {"prompt": "When {} went to", "subject": "Mary", "target": "Dan", **TEXT, "cache": "cache", "save": "out"},
         {"neuron": "0.1", "scale": -20000},
@@ -41,6 +45,7 @@ CASES = {
     "heads": [{}, {**ONE, **ON_TASK}],
     "info": [{}],
     "intervene": [{**ON_TASK, "heads": "1.1", "source": "mean"}, {**ON_TASK, "do": ["scale mlp 0 by=0,2"]}],
+    "jacobian": [{**TEXT, "context": 8, "max_tokens": 16, "skip": 1, "out": "out"}],
     "judge": [{**ON_TASK, "heads": "1.1,0.2", "show_edges": 2}],
     "lens": [ONE],
     "logits": [{**ONE, "all": True, "prepend_bos": True}, {"prompt_file": "blank-line.txt"}],
@@ -113,7 +118,7 @@ def test_a_command_gives_the_same_both_ways(name, keywords, inputs, command, mon
     # The tiny model's tokenizer lacks the words of the built-in tasks.
     model = "openai-community/gpt2" if name == "task" else "."
     takes_model = name not in _methods.WITHOUT_MODEL
-    has_figures = name not in ("activations", "info", "task")
+    has_figures = name not in ("activations", "jacobian", "info", "task")
     csv = ["--csv", tmp_path / "shell.csv"] * has_figures
     expected = command(*flags(name, keywords), *csv, model=model if takes_model else None)
     files = written(Path("out"))
