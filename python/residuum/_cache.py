@@ -24,10 +24,6 @@ class Cache(Stream):
 
     def __getitem__(self, name: Name) -> Batch:
         if (full := self._sites.spelled_out(name)) in self._sites.derived:
-            if full not in self._derived:
-                raise KeyError(
-                    f"{full} comes from the activations at {self._sites.derived[full][0]}, which are not here"
-                )
             return self._of_norm(full)
         try:
             full = self._sites.find(name)
@@ -42,10 +38,12 @@ class Cache(Stream):
         return {name: own for name, inputs in self._sites.derived.items() for own in inputs[::-1] if own in kept}
 
     def _of_norm(self, name: str) -> Batch:
+        if (source := self._derived.get(name)) is None:
+            raise KeyError(f"{name} comes from the activations at {self._sites.derived[name][0]}, which are not here")
         *block, module, kind = name.split(".")
         norm = Norm(self._sites, module, int(block[1]) if block else 0)
         read = norm.scale if kind == "hook_scale" else norm.normalized
-        batch = self._read(self._derived[name])
+        batch = self._read(source)
         return list(map(read, batch)) if isinstance(batch, list) else read(batch)
 
     def _read(self, name: str) -> Batch:

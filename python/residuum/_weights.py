@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -56,7 +56,32 @@ class Norm(_ReadOnly):
             raise AttributeError(str(error)) from None
 
 
-class Attention(_Reader):
+def _circuit(*factors: Floats) -> FactoredMatrix:
+    """Each head gets a copy of the keys or values that it shares."""
+    heads = max(factor.shape[-3] for factor in factors)
+    return FactoredMatrix(*(factor.repeat(heads // factor.shape[-3], axis=-3) for factor in factors))
+
+
+class _Circuits:
+    """The heads' circuits, from one layer's weights or, with the layer as a first axis, from the model's."""
+
+    W_Q: Any
+    W_K: Any
+    W_V: Any
+    W_O: Any
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        """`[…, head, d_model, d_model]`, without the scores' scale or any rotary embedding."""
+        return _circuit(self.W_Q, self.W_K.swapaxes(-1, -2))
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        """`[…, head, d_model, d_model]`"""
+        return _circuit(self.W_V, self.W_O)
+
+
+class Attention(_Reader, _Circuits):
     """One layer's attention. Keys and values have `cfg.n_key_value_heads` heads. A missing bias reads as zeros."""
 
     def _width(self, name: str) -> int:
@@ -104,22 +129,6 @@ class Attention(_Reader):
     def b_O(self) -> Floats:
         """`[d_model]`"""
         return self._bias("O", -1)
-
-    @property
-    def QK(self) -> FactoredMatrix:
-        """`[head, d_model, d_model]`, without the scores' scale or any rotary embedding."""
-        return _circuit(self.W_Q, self.W_K.swapaxes(-1, -2))
-
-    @property
-    def OV(self) -> FactoredMatrix:
-        """`[head, d_model, d_model]`"""
-        return _circuit(self.W_V, self.W_O)
-
-
-def _circuit(*factors: Floats) -> FactoredMatrix:
-    """Each head gets a copy of the keys or values that it shares."""
-    heads = max(factor.shape[-3] for factor in factors)
-    return FactoredMatrix(*(factor.repeat(heads // factor.shape[-3], axis=-3) for factor in factors))
 
 
 class Mlp(_Reader):
@@ -184,7 +193,7 @@ def _stacked(part: type[Attention] | type[Mlp], name: str) -> "cached_property[F
     return cached_property(stack)
 
 
-class Weights(Base):
+class Weights(Base, _Circuits):
     """The weights as the checkpoint stores them, unless `enable_compatibility_mode` has folded and centred them."""
 
     W_Q = _stacked(Attention, "W_Q")
@@ -217,16 +226,6 @@ class Weights(Base):
         # That drops the copies of the old weights, and any trace.
         vars(self).clear()
         vars(self).update(vars(folded), _is_folded=True)
-
-    @property
-    def QK(self) -> FactoredMatrix:
-        """`[layer, head, d_model, d_model]`, without the scores' scale or any rotary embedding."""
-        return _circuit(self.W_Q, self.W_K.swapaxes(-1, -2))
-
-    @property
-    def OV(self) -> FactoredMatrix:
-        """`[layer, head, d_model, d_model]`"""
-        return _circuit(self.W_V, self.W_O)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:

@@ -33,11 +33,10 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// The model under its changes. One that reaches none of some prompts, or of the tokens `after`
-    /// them, is refused.
-    pub fn changed_for(&self, prompts: &[Example], after: usize) -> Result<Model> {
+    /// The model under its changes. One that reaches none of some prompts is refused.
+    pub fn changed_for(&self, prompts: &[Example]) -> Result<Model> {
         let model = self.workspace.changed_for(prompts)?;
-        model.changes().iter().try_for_each(|target| target.check_generation(prompts, after))?;
+        model.changes().iter().try_for_each(|target| target.check_generation(prompts, 0))?;
         Ok(model)
     }
 

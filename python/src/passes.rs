@@ -145,7 +145,7 @@ pub fn run<'py>(
     let (logits, losses, reads) = handle.work(py, move |job| {
         let model = match starts.first() {
             Some(Start::Trace(Recorded(trace))) => job.model_of(trace),
-            _ => job.changed_for(&prompts, 0)?,
+            _ => job.changed_for(&prompts)?,
         };
         let pad = job.pad_token();
         let pad_to = |len| {
@@ -188,7 +188,7 @@ pub fn trace(py: Python<'_>, handle: &Handle, prompts: Vec<Vec<u32>>) -> PyResul
     handle.check_room(tokens.saturating_mul(trace_bytes(handle)) / (2 * size_of::<f32>()))?;
     handle.work(py, move |job| {
         let prompts = numbered(prompts);
-        let (model, runs) = (job.changed_for(&prompts, 0)?, prompts.iter().map(Run::of));
+        let (model, runs) = (job.changed_for(&prompts)?, prompts.iter().map(Run::of));
         let traces = model.record_all(runs, &Keep::for_resuming())?;
         Ok(traces.into_iter().map(|trace| Recorded(Arc::new(trace))).collect())
     })
